@@ -1,0 +1,194 @@
+"""Measures the figures of docs/performance.md.
+
+python -m benchmarks.run                   # everything, on a GPU
+python -m benchmarks.run blocks cast       # some of it
+python -m benchmarks.run --rehearse        # at toy sizes, anywhere
+"""
+
+import argparse
+import functools
+import importlib.util
+import json
+import runpy
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+
+import te_plugin as te
+from benchmarks.steps import RECIPES, BlockSteps, compare, random_pair
+from benchmarks.workloads import SIZES
+from te_plugin.demo.job import best_attention, next_byte_loss
+from te_plugin.demo.model import Decoder
+from te_plugin.demo.timing import interleaved_ms
+from te_plugin.numerics.scaled_tensor import Wanted
+from te_plugin.numerics.sources import Plain
+from te_plugin.ops.casting import cast as cast_op
+from te_plugin.recipe import Cast
+
+
+def _qwix(model: nn.Module) -> nn.Module:
+    qwix = importlib.import_module("qwix")
+    types = {
+        "weight_qtype": jnp.float8_e4m3fn,
+        "act_qtype": jnp.float8_e4m3fn,
+        "bwd_qtype": jnp.float8_e5m2,
+    }
+    rule = qwix.QtRule(op_names=["dot_general"], disable_channelwise_axes=True, **types)
+    return qwix.quantize_model(model, qwix.QtProvider([rule]))
+
+
+def blocks(args: argparse.Namespace) -> None:
+    """The block under each recipe and written each way, beside its peers."""
+    peers = runpy.run_path(args.peers)["PEERS"] if args.peers else {}
+    for name in ["tiny"] if args.rehearse else args.sizes.split(","):
+        block = BlockSteps(SIZES[name])
+        steps = {"flash": block.linen(block.stock)}
+        steps |= {label: block.swapped(config) for label, config in RECIPES.items()}
+        steps["delayed fast, NNX"] = block.nnx(RECIPES["delayed fast"])
+        steps["delayed fast, einsum"] = block.plain(RECIPES["delayed fast"])
+        if args.qwix:
+            steps["qwix"] = block.linen(_qwix(block.stock))
+        steps |= {label: block.foreign(make(name)) for label, make in peers.items()}
+        compare(name, steps)
+
+
+def cast(args: argparse.Namespace) -> None:
+    """Bytes read and written each second by the cast, and by a copy."""
+    x, _ = random_pair(*((64, 128) if args.rehearse else (8192, 16384)))
+    backend = "reference" if args.rehearse else "cuda"
+    options = {"rule": Cast("float8_e4m3fn"), "wanted": (Wanted(True, True, True),)}
+    both = jax.jit(lambda x, scale: cast_op(backend, Plain(x), (scale,), **options))
+    runs = {
+        "copy": (4, functools.partial(jax.jit(jnp.copy), x)),
+        "cast": (4, functools.partial(both, x, jnp.float32(64))),
+        "amax and cast": (6, functools.partial(both, x, None)),
+    }
+    times = interleaved_ms({name: run for name, (_, run) in runs.items()}, steps=100)
+    rates = {name: size * x.size / times[name] / 1e9 for name, (size, _) in runs.items()}
+    print(f"\n{x.shape} bfloat16, to both layouts and the column sums")
+    for name, rate in rates.items():
+        print(
+            f"  {name:16}{times[name]:7.3f} ms{rate:7.2f} TB/s{rate / rates['copy']:6.0%}",
+            flush=True,
+        )
+
+
+class _Mlp(nn.Module):
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        h = nn.Dense(4 * x.shape[-1], dtype=x.dtype)(nn.LayerNorm(dtype=x.dtype)(x))
+        return x + nn.Dense(x.shape[-1], dtype=x.dtype)(nn.gelu(h))
+
+
+def break_even(args: argparse.Namespace) -> None:
+    """Float8CurrentScaling against stock, for a lone square Dense and for a fused MLP."""
+    cases = [(16384, width) for width in (512, 768, 1024, 1536, 2048)]
+    cases += [(tokens, width) for width in (1024, 4096) for tokens in (512, 1024, 2048, 4096)]
+    print(f"\n{'speed-up':10}{'tokens':>8}{'width':>8}{'Dense':>8}{'MLP':>8}")
+    for tokens, width in [(32, 16)] if args.rehearse else cases:
+        x, dy = random_pair(tokens, width)
+        gains = []
+        for layer in (nn.Dense(width, dtype=x.dtype), _Mlp()):
+            variables, runs = layer.init(jax.random.key(0), x), {}
+            for name, model in (("stock", layer), ("fp8", te.swap(layer, "Float8CurrentScaling"))):
+                runs[name] = _repeated(model, variables, x, dy)
+            times = interleaved_ms(runs, rounds=3, steps=3)
+            gains.append(times["stock"] / times["fp8"])
+        print(f"{'':10}{tokens:8}{width:8}{gains[0]:8.2f}{gains[1]:8.2f}", flush=True)
+
+
+def _repeated(model: nn.Module, variables: Any, x: jax.Array, dy: jax.Array) -> Any:
+    """Eight steps in one program, so that Python's dispatch is not what is timed."""
+
+    def steps(copies: Any) -> Any:
+        def step(copy: Any) -> Any:
+            y, pull_back = jax.vjp(model.apply, *copy[:2])
+            return y, pull_back(copy[2])
+
+        return list(map(step, copies))
+
+    # XLA cannot tell that the copies are equal, so it shares no work between them.
+    return functools.partial(jax.jit(steps), [(variables, x, dy)] * 8)
+
+
+def compile_time(args: argparse.Namespace) -> None:
+    """Tracing and compiling the gradient of an unscanned decoder."""
+    width = 64 if args.rehearse else 1024
+    batch = jax.ShapeDtypeStruct((4, 17 if args.rehearse else 1025), jnp.int32)
+    print(f"\n{'seconds':24}{'layers':>8}{'trace':>8}{'compile':>9}")
+    shallow, deep = (1, 2) if args.rehearse else (32, 320)
+    cases = [(shallow, recipe) for recipe in ("stock", "Float8CurrentScaling", "DelayedScaling")]
+    for layers, recipe in [*cases, *[(deep, "Float8CurrentScaling")] * args.deep]:
+        stock = Decoder(layers, width, 3 * width, 8, best_attention(width // 8))
+        params = jax.eval_shape(stock.init, jax.random.key(0), batch)["params"]
+        model = stock if recipe == "stock" else te.swap(stock, recipe)
+        step, inputs = jax.grad(functools.partial(next_byte_loss, model)), (params, batch)
+        if recipe == "DelayedScaling":
+            step, inputs = te.with_scales(step), (te.init_scales(step, *inputs), *inputs)
+        jax.clear_caches()
+        start = time.perf_counter()
+        traced = jax.jit(step).trace(*inputs)
+        middle, compiling = time.perf_counter(), "-"
+        if layers == shallow:
+            traced.lower().compile()
+            compiling = f"{time.perf_counter() - middle:.1f}"
+        print(f"  {recipe:22}{layers:8}{middle - start:8.1f}{compiling:>9}", flush=True)
+
+
+def training(args: argparse.Namespace) -> None:
+    """`te-plugin train`, each recipe in a process of its own."""
+    size = ["model=tiny", "train.steps=4"] if args.rehearse else ["model=1b", "train.steps=200"]
+    print(f"\n{' '.join(size):26}{'mean loss':>10}{'last 20':>10}{'tokens/s':>10}")
+    for recipe in ("none", "Float8CurrentScaling", "DelayedScaling"):
+        with tempfile.TemporaryDirectory() as folder:
+            command = [
+                "-m",
+                "te_plugin.cli.main",
+                "train",
+                *size,
+                f"te.recipe={recipe}",
+                f"out_dir={folder}",
+            ]
+            subprocess.run([sys.executable, *command], check=True, stdout=sys.stderr)
+            lines = list(map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines()))
+        losses = [line["loss"] for line in lines]
+        speed = statistics.median(line["tokens_per_s"] for line in lines)
+        means = statistics.mean(losses), statistics.mean(losses[-20:])
+        print(f"  {recipe:24}{means[0]:10.4f}{means[1]:10.4f}{speed:10,.0f}", flush=True)
+
+
+# Training comes first: its processes need the GPU's memory before this one takes it.
+SECTIONS = {fn.__name__: fn for fn in (training, blocks, cast, break_even, compile_time)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("sections", nargs="*", help=", ".join(SECTIONS))
+    parser.add_argument("--rehearse", action="store_true", help="toy sizes, for a CPU")
+    parser.add_argument("--sizes", default="gpt,llama,small", help="the blocks to time")
+    parser.add_argument("--qwix", action="store_true", help="also time Qwix, if it is installed")
+    parser.add_argument("--deep", action="store_true", help="also trace 320 layers")
+    parser.add_argument(
+        "--peers", help="a Python file with PEERS = {label: size name -> Linen block}"
+    )
+    args = parser.parse_args()
+    if unknown := set(args.sections) - set(SECTIONS):
+        parser.error(f"no section {unknown.pop()!r}; choose from {', '.join(SECTIONS)}")
+    for name, section in SECTIONS.items():
+        if name in (args.sections or SECTIONS):
+            section(args)
+    print(f"\n{jax.devices()[0].device_kind}: {te.capabilities()}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,95 @@
+"""Forward-and-backward steps for the workloads, and a table of their times."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+from flax import nnx
+
+import te_plugin as te
+from benchmarks.workloads import LinenBlock, NnxBlock, Size, plain_block
+from te_plugin.demo.timing import CompiledStep, interleaved_ms, relative_error
+
+# FP8 gradients are about 0.1 from BF16's. A wrong one is far more.
+MAX_ERROR = 0.2
+
+RECIPES = {
+    "auto": "auto",
+    "current": "Float8CurrentScaling",
+    "current fast": te.recipe.Float8CurrentScaling(accumulation="fast"),
+    "delayed": "DelayedScaling",
+    "delayed fast": te.recipe.DelayedScaling(accumulation="fast"),
+}
+
+
+def random_pair(*shape: int) -> tuple[jax.Array, jax.Array]:
+    return tuple(jax.random.normal(jax.random.key(1), (2, *shape), jnp.bfloat16))  # type: ignore[return-value]
+
+
+def step_of(apply: Callable[..., Any], params: Any, x: jax.Array, dy: jax.Array) -> CompiledStep:
+    def step(params: Any, x: jax.Array, dy: jax.Array) -> Any:
+        y, pull_back = jax.vjp(apply, params, x)
+        return y, *pull_back(dy)
+
+    return CompiledStep(step, params, x, dy)
+
+
+class BlockSteps:
+    """Steps of the block at one size, all on the same inputs and parameters."""
+
+    def __init__(self, size: Size) -> None:
+        self.size, self.stock = size, LinenBlock(size)
+        self.x, self.dy = random_pair(size.batch, size.tokens, size.width)
+        self.params = self.stock.init(jax.random.key(0), self.x)["params"]
+
+    def linen(self, model: nn.Module) -> CompiledStep:
+        return step_of(lambda p, x: model.apply({"params": p}, x), self.params, self.x, self.dy)
+
+    def swapped(self, config: Any) -> CompiledStep:
+        return self.linen(te.swap(self.stock, config))
+
+    def nnx(self, config: Any) -> CompiledStep:
+        abstract = nnx.eval_shape(lambda: NnxBlock(self.size, nnx.Rngs(0)))
+        graph, state = nnx.split(te.swap(abstract, config))
+
+        def apply(params: Any, x: jax.Array) -> jax.Array:
+            arrays = jax.tree.structure(state).unflatten(jax.tree.leaves(params))
+            return nnx.merge(graph, arrays)(x)
+
+        return step_of(apply, self.params, self.x, self.dy)
+
+    def plain(self, config: Any) -> CompiledStep:
+        apply = te.swap_function(functools.partial(plain_block, self.size), config)
+        return step_of(apply, self.params, self.x, self.dy)
+
+    def foreign(self, model: nn.Module) -> CompiledStep:
+        """A block with variables of its own."""
+        return step_of(model.apply, jax.jit(model.init)(jax.random.key(0), self.x), self.x, self.dy)
+
+
+def _error(result: Any, baseline: Any) -> float | None:
+    """The worst of the output's and the gradients' errors, where the two can be compared."""
+    if jax.tree.structure(result) != jax.tree.structure(baseline):
+        assert all(jnp.isfinite(x).all() for x in jax.tree.leaves(result[::2]))
+        return None
+    return max(float(relative_error(*pair)) for pair in zip(result, baseline, strict=True))
+
+
+def compare(title: str, steps: Mapping[str, CompiledStep], rounds: int = 7) -> dict[str, float]:
+    """Prints each step's time and error against the first."""
+    times, first = interleaved_ms(steps, rounds), next(iter(steps))
+    print(f"\n{title:24}{'ms':>8}{'speed-up':>10}{'error':>8}{'temp MiB':>10}{'compile s':>11}")
+    for name, step in steps.items():
+        error = _error(step(), steps[first]())
+        print(
+            f"  {name:22}{times[name]:8.3f}{times[first] / times[name]:9.3f}x"
+            f"{'-' if error is None else f'{error:.3f}':>8}"
+            f"{step.temporary_mib:10.0f}{step.compile_seconds:11.1f}",
+            flush=True,
+        )
+        if error is not None and not error < MAX_ERROR:
+            raise SystemExit(f"{name} does not compute what {first} does.")
+    return times

@@ -1,0 +1,10 @@
+# The schema adds a section for each recipe's fields, such as te.DelayedScaling.margin.
+defaults:
+  - schema
+  - _self_
+
+recipe: auto # `te-plugin doctor` lists the names
+backend: auto # auto, cuda or reference
+fallback: warn # warn or error, when a named recipe has to be emulated
+name: null # keeps apart the scales of two models in one step
+rules: [] # [{match: regex, recipe: name}]; the first found in a layer's path wins

@@ -1,0 +1,44 @@
+cmake_minimum_required(VERSION 3.26)
+project(te_plugin LANGUAGES NONE)
+
+# csrc/build_backend.py decides whether to build, and puts the CUDA wheels in the environment.
+set(TE_PLUGIN_ARCHITECTURES "80-real;89-real;90a-real;100" CACHE STRING "GPUs to compile for")
+
+enable_language(CXX)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+
+function(package_folders package result)
+  execute_process(
+    COMMAND "${Python_EXECUTABLE}" -c "import importlib.util as u; \
+print(*u.find_spec('${package}').submodule_search_locations, sep=';')"
+    OUTPUT_VARIABLE folders OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+  set(${result} "${folders}" PARENT_SCOPE)
+endfunction()
+
+package_folders(jaxlib jaxlib_folders)
+package_folders(nvidia.cu13 cuda_wheels)
+find_path(XLA_FFI_INCLUDE xla/ffi/api/ffi.h HINTS ${jaxlib_folders} PATH_SUFFIXES include REQUIRED)
+find_program(CMAKE_CUDA_COMPILER nvcc HINTS ${cuda_wheels} PATH_SUFFIXES bin REQUIRED)
+
+# The wheels keep their libraries in lib, where nvcc does not look.
+foreach(folder IN LISTS cuda_wheels)
+  string(APPEND CMAKE_CUDA_FLAGS_INIT " -L${folder}/lib")
+endforeach()
+set(CMAKE_CUDA_ARCHITECTURES "${TE_PLUGIN_ARCHITECTURES}")
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CUDA_STANDARD 17)
+enable_language(CUDA)
+
+set(cuda_roots ${cuda_wheels} "${CMAKE_CUDA_COMPILER_TOOLKIT_ROOT}")
+find_path(CUBLASLT_INCLUDE cublasLt.h HINTS ${cuda_roots} PATH_SUFFIXES include REQUIRED)
+find_library(CUBLASLT libcublasLt.so.13 HINTS ${cuda_roots} PATH_SUFFIXES lib lib64 REQUIRED)
+
+file(GLOB sources CONFIGURE_DEPENDS module.cc handlers/*.cc kernels/*.cu)
+nanobind_add_module(_cuda NOMINSIZE ${sources})
+target_include_directories(_cuda PRIVATE .)
+target_include_directories(_cuda SYSTEM PRIVATE
+  "${XLA_FFI_INCLUDE}" "${CUBLASLT_INCLUDE}" ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+target_link_libraries(_cuda PRIVATE "${CUBLASLT}")
+set_target_properties(_cuda PROPERTIES CUDA_RUNTIME_LIBRARY Static)
+install(TARGETS _cuda LIBRARY DESTINATION te_plugin)

@@ -1,0 +1,103 @@
+// What the handlers may ask of the kernels. Every launcher only enqueues work on `stream`.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstdint>
+
+namespace te {
+
+// The values of these enums are attributes of the FFI calls: see te_plugin/kernels/ffi.py.
+enum class DType : int32_t { kBF16, kF16, kF32 };
+enum class Activation : int32_t {
+  kGelu,
+  kGeluErf,
+  kQuickGelu,
+  kSilu,
+  kRelu,
+  kSquaredRelu,
+  kMaximum,
+};
+enum class Prologue : int32_t { kNone, kNorm, kActivation, kGated, kActivationGrad, kGatedGrad };
+
+constexpr int kMaxInputs = 3;
+constexpr int kMaxOutputs = 2;
+constexpr int kCastTile = 128;
+// A measured tensor is described by this many partial maxima, so that no buffer needs zeroing.
+constexpr int kAmaxSlots = 1024;
+constexpr int kMaxNormWidth = 16384;
+
+// One or two [rows, cols] matrices that a kernel computes on the fly. cols is a multiple of 8.
+struct Source {
+  Prologue prologue;
+  Activation activation;
+  DType dtype;
+  DType round_to;
+  int64_t rows, cols;
+  const void* inputs[kMaxInputs];
+  const float *mean, *rstd, *gamma, *beta;  // Norms only; all but rstd may be null.
+};
+
+// Where one matrix of a source goes. Null outputs are skipped.
+struct CastTarget {
+  const float* stored_scale;  // Delayed scaling; null or zero asks for the current scale.
+  float* partial_amax;        // [kAmaxSlots]
+  uint8_t* rowwise;           // [rows, cols]
+  uint8_t* columnwise;        // [cols, columnwise_pitch]
+  float* scale_inv;
+  float* amax;
+  float* partial_sums;  // [row tiles, cols]
+  float* column_sum;    // [cols]
+};
+
+struct CastArgs {
+  Source source;
+  CastTarget targets[kMaxOutputs];
+  int64_t columnwise_pitch;
+  bool e5m2, power_of_two;
+  bool measured;  // partial_amax is already filled.
+};
+
+struct NormForwardArgs {
+  DType dtype, round_to;
+  int64_t rows, cols;
+  float epsilon;
+  const void* x;
+  const float *gamma, *beta;
+  float *mean, *rstd;  // A null mean means RMSNorm.
+  void* y;
+  float* partial_amax;
+};
+
+struct NormBackwardArgs {
+  DType dtype;
+  int64_t rows, cols;
+  const void *dy, *x, *residual_grad;
+  const float *mean, *rstd, *gamma;
+  void* dx;
+  float *dgamma, *dbeta;
+  float* partial_sums;  // [2, partial_rows, cols]
+  int64_t partial_rows;
+};
+
+struct ColumnSum {
+  const float* partial;  // [rows, cols]
+  float* total;          // [cols], or null to skip
+};
+
+struct Segment {
+  const float* from;
+  float* to;
+  int64_t count;
+};
+
+cudaError_t LaunchCast(const CastArgs& args, cudaStream_t stream);
+cudaError_t LaunchActivation(const Source& source, void* const (&outputs)[kMaxOutputs],
+                             cudaStream_t stream);
+cudaError_t LaunchNormForward(const NormForwardArgs& args, cudaStream_t stream);
+cudaError_t LaunchNormBackward(const NormBackwardArgs& args, cudaStream_t stream);
+cudaError_t LaunchColumnSums(ColumnSum first, ColumnSum second, int64_t rows, int64_t cols,
+                             cudaStream_t stream);
+cudaError_t LaunchCopies(const Segment* segments, int64_t count, cudaStream_t stream);
+
+}  // namespace te

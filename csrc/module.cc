@@ -1,0 +1,42 @@
+// The Python module: a dictionary of XLA FFI handlers, and the versions of the CUDA libraries.
+
+#include <cublasLt.h>
+#include <nanobind/nanobind.h>
+
+#include "handlers/handlers.h"
+
+namespace nb = nanobind;
+
+namespace {
+
+nb::dict Stages(XLA_FFI_Handler* execute, XLA_FFI_Handler* initialize = nullptr) {
+  nb::dict stages;
+  stages["execute"] = nb::capsule(reinterpret_cast<void*>(execute));
+  if (initialize) stages["initialize"] = nb::capsule(reinterpret_cast<void*>(initialize));
+  return stages;
+}
+
+nb::dict Handlers() {
+  nb::dict handlers;
+  handlers["te_cast"] = Stages(te::kCast);
+  handlers["te_activation"] = Stages(te::kActivation);
+  handlers["te_norm_forward"] = Stages(te::kNormForward);
+  handlers["te_norm_backward"] = Stages(te::kNormBackward);
+  handlers["te_gemm"] = Stages(te::kGemm, te::kGemmInitialize);
+  handlers["te_pack"] = Stages(te::kPack);
+  handlers["te_unpack"] = Stages(te::kUnpack);
+  return handlers;
+}
+
+int DriverVersion() {
+  int version = 0;
+  return cudaDriverGetVersion(&version) == cudaSuccess ? version : 0;
+}
+
+}  // namespace
+
+NB_MODULE(_cuda, m) {
+  m.def("handlers", &Handlers);
+  m.def("driver_version", &DriverVersion, "The newest CUDA that the driver runs; 0 without one.");
+  m.def("cublaslt_version", [] { return cublasLtGetVersion(); });
+}

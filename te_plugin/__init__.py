@@ -1,0 +1,70 @@
+"""FP8 training for unmodified JAX models.
+
+Names load on first use: Hydra imports this package in every app, and JAX takes a second to import.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from te_plugin import ops, recipe
+    from te_plugin.probes import (
+        capabilities,
+        is_bf16_supported,
+        is_fp8_supported,
+        is_mxfp8_supported,
+        is_nvfp4_supported,
+    )
+    from te_plugin.recipe import register_recipe
+    from te_plugin.registry import register_backend, register_layer
+    from te_plugin.surgery.report import explain
+    from te_plugin.surgery.scales import init_scales, with_scales
+    from te_plugin.surgery.swapping import build, swap, swap_function
+
+_HOMES = {
+    "build": "surgery.swapping",
+    "capabilities": "probes",
+    "explain": "surgery.report",
+    "init_scales": "surgery.scales",
+    "is_bf16_supported": "probes",
+    "is_fp8_supported": "probes",
+    "is_mxfp8_supported": "probes",
+    "is_nvfp4_supported": "probes",
+    "register_backend": "registry",
+    "register_layer": "registry",
+    "register_recipe": "recipe",
+    "swap": "surgery.swapping",
+    "swap_function": "surgery.swapping",
+    "with_scales": "surgery.scales",
+}
+
+__all__ = [
+    "build",
+    "capabilities",
+    "explain",
+    "init_scales",
+    "is_bf16_supported",
+    "is_fp8_supported",
+    "is_mxfp8_supported",
+    "is_nvfp4_supported",
+    "ops",
+    "recipe",
+    "register_backend",
+    "register_layer",
+    "register_recipe",
+    "swap",
+    "swap_function",
+    "with_scales",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    if name in __all__:
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""The `te-plugin` command."""

@@ -1,0 +1,55 @@
+"""The commands that take a config."""
+
+import functools
+from pathlib import Path
+
+import jax
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig, ListConfig, OmegaConf
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+import te_plugin as te
+from te_plugin.demo import data, trainer
+from te_plugin.demo.job import Job, next_byte_loss
+from te_plugin.demo.timing import CompiledStep, interleaved_ms, relative_error
+
+
+def train(cfg: DictConfig) -> None:
+    trainer.train(cfg, Path(HydraConfig.get().runtime.output_dir))
+
+
+def explain(cfg: DictConfig) -> None:
+    job = Job(cfg)
+    model = te.swap(job.stock_model, cfg.te)
+    params = jax.eval_shape(lambda: job.init(model))
+    report = te.explain(functools.partial(next_byte_loss, model), params, job.batch_shape)
+    console = Console()
+    console.print(report) if console.is_terminal else print(report)
+
+
+def bench(cfg: DictConfig) -> None:
+    """Times the loss and its gradient, and checks each gradient against the baseline's."""
+    job = Job(cfg)
+    stock, given = job.stock_model, cfg.bench.recipes
+    baseline = f"stock BF16, {'flash' if stock.attention == 'cudnn' else 'XLA'} attention"
+    models = {baseline: stock}
+    for recipe in given if isinstance(given, ListConfig) else [given]:
+        models[recipe] = te.swap(stock, OmegaConf.merge(cfg.te, {"recipe": recipe}))  # type: ignore[arg-type]
+    text = data.load(cfg.data.path, at_least=job.window)
+    batch = jax.device_put(data.batch(text, cfg.train.batch_size, job.window, cfg.train.seed, 0))
+    params = job.init(stock)
+    steps = {
+        name: CompiledStep(jax.grad(functools.partial(next_byte_loss, model)), params, batch)
+        for name, model in models.items()
+    }
+    times = interleaved_ms(steps, steps=5)
+
+    table = Table("", "ms", "tokens/s", "speed-up", "gradient error", box=box.SIMPLE_HEAD)
+    table.title = f"Forward and backward, {jax.devices()[0].device_kind}"
+    for name, ms in times.items():
+        error = relative_error(steps[name](), steps[baseline]())
+        speed = f"{job.tokens_per_step / ms * 1e3:,.0f}"
+        table.add_row(name, f"{ms:.2f}", speed, f"{times[baseline] / ms:.2f}x", f"{error:.3f}")
+    Console().print(table)

@@ -1,0 +1,46 @@
+"""`te-plugin doctor`: the probes, and for each recipe whether it runs natively."""
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+import te_plugin.ops  # noqa: F401  (registers the back ends)
+from te_plugin import probes, registry, resolver
+from te_plugin.recipe import Float8CurrentScaling, Recipe, auto, from_name
+from te_plugin.registry import dotted
+
+
+def _status(recipe: Recipe) -> str:
+    automatic = isinstance(recipe, auto)
+    if recipe.casts is None and not automatic:
+        return "native"
+    requires = (Float8CurrentScaling if automatic else recipe).requires
+    choice = resolver.resolve("gemm", "auto", requires=requires)
+    if choice.refusal:
+        return f"{'quantizes nothing' if automatic else 'emulated in plain JAX'}: {choice.refusal}"
+    untested = choice.backend == "cuda" and probes.capabilities().compute_capability != (9, 0)
+    return f"native, on {choice.backend}" + (" (never run on this kind of GPU)" if untested else "")
+
+
+def doctor() -> None:
+    registry.load_plugins()
+    machine = probes.capabilities()
+    gpus = ", ".join(map(dotted, machine.compute_capabilities))
+    sections = {
+        "This machine": {
+            "GPUs": f"compute capability {gpus}" if gpus else "none that JAX can see",
+            "CUDA": dotted(machine.cuda_version),
+            "cuBLASLt": dotted(machine.cublaslt_version),
+            "cuDNN": dotted(machine.cudnn_version),
+            "JAX": dotted(machine.jax_version),
+            "XLA_FLAGS": machine.xla_flags or "not set",
+            "CUDA extension": machine.extension_problem or "loaded",
+        },
+        "Recipes": {name: _status(from_name(name)) for name in registry.recipes},
+    }
+    console = Console(width=None if Console().is_terminal else 250)
+    for title, rows in sections.items():
+        table = Table(box=None, show_header=False)
+        for name, value in rows.items():
+            table.add_row(name, Text(value))
+        console.print(Text(title, "bold"), table)

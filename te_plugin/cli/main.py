@@ -1,0 +1,96 @@
+"""Parses the command line, and hands the config commands to Hydra."""
+
+import argparse
+import contextlib
+import importlib
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import hydra
+from omegaconf import DictConfig, OmegaConf
+
+from te_plugin.config import conf_folder
+from te_plugin.errors import UsageError, check_choice, suggestion
+
+_COMMANDS = {
+    "train": "train the demo decoder on text",
+    "explain": "show what te.swap does to each of its layers",
+    "bench": "time recipes on it, against BF16 with flash attention",
+    "doctor": "show what this machine can run natively, and how to get the rest",
+}
+_NO_LOGS = ["hydra/job_logging=disabled"]
+_NO_OUTPUT = ["hydra.run.dir=.", "hydra.output_subdir=null"]
+
+
+@contextlib.contextmanager
+def _plain_messages() -> Iterator[None]:
+    """Bad input and warnings are shown as one message each, with no traceback."""
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: print(
+            f"warning: {message}", file=sys.stderr
+        )
+        try:
+            yield
+        except UsageError as error:
+            print(f"error: {error}", file=sys.stderr)
+            raise SystemExit(2) from None
+
+
+def _keys(tree: Any, prefix: str = "") -> Iterator[str]:
+    for key, value in tree.items() if isinstance(tree, dict) else ():
+        yield f"{prefix}{key}"
+        yield from _keys(value, f"{prefix}{key}.")
+
+
+def _check_keys(arguments: Sequence[str]) -> None:
+    """Hydra refuses an unknown key too, but suggests adding it, where it is more likely a typo."""
+    with hydra.initialize_config_dir(str(conf_folder() / "demo"), version_base="1.3"):
+        known = list(_keys(OmegaConf.to_container(hydra.compose("config"))))
+    for key, assigns, _ in (argument.partition("=") for argument in arguments):
+        if (
+            assigns
+            and not key.startswith(("-", "+", "~", "hydra", "te.rules."))
+            and key not in known
+        ):
+            raise UsageError(f"There is no config key {key!r}. {suggestion(key, known)}")
+
+
+def _run_with_hydra(command: str, arguments: Sequence[str]) -> None:
+    @hydra.main(str(conf_folder() / "demo"), "config", version_base="1.3")
+    def task(cfg: DictConfig) -> None:
+        with _plain_messages():
+            getattr(importlib.import_module("te_plugin.cli.commands"), command)(cfg)
+
+    _check_keys(arguments)
+    # Hydra takes its overrides in one run, after any flags.
+    first = next(
+        (i for i, word in enumerate(arguments) if "=" in word and word[0] != "-"), len(arguments)
+    )
+    ours = _NO_LOGS + ([] if command == "train" else _NO_OUTPUT)
+    sys.argv = [f"te-plugin {command}", *arguments[:first], *ours, *arguments[first:]]
+    task()
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(
+        prog="te-plugin",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        description="\n".join(f"{name:9}{job}" for name, job in _COMMANDS.items()),
+        epilog="example: te-plugin train model=small te.recipe=Float8CurrentScaling",
+    )
+    parser.add_argument("command", help=", ".join(_COMMANDS))
+    parser.add_argument("overrides", nargs=argparse.REMAINDER, help="Hydra overrides and flags")
+    args = parser.parse_args(argv)
+    with _plain_messages():
+        check_choice("command", args.command, _COMMANDS)
+        if args.command != "doctor":
+            return _run_with_hydra(args.command, args.overrides)
+        if args.overrides:
+            raise UsageError("doctor takes no arguments.")
+        importlib.import_module("te_plugin.cli.doctor").doctor()
+
+
+if __name__ == "__main__":
+    main()

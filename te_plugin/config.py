@@ -1,0 +1,153 @@
+"""The `te` config: its Hydra schema, and the frozen settings that it is checked into."""
+
+import dataclasses
+import enum
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from omegaconf import MISSING, DictConfig, OmegaConf
+
+from te_plugin import registry
+from te_plugin.errors import UsageError, check_choice, suggestion
+from te_plugin.recipe import Recipe, as_recipe
+
+Config = str | Recipe | Mapping[str, Any] | DictConfig
+
+
+def conf_folder() -> Path:
+    """Wheels hold the YAML files inside the package, and checkouts beside it."""
+    package = Path(__file__).parent
+    return package / "conf" if (package / "conf" / "te").is_dir() else package.parent / "conf"
+
+
+@dataclasses.dataclass
+class RuleSchema:
+    match: str = MISSING
+    recipe: str = MISSING
+
+
+@dataclasses.dataclass
+class _CommonSchema:
+    recipe: str = "auto"
+    backend: str = "auto"
+    fallback: str = "warn"
+    name: str | None = None
+    rules: list[RuleSchema] = dataclasses.field(default_factory=list)
+
+
+def _recipe_schema(recipe: type) -> type:
+    """Hydra checks the plain types; the recipe checks the rest, and explains it better."""
+    fields = []
+    for field in dataclasses.fields(recipe):
+        default = getattr(recipe(), field.name)
+        default = default.name if isinstance(default, enum.Enum) else default
+        kind = type(default) if isinstance(default, int | float | str) else Any
+        fields.append((field.name, kind, dataclasses.field(default=default)))
+    return dataclasses.make_dataclass(recipe.__name__, fields)
+
+
+def schema() -> type:
+    """The typed schema of the group `te`, with a section for each recipe that has fields."""
+    registry.load_plugins()
+    sections = [_recipe_schema(cls) for cls in registry.recipes.values() if dataclasses.fields(cls)]
+    fields = [(cls.__name__, cls, dataclasses.field(default_factory=cls)) for cls in sections]
+    return dataclasses.make_dataclass("TeConfig", fields, bases=(_CommonSchema,))
+
+
+@dataclasses.dataclass(frozen=True)
+class Rule:
+    match: str
+    recipe: Recipe
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """`auto_recipe` is what `auto` quantizes with."""
+
+    recipe: Recipe
+    auto_recipe: Recipe
+    backend: str = "auto"
+    fallback: str = "warn"
+    name: str | None = None
+    rules: tuple[Rule, ...] = ()
+
+    @property
+    def stateful(self) -> bool:
+        return self.recipe.stateful or any(rule.recipe.stateful for rule in self.rules)
+
+    def rule_for(self, path: str) -> Rule | None:
+        return next((rule for rule in self.rules if re.search(rule.match, path)), None)
+
+    def recipe_for(self, path: str) -> Recipe:
+        rule = self.rule_for(path)
+        return rule.recipe if rule else self.recipe
+
+    def check_rules(self, paths: Iterable[str]) -> None:
+        paths = sorted(set(paths))
+        for rule in self.rules:
+            if not any(re.search(rule.match, path) for path in paths):
+                raise UsageError(
+                    f"The rule {rule.match!r} matches no layer. Rules search the /-joined "
+                    f"parameter path, without its leaf name. {suggestion(rule.match, paths)}"
+                )
+
+
+def _configured(recipe: Recipe | str, config: Mapping[str, Any]) -> Recipe:
+    """The recipe, with the fields that its section of the config gives."""
+    chosen = as_recipe(recipe)
+    section = config.get(chosen.name) or {}
+    if not isinstance(section, Mapping):
+        raise UsageError(f"te.{chosen.name} is {section!r}. Give a mapping of the recipe's fields.")
+    for key in section:
+        check_choice(f"field of {chosen.name}", key, (f.name for f in dataclasses.fields(chosen)))
+    return dataclasses.replace(chosen, **section)
+
+
+def _rule(rule: Any, config: Mapping[str, Any]) -> Rule:
+    if not isinstance(rule, Mapping) or set(rule) != {"match", "recipe"}:
+        raise UsageError(f"The rule {rule!r} must have two keys: {{match: REGEX, recipe: NAME}}.")
+    try:
+        re.compile(rule["match"])
+    except (re.error, TypeError) as error:
+        raise UsageError(
+            f"The rule {rule['match']!r} is not a regular expression ({error}). "
+            "Write .* for any text, and escape brackets and dots with a backslash."
+        ) from None
+    return Rule(rule["match"], _configured(rule["recipe"], config))
+
+
+def parse(config: Config, name: str | None = None) -> Settings:
+    """Checks a recipe name, a recipe, a mapping or a DictConfig. `name` overrides its name."""
+    given: Any = config
+    if isinstance(config, DictConfig):
+        given = OmegaConf.to_container(config, resolve=True)
+    elif not isinstance(config, Mapping):
+        given = {"recipe": config}
+    if "te" in given:
+        raise UsageError("This is the whole app's config. Pass its te section: cfg.te.")
+
+    registry.load_plugins()
+    common = dataclasses.asdict(_CommonSchema())
+    for key in given:
+        check_choice("te key", key, [*common, *registry.recipes])
+        if key not in common:
+            _configured(key, given)
+    values = {**common, **given}
+    check_choice("te.backend", values["backend"], registry.backend_names())
+    check_choice("te.fallback", values["fallback"], ["warn", "error"])
+    name = values["name"] if name is None else name
+    if name is not None and not (isinstance(name, str) and name):
+        raise UsageError(f"The name {name!r} must be a non-empty string, such as 'teacher'.")
+    rules = values["rules"] or ()
+    if isinstance(rules, str) or not isinstance(rules, Sequence):
+        raise UsageError(f"te.rules is {rules!r}. Give a list of {{match: REGEX, recipe: NAME}}.")
+    return Settings(
+        _configured(values["recipe"], given),
+        _configured("Float8CurrentScaling", given),
+        values["backend"],
+        values["fallback"],
+        name,
+        tuple(_rule(rule, given) for rule in rules),
+    )

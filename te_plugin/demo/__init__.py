@@ -1,0 +1,1 @@
+"""A reference model and trainer, in stock Flax and optax. They use only the public API."""

@@ -1,0 +1,63 @@
+"""Times steps against each other."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+import te_plugin as te
+
+
+class CompiledStep:
+    """A compiled `step(*args)`. Each call carries its delayed-scaling state to the next."""
+
+    def __init__(self, step: Callable[..., Any], *args: Any) -> None:
+        self._args, self._scales = args, te.init_scales(step, *args)
+        start = time.perf_counter()
+        scaled = (
+            te.with_scales(step) if self._scales else lambda scales, *args: (step(*args), scales)
+        )
+        self.compiled = jax.jit(scaled, donate_argnums=0).lower(self._scales, *args).compile()
+        self.compile_seconds = time.perf_counter() - start
+
+    def __call__(self) -> Any:
+        result, self._scales = self.compiled(self._scales, *self._args)
+        return result
+
+    @property
+    def temporary_mib(self) -> float:
+        memory: Any = self.compiled.memory_analysis()
+        return memory.temp_size_in_bytes / 2**20
+
+
+def sustained_ms(run: Callable[[], Any], steps: int) -> float:
+    """The mean time of back-to-back calls, with the device idle at the start and waited for."""
+    jax.block_until_ready(run())
+    start = time.perf_counter()
+    for _ in range(steps):
+        result = run()
+    jax.block_until_ready(result)
+    return (time.perf_counter() - start) / steps * 1e3
+
+
+def interleaved_ms(
+    runs: Mapping[str, Callable[[], Any]], rounds: int = 5, steps: int = 15
+) -> dict[str, float]:
+    """Each run's median over rounds in which they take turns, so that drift hits all alike."""
+    samples = [
+        {name: sustained_ms(run, steps) for name, run in runs.items()} for _ in range(rounds)
+    ]
+    return {name: statistics.median(sample[name] for sample in samples) for name in runs}
+
+
+@jax.jit
+def relative_error(actual: Any, desired: Any) -> jax.Array:
+    """The norm of the difference of two pytrees, over the norm of the second."""
+
+    def squares(tree: Any) -> Any:
+        return sum(jnp.square(x.astype(jnp.float32)).sum() for x in jax.tree.leaves(tree))
+
+    return jnp.sqrt(squares(jax.tree.map(jnp.subtract, actual, desired)) / squares(desired))

@@ -1,0 +1,197 @@
+"""A chain: stages strung together by activations, with a norm or an activation in front.
+
+It runs the stages' own halves in order. What passes between them is a source, so an activation
+and its gradient are computed inside the next cast and never stored.
+"""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
+from jax.typing import DTypeLike
+
+from te_plugin.kernels.ffi import vary, varying_axes
+from te_plugin.numerics.sources import Activated, Normalized, Plain, Source
+from te_plugin.ops.activations import activate
+from te_plugin.ops.markers import reverse_only
+from te_plugin.ops.norms import norm_backward, norm_forward
+from te_plugin.ops.stage import Needs, Saved, Stage, Weights
+from te_plugin.registry import REFERENCE
+
+
+@dataclasses.dataclass(frozen=True)
+class Norm:
+    """`exported` also gives the normalized tensor as an output, for its other consumers."""
+
+    centered: bool
+    epsilon: float
+    exported: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Activation:
+    """`reads` picks its input, and its linear factor if gated, from the stage before."""
+
+    name: str
+    reads: tuple[int, ...] = ()
+
+
+class Operands(NamedTuple):
+    """`inputs` is the first stage's x, with the linear factor of a gated activation."""
+
+    inputs: tuple[Any, ...]
+    weights: tuple[tuple[Weights, ...], ...]
+    gamma: Any = None
+    beta: Any = None
+
+
+class Outputs(NamedTuple):
+    """`projected` has None where the next stage has swallowed an output.
+
+    `passed` is a norm's input, unchanged. Its later consumers read it from here, so that their
+    gradient comes back here and the norm's backward kernel can add it.
+    """
+
+    projected: tuple[tuple[Any, ...], ...]
+    normalized: Any = None
+    passed: Any = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Chain:
+    """One prologue for each stage. `skips` lists the (stage, projection) whose residual is x."""
+
+    prologues: tuple[Norm | Activation | None, ...]
+    stages: tuple[Stage, ...]
+    skips: frozenset[tuple[int, int]] = frozenset()
+
+    def __call__(self, operands: Operands) -> Outputs:
+        axes = varying_axes(*jax.tree.leaves(operands))
+
+        def prepare(x: jax.Array) -> jax.Array:
+            return vary(x, axes) if jnp.issubdtype(x.dtype, jnp.floating) else x
+
+        def wide(vector: jax.Array | None) -> jax.Array | None:
+            return None if vector is None else vector.astype(jnp.float32)
+
+        weights = tuple(tuple(w._replace(bias=wide(w.bias)) for w in ws) for ws in operands.weights)
+        operands = Operands(operands.inputs, weights, wide(operands.gamma), wide(operands.beta))
+        return _run(self, reverse_only(jax.tree.map(prepare, operands)))
+
+    def reads(self, stage: int) -> tuple[int, ...]:
+        """The outputs of `stage` that the next stage swallows."""
+        following = self.prologues[stage + 1] if stage + 1 < len(self.stages) else None
+        return following.reads if isinstance(following, Activation) else ()
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Facts:
+    needs: tuple[Needs, ...]
+    input_dtype: DTypeLike
+
+
+def _needs(perturbed: Operands) -> tuple[Needs, ...]:
+    needs, upstream = [], any((*perturbed.inputs, perturbed.gamma, perturbed.beta))
+    for weights in perturbed.weights:
+        needs.append(Needs(upstream, weights))
+        upstream = upstream or any(w.kernel or w.bias for w in weights)
+    return tuple(needs)
+
+
+def _forward(chain: Chain, operands: Operands, perturbed: Operands) -> tuple[Outputs, Any]:
+    facts = _Facts(_needs(perturbed), operands.inputs[0].dtype)
+    projected, kept, normalized, passed = [], [], None, None
+    inputs = operands.inputs
+    for s, (prologue, stage) in enumerate(zip(chain.prologues, chain.stages, strict=True)):
+        source: Source = Plain(inputs[0])
+        if isinstance(prologue, Norm):
+            passed = inputs[0]
+            source, normalized = norm_forward(
+                stage.backend,
+                passed,
+                operands.gamma,
+                operands.beta,
+                centered=prologue.centered,
+                epsilon=prologue.epsilon,
+                dtype=stage.dtype,
+                write=prologue.exported,
+                measure=not stage.recipe.stateful,
+            )
+            # The op returns copies of these, which a scan would save beside the originals.
+            source = dataclasses.replace(source, x=passed, gamma=operands.gamma, beta=operands.beta)
+        elif isinstance(prologue, Activation):
+            linear = inputs[1] if len(inputs) > 1 else None
+            source = Activated(inputs[0], linear, None, prologue.name, stage.dtype)
+        weights = [
+            w._replace(residual=operands.inputs[0]) if (s, p) in chain.skips else w
+            for p, w in enumerate(operands.weights[s])
+        ]
+        outputs, saved = stage.forward(source, weights, facts.needs[s])
+        kept.append((source if prologue and facts.needs[s].input else None, saved))
+        inputs = tuple(outputs[p] for p in chain.reads(s))
+        projected.append(tuple(None if p in chain.reads(s) else y for p, y in enumerate(outputs)))
+    return Outputs(tuple(projected), normalized, passed), (facts, kept)
+
+
+def _total(arrays: list[jax.Array | None]) -> jax.Array | None:
+    present = [x for x in arrays if x is not None]
+    return functools.reduce(jnp.add, present) if present else None
+
+
+def _backward(chain: Chain, residuals: Any, cotangents: Outputs) -> tuple[Operands]:
+    facts: _Facts = residuals[0]
+    kept: list[tuple[Source | None, Saved]] = residuals[1]
+    cts = jax.tree.map(lambda ct: None if isinstance(ct, SymbolicZero) else ct, cotangents)
+    skipped = _total([cts.passed, *(cts.projected[s][p] for s, p in sorted(chain.skips))])
+
+    weight_grads: list[tuple[Weights, ...]] = []
+    pending: Activated | None = None
+    for s in reversed(range(len(chain.stages))):
+        (source, saved), needs = kept[s], facts.needs[s]
+        outgoing: list[tuple[Source, tuple[int, ...]]] = [
+            (Plain(ct), (p,)) for p, ct in enumerate(cts.projected[s]) if ct is not None
+        ]
+        if pending is not None:
+            outgoing.append((pending, chain.reads(s)))
+        addend = None
+        if s == 0 and needs.input:
+            addend = cts.normalized if chain.prologues[0] else skipped
+        dtype = facts.input_dtype if source is None else source.x.dtype
+        dx, grads = chain.stages[s].backward(saved, needs, outgoing, addend, dtype)
+        weight_grads.insert(
+            0,
+            tuple(
+                grad._replace(residual=ct if need.residual else None)
+                for grad, need, ct in zip(grads, needs.weights, cts.projected[s], strict=True)
+            ),
+        )
+        pending = source.backward(dx) if isinstance(source, Activated) and dx is not None else None
+
+    dinputs: Any = None if dx is None else (dx,)
+    dgamma = dbeta = None
+    if isinstance(source, Normalized):
+        dinputs = (skipped,)
+        if dx is not None:
+            dx, dgamma, dbeta = norm_backward(chain.stages[0].backend, source, dx, skipped)
+            dinputs = (dx,)
+    elif pending is not None:
+        # No cast of ours follows, and XLA can fuse plain JAX with whatever does.
+        dinputs = activate(REFERENCE, pending)
+    return (Operands(dinputs, tuple(weight_grads), dgamma, dbeta),)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _run(chain: Chain, operands: Operands) -> Outputs:
+    return _forward(chain, operands, jax.tree.map(lambda _: False, operands))[0]
+
+
+def _forward_rule(chain: Chain, primals: Operands) -> tuple[Outputs, Any]:
+    values = jax.tree.map(lambda primal: primal.value, primals)
+    return _forward(chain, values, jax.tree.map(lambda primal: primal.perturbed, primals))
+
+
+_run.defvjp(_forward_rule, _backward, symbolic_zeros=True)

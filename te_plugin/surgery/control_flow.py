@@ -1,0 +1,182 @@
+"""Looks into the primitives that hold programs, and emits them again around new bodies."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import JaxprEqn
+from jax.sharding import NamedSharding
+
+# run(body number, arguments, state, scan step or None) -> (outputs, state)
+RunBody = Callable[[int, Sequence[Any], Any, Any], tuple[Sequence[Any], Any]]
+
+CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
+
+
+class Body(NamedTuple):
+    """For each input of a body, the operand that it always equals, or is a slice of, or None."""
+
+    jaxpr: Any
+    operands: Sequence[int | None]
+
+
+def _open(jaxpr: Any) -> Any:
+    return getattr(jaxpr, "jaxpr", jaxpr)
+
+
+def parts(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
+    """An open or closed jaxpr as an open one and its constants."""
+    return _open(jaxpr), getattr(jaxpr, "consts", ())
+
+
+def _scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
+    """How many operands are constants and carries. Scanned ones have one more axis outside."""
+    body = _open(eqn.params["jaxpr"])
+
+    def unstacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
+        return sum(a.aval.shape == b.aval.shape for a, b in zip(outer, inner, strict=True))
+
+    carries = unstacked(eqn.outvars, body.outvars)
+    return unstacked(eqn.invars, body.invars) - carries, carries
+
+
+def bodies(eqn: JaxprEqn) -> list[Body]:
+    name, params, every = eqn.primitive.name, eqn.params, list(range(len(eqn.invars)))
+    if name in ("jit", "remat2", "shard_map"):
+        return [Body(params["jaxpr"], every)]
+    if name in ("closed_call", *CUSTOM_DERIVATIVES):
+        return [Body(params["call_jaxpr"], every)]
+    if name == "cond":
+        return [Body(branch, every[1:]) for branch in params["branches"]]
+    if name == "scan":
+        consts, carries = _scan_counts(eqn)
+        operands = [*every[:consts], *[None] * carries, *every[consts + carries :]]
+        return [Body(params["jaxpr"], operands)]
+    if name == "while":
+        tests, consts = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+        carries = [None] * (len(every) - consts)
+        return [
+            Body(params["cond_jaxpr"], [*every[:tests], *carries]),
+            Body(params["body_jaxpr"], [*every[tests:consts], *carries]),
+        ]
+    return []
+
+
+def is_plain_call(eqn: JaxprEqn) -> bool:
+    """Whether the equation means no more than its body does."""
+    if eqn.primitive.name != "jit":
+        return eqn.primitive.name == "closed_call"
+    shardings = (*eqn.params["in_shardings"], *eqn.params["out_shardings"])
+    return not any(isinstance(sharding, NamedSharding) for sharding in shardings)
+
+
+def _call(eqn: JaxprEqn, args: Sequence[Any], run: RunBody, state: Any) -> tuple[Any, Any]:
+    def constrained(values: Sequence[Any], key: str) -> list[Any]:
+        shardings = eqn.params.get(key, [None] * len(values))
+        return [
+            _constrain(x, sharding) if isinstance(sharding, NamedSharding) else x
+            for x, sharding in zip(values, shardings, strict=True)
+        ]
+
+    outputs, state = run(0, constrained(args, "in_shardings"), state, None)
+    return constrained(outputs, "out_shardings"), state
+
+
+def _constrain(x: Any, sharding: NamedSharding) -> Any:
+    explicit = sharding.mesh.abstract_mesh.explicit_axes
+    return (jax.sharding.reshard if explicit else lax.with_sharding_constraint)(x, sharding)
+
+
+def _scan(eqn: JaxprEqn, args: Sequence[Any], run: RunBody, state: Any) -> tuple[Any, Any]:
+    consts, carries = _scan_counts(eqn)
+    options = {key: eqn.params[key] for key in ("length", "reverse", "unroll")}
+
+    def body(carry: Any, sliced: Any) -> Any:
+        outputs, state = run(0, [*args[:consts], *carry[0], *sliced[0]], carry[1], sliced[1])
+        return (list(outputs[:carries]), state), list(outputs[carries:])
+
+    start = list(args[consts : consts + carries]), state
+    steps = jnp.arange(options["length"], dtype=jnp.int32)
+    (last, state), stacked = lax.scan(body, start, (args[consts + carries :], steps), **options)
+    return last + stacked, state
+
+
+def _while(eqn: JaxprEqn, args: Sequence[Any], run: RunBody, state: Any) -> tuple[Any, Any]:
+    tests = eqn.params["cond_nconsts"]
+    consts = tests + eqn.params["body_nconsts"]
+
+    def body(carry: Any) -> Any:
+        outputs, state = run(1, [*args[tests:consts], *carry[0]], carry[1], None)
+        return list(outputs), state
+
+    return lax.while_loop(
+        lambda carry: run(0, [*args[:tests], *carry[0]], carry[1], None)[0][0],
+        body,
+        (list(args[consts:]), state),
+    )
+
+
+def _cond(eqn: JaxprEqn, args: Sequence[Any], run: RunBody, state: Any) -> tuple[Any, Any]:
+    def branch(number: int) -> Callable[..., Any]:
+        return lambda operands, state: run(number, operands, state, None)
+
+    branches = [branch(number) for number in range(len(eqn.params["branches"]))]
+    return lax.switch(args[0], branches, list(args[1:]), state)
+
+
+def _remat(eqn: JaxprEqn, args: Sequence[Any], run: RunBody, state: Any) -> tuple[Any, Any]:
+    barrier = eqn.params["prevent_cse"]
+    body = jax.checkpoint(
+        lambda operands, state: run(0, operands, state, None),
+        policy=eqn.params["policy"],
+        prevent_cse=any(barrier) if isinstance(barrier, tuple) else barrier,
+    )
+    if not eqn.params["differentiated"]:
+        return body(list(args), state)
+    # Only a remat that is marked as differentiated keeps XLA from merging it with the forward pass.
+    closed, shapes = jax.make_jaxpr(body, return_shape=True)(list(args), state)
+    marked = [
+        inner.replace(params={**inner.params, "differentiated": True})
+        if inner.primitive is eqn.primitive
+        else inner
+        for inner in closed.eqns
+    ]
+    program = closed.jaxpr.replace(eqns=marked)
+    flat = jax.core.eval_jaxpr(program, closed.consts, *jax.tree.leaves((list(args), state)))
+    return jax.tree.unflatten(jax.tree.structure(shapes), flat)
+
+
+def _shard_map(eqn: JaxprEqn, args: Sequence[Any], run: RunBody, state: Any) -> tuple[Any, Any]:
+    params, whole = eqn.params, jax.P()
+
+    def body(operands: Any, state: Any) -> Any:
+        outputs, state = run(0, operands, state, None)
+        return tuple(outputs), state
+
+    return jax.shard_map(
+        body,
+        mesh=params["mesh"],
+        in_specs=(tuple(params["in_specs"]), whole),
+        out_specs=(tuple(params["out_specs"]), whole),
+        axis_names=params["newly_manual_axes"],
+        check_vma=params["check_vma"],
+    )(tuple(args), state)
+
+
+_EMITTERS = {
+    "scan": _scan,
+    "while": _while,
+    "cond": _cond,
+    "remat2": _remat,
+    "shard_map": _shard_map,
+}
+
+
+def emit(eqn: JaxprEqn, args: Sequence[Any], run: RunBody, state: Any = ()) -> tuple[Any, Any]:
+    """Runs `eqn` with `run` for its bodies, and threads the pytree `state` through them.
+
+    A custom derivative is inlined, which loses its rule.
+    """
+    return _EMITTERS.get(eqn.primitive.name, _call)(eqn, args, run, state)

@@ -1,0 +1,1 @@
+"""Finds projections, norms and activations in a graph, however they were written."""

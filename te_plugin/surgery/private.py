@@ -1,0 +1,75 @@
+"""Every use of a JAX or Flax name that is not public API. tests/surgery/test_private.py guards each."""
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from flax import linen as nn
+from flax.core import lift
+from flax.linen import transforms
+from jax.extend import source_info_util
+from jax.extend.core import JaxprEqn
+
+# Linen routes every method of a module through this one.
+LINEN_CALL_HOOK = "_call_wrapped_method"
+
+
+def bind(eqn: JaxprEqn, args: Sequence[Any]) -> list[Any]:
+    """Runs an equation on new arguments."""
+    out = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params))
+    return list(out) if eqn.primitive.multiple_results else [out]
+
+
+@contextlib.contextmanager
+def context_of(eqn: JaxprEqn, callers: Sequence[JaxprEqn] = ()) -> Iterator[None]:
+    """Restores the names, source line and mesh that an equation was traced under."""
+    names = source_info_util.current_name_stack()
+    for frame in (*callers, eqn):
+        names += frame.source_info.name_stack
+    with (
+        source_info_util.user_context(eqn.source_info.traceback, name_stack=names),
+        eqn.ctx.manager,
+    ):
+        yield
+
+
+def linen_twin(module: nn.Module, cls: type) -> nn.Module:
+    """The module as an instance of `cls`. A module that has a parent keeps its place there."""
+    twin = module.clone() if module.parent is None else object.__new__(cls)
+    if module.parent is not None:
+        vars(twin).update(vars(module), _state=copy.copy(module._state))
+    object.__setattr__(twin, "__class__", cls)
+    return twin
+
+
+def lift_linen(
+    module: nn.Module,
+    method: Callable[[nn.Module], Any],
+    transform: Callable[[Callable[[Any], Any], Any, Any], Any],
+) -> Any:
+    """Runs `method(module)` as `transform(pure, variables, paths)`, and writes back what changed.
+
+    `variables` has the collections of the module's scope, and of other scopes that it holds, and
+    `paths` has the path of each scope.
+    """
+
+    def lifted(core: Callable[..., Any]) -> Callable[..., Any]:
+        def run(scopes: Any) -> Any:
+            def packed(scope_fn: Any, repack: Any, groups: Any, rngs: Any) -> Any:
+                def pure(variables: Any) -> Any:
+                    inner = scope_fn((tuple(variables),), rngs)
+                    return core(inner), repack(inner)
+
+                roots, _ = lift._dedup_scopes(scopes)
+                return transform(pure, groups[0], [scope.path for scope in roots])
+
+            return lift.pack(packed, (True,), (True,), (True,))(scopes)
+
+        return run
+
+    return transforms.lift_direct_transform(lifted, (method,), module)
+
+
+def in_linen_setup(module: nn.Module) -> bool:
+    return module._state.in_setup

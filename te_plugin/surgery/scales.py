@@ -1,0 +1,249 @@
+"""Delayed scaling: a pass over the whole step, which feeds scales in and carries amaxes out."""
+
+import collections
+import functools
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
+
+from te_plugin import resolver
+from te_plugin.errors import UsageError
+from te_plugin.kernels.ffi import vary
+from te_plugin.numerics import scaling
+from te_plugin.ops.delayed import Site, read_scale_p, record_amax_p
+from te_plugin.ops.histories import Tracked, advance_all
+from te_plugin.registry import REFERENCE
+from te_plugin.surgery import control_flow, private
+from te_plugin.surgery.tracing import PureCall, StructureChangedError, trace, trace_abstractly
+
+# Name, path, operand.
+Key = tuple[str, str, str]
+Scales = dict[str, dict[str, dict[str, dict[str, jax.Array]]]]
+# The bits of each amax so far, which order as the magnitudes do, with NaN on top.
+Amaxes = dict[Key, jax.Array]
+
+_REPAIR = "Make the state with te.init_scales, from the same step and config."
+
+
+def _key(site: Site) -> Key:
+    return site.place.name or "default", site.place.path or ".", site.operand
+
+
+def _check_shared(known: Site, other: Site) -> None:
+    path = other.place.path
+    if known.place.owner != other.place.owner:
+        raise UsageError(
+            f"Two swapped models in this step both have a layer {path!r}, and would share its "
+            "scales. Give each its own name: te.swap(model, config, name='teacher')."
+        )
+    if known != other:
+        raise UsageError(
+            f"The layer {path!r} is used under two recipes, or both inside and outside a scan over "
+            "its weights. Exempt it with a rule, or give it Float8CurrentScaling."
+        )
+
+
+class _Sites:
+    """The sites in a program and in each equation of it."""
+
+    def __init__(self) -> None:
+        # Each jaxpr is kept beside its sites, so that its id stays its own.
+        self._known: dict[int, tuple[Any, dict[Key, Site]]] = {}
+
+    @staticmethod
+    def _union(groups: Iterable[Mapping[Key, Site]]) -> dict[Key, Site]:
+        merged: dict[Key, Site] = {}
+        for group in groups:
+            for key, site in group.items():
+                _check_shared(merged.setdefault(key, site), site)
+        return merged
+
+    def in_eqn(self, eqn: JaxprEqn) -> dict[Key, Site]:
+        if eqn.primitive in (read_scale_p, record_amax_p):
+            return {_key(eqn.params["site"]): eqn.params["site"]}
+        return self._union(map(self.in_program, jaxprs_in_params(eqn.params)))
+
+    def in_program(self, closed: Any) -> dict[Key, Site]:
+        jaxpr = control_flow.parts(closed)[0]
+        if id(jaxpr) not in self._known:
+            self._known[id(jaxpr)] = jaxpr, self._union(map(self.in_eqn, jaxpr.eqns))
+        return self._known[id(jaxpr)][1]
+
+
+def _manual_axes() -> frozenset[Any]:
+    return frozenset(jax.sharding.get_abstract_mesh().manual_axes)
+
+
+def _across_devices(amaxes: Amaxes, axes: Iterable[Any]) -> Amaxes:
+    names = tuple(sorted(axes, key=str))
+    return lax.pmax(amaxes, names) if names else amaxes
+
+
+class _Threader:
+    """Runs a program, answering its reads from `scales`, and merging its records by maximum."""
+
+    def __init__(self, sites: _Sites, scales: Mapping[Key, jax.Array]) -> None:
+        self._sites, self._scales = sites, scales
+
+    def run(self, closed: Any, args: Sequence[Any], amaxes: Amaxes) -> tuple[list[Any], Amaxes]:
+        jaxpr, consts = control_flow.parts(closed)
+        env = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*consts, *args), strict=True))
+        amaxes = dict(amaxes)
+
+        def read(atom: Any) -> Any:
+            return atom.val if isinstance(atom, Literal) else env[atom]
+
+        for eqn in jaxpr.eqns:
+            with private.context_of(eqn):
+                outputs = self._equation(eqn, list(map(read, eqn.invars)), amaxes)
+            env.update(zip(eqn.outvars, outputs, strict=True))
+        return list(map(read, jaxpr.outvars)), amaxes
+
+    def _equation(self, eqn: JaxprEqn, args: Sequence[Any], amaxes: Amaxes) -> Sequence[Any]:
+        sites = self._sites.in_eqn(eqn)
+        if not sites:
+            return private.bind(eqn, args)
+        if eqn.primitive is read_scale_p:
+            ((key, site),) = sites.items()
+            scale = self._scales[key]
+            return [scale.ravel()[args[0]] if site.place.stack else scale]
+        if eqn.primitive is record_amax_p:
+            ((key, site),) = sites.items()
+            carried, amax, layer = args
+            bits = vary(scaling.to_bits(amax), _manual_axes())[None]
+            if site.place.stack:
+                bits = jnp.where(jnp.arange(math.prod(site.place.stack)) == layer, bits, 0)
+            amaxes[key] = jnp.maximum(amaxes[key], bits) if key in amaxes else bits
+            return [carried]
+        return self._enter(eqn, args, sites, amaxes)
+
+    def _enter(
+        self, eqn: JaxprEqn, args: Sequence[Any], sites: Mapping[Key, Site], amaxes: Amaxes
+    ) -> Sequence[Any]:
+        bodies, name = control_flow.bodies(eqn), eqn.primitive.name
+        if not bodies:
+            raise UsageError(
+                f"te.with_scales cannot carry amaxes out of {name}. Give the layers inside it "
+                "Float8CurrentScaling with a rule."
+            )
+        outer_axes = _manual_axes()
+
+        def run_body(number: int, args: Sequence[Any], carried: Amaxes, _: Any) -> Any:
+            axes = _manual_axes()
+            carried = {key: vary(bits, axes) for key, bits in carried.items()}
+            outputs, carried = self.run(bodies[number].jaxpr, args, carried)
+            return outputs, _across_devices(carried, axes - outer_axes)
+
+        carried = {key: amaxes[key] for key in sites if key in amaxes}
+        if name in ("scan", "while", "cond"):
+            # These need the same state coming out as going in.
+            for key in sites.keys() - carried.keys():
+                zeros = jnp.zeros(math.prod(sites[key].place.stack), jnp.int32)
+                carried[key] = vary(zeros, outer_axes)
+        outputs, carried = control_flow.emit(eqn, args, run_body, carried)
+        amaxes.update(carried)
+        return outputs
+
+
+def _fresh(site: Site) -> dict[str, jax.Array]:
+    assert site.rule.history is not None
+    return {
+        "scale": jnp.zeros(site.place.stack, jnp.float32),
+        "amax_history": jnp.zeros((*site.place.stack, site.rule.history.length), jnp.float32),
+    }
+
+
+def init_scales(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Scales:
+    """The delayed-scaling state for `step(*args, **kwargs)`, which is traced and not run.
+
+    It is `{name: {path: {operand: {"scale": ..., "amax_history": ...}}}}`, and empty if no layer
+    keeps scales. docs/recipes.md describes it.
+    """
+    scales: Scales = {}
+    sites = _Sites().in_program(trace_abstractly(step, *args, **kwargs))
+    for (name, path, operand), site in sites.items():
+        scales.setdefault(name, {}).setdefault(path, {})[operand] = _fresh(site)
+    return scales
+
+
+def _state_of(scales: Any, key: Key, site: Site) -> dict[str, jax.Array]:
+    name, path, operand = key
+    try:
+        stored = scales[name][path][operand]
+        state = {field: jnp.asarray(stored[field]) for field in ("scale", "amax_history")}
+    except (KeyError, TypeError, IndexError):
+        raise UsageError(f"The scales have no entry {key}. {_REPAIR}") from None
+    assert site.rule.history is not None
+    stack = site.place.stack
+    for field, shape in (("scale", stack), ("amax_history", (*stack, site.rule.history.length))):
+        if (state[field].shape, state[field].dtype) != (shape, jnp.float32):
+            raise UsageError(
+                f"The {field} of {key} is {state[field].dtype}{list(state[field].shape)}, and this "
+                f"step needs float32{list(shape)}. {_REPAIR}"
+            )
+    return state
+
+
+def _advanced(
+    scales: Any, states: Mapping[Key, Any], sites: Mapping[Key, Site], amaxes: Amaxes
+) -> Scales:
+    """The next state. Entries that this step does not use are kept as they are."""
+    by_rule = collections.defaultdict(list)
+    for key in amaxes:
+        by_rule[sites[key].rule.history].append(key)
+    new = {
+        name: {path: dict(entry) for path, entry in paths.items()} for name, paths in scales.items()
+    }
+    wanted = REFERENCE if all(site.backend == REFERENCE for site in sites.values()) else "auto"
+    for history, keys in by_rule.items():
+        assert history is not None
+        tracked = [
+            Tracked(
+                **states[key],
+                amax=scaling.from_bits(amaxes[key]),
+                limit=scaling.largest(sites[key].rule.dtype),
+            )
+            for key in keys
+        ]
+        backend = resolver.resolve("pack", wanted, *(jax.typeof(t.amax) for t in tracked)).backend
+        for (name, path, operand), state in zip(
+            keys, advance_all(backend, tracked, history), strict=True
+        ):
+            new[name][path][operand] = dict(zip(("scale", "amax_history"), state, strict=True))
+    return new
+
+
+def with_scales(step: Callable[..., Any]) -> Callable[..., tuple[Any, Scales]]:
+    """Turns `step` into `(scales, *args, **kwargs) -> (step(*args, **kwargs), new_scales)`.
+
+    `step` holds its own grad, accumulation and optimizer. Put the result under jax.jit or nnx.jit.
+    """
+
+    @functools.wraps(step, assigned=("__name__", "__doc__"), updated=())
+    def scaled(scales: Scales, *args: Any, **kwargs: Any) -> tuple[Any, Scales]:
+        if not isinstance(scales, Mapping):
+            raise UsageError(f"The first argument must be the scales. {_REPAIR}")
+        call = PureCall(step, args, kwargs)
+        try:
+            traced = trace(lambda: call(call.state))
+        except StructureChangedError as error:
+            raise UsageError(
+                f"te.with_scales cannot run this step: {error}. Do that outside the step."
+            ) from None
+        finder = _Sites()
+        sites = finder.in_program(traced.jaxpr)
+        states = {key: _state_of(scales, key, site) for key, site in sites.items()}
+        threader = _Threader(finder, {key: state["scale"] for key, state in states.items()})
+        outputs, amaxes = threader.run(traced.jaxpr, [], {})
+        result, changes = traced.rebuild(outputs)
+        call.write_back(changes)
+        return result, _advanced(scales, states, sites, _across_devices(amaxes, _manual_axes()))
+
+    # jax.jit would take the signature of `step` for that of `scaled`.
+    del scaled.__wrapped__
+    return scaled

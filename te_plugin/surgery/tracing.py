@@ -1,0 +1,116 @@
+"""Traces a function whose results, and whose NNX arguments, need not be plain arrays."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+from jax.extend.core import ClosedJaxpr
+
+
+def is_array(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array | np.ndarray | jax.ShapeDtypeStruct)
+
+
+def partition(
+    tree: Any, chosen: Callable[[Any], bool], is_leaf: Callable[[Any], bool] | None = None
+) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
+    """The chosen leaves, and a function that builds the tree again with others in their place."""
+    leaves, structure = jax.tree.flatten(tree, is_leaf)
+    slots = [i for i, leaf in enumerate(leaves) if chosen(leaf)]
+    picked = [leaves[i] for i in slots]
+    for i in slots:
+        leaves[i] = None
+
+    def rebuild(replacements: Sequence[Any]) -> Any:
+        filled = list(leaves)
+        for i, leaf in zip(slots, replacements, strict=True):
+            filled[i] = leaf
+        return structure.unflatten(filled)
+
+    return picked, rebuild
+
+
+@dataclasses.dataclass(frozen=True)
+class Traced:
+    """`rebuild` turns the program's outputs into the function's result."""
+
+    jaxpr: ClosedJaxpr
+    rebuild: Callable[[Sequence[Any]], Any]
+
+
+def trace(fn: Callable[..., Any], *arrays: Any) -> Traced:
+    """Traces `fn(*arrays)`. Leaves of its result that were not traced stay as they are."""
+    rebuilds = []
+
+    def flat(*arrays: Any) -> list[Any]:
+        outputs, rebuild = partition(fn(*arrays), lambda leaf: isinstance(leaf, jax.core.Tracer))
+        rebuilds.append(rebuild)
+        return outputs
+
+    return Traced(jax.make_jaxpr(flat)(*arrays), rebuilds[0])
+
+
+class StructureChangedError(Exception):
+    """A traced call changed an NNX object in a way that cannot be written back."""
+
+
+def _is_stateful(node: Any) -> bool:
+    return isinstance(node, nnx.Pytree | nnx.Variable)
+
+
+class PureCall:
+    """A call on copies of the NNX objects among its arguments, which may run in an inner trace."""
+
+    def __init__(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        self._fn = fn
+        self._objects, self._rebuild = partition((args, kwargs), _is_stateful, _is_stateful)
+        self._graph, self.state = nnx.split(self._objects, graph=True)
+
+    def __call__(self, state: Any) -> tuple[Any, Any]:
+        """The result, and the part of the state that the call changed."""
+        copies = nnx.merge(self._graph, state, copy=True)
+        before = {path: jax.tree.leaves(leaf) for path, leaf in nnx.to_flat_state(state)}
+        args, kwargs = self._rebuild(copies)
+        result = self._fn(*args, **kwargs)
+
+        def changed(path: Any, leaf: Any) -> bool:
+            return list(map(id, jax.tree.leaves(leaf))) != list(map(id, before.get(path, ())))
+
+        graph, after = nnx.split(copies, graph=True)
+        changes = nnx.from_flat_state([item for item in nnx.to_flat_state(after) if changed(*item)])
+        if graph != self._graph:
+            # New variables, such as sown ones, can be written back. Other changes cannot.
+            rehearsal = nnx.merge(self._graph, state, copy=True)
+            try:
+                nnx.update(rehearsal, changes)
+            except (ValueError, KeyError, TypeError) as error:
+                raise StructureChangedError("it adds to the structure of a module") from error
+            if nnx.graphdef(rehearsal, graph=True) != graph:
+                raise StructureChangedError("it changes an attribute of a module")
+        return result, changes
+
+    def write_back(self, changes: Any) -> None:
+        if changes:
+            nnx.update(self._objects, changes)
+
+
+def trace_abstractly(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> ClosedJaxpr:
+    """The program of a call. It runs nothing, changes nothing, and takes ShapeDtypeStructs."""
+    objects, with_objects = partition((args, kwargs), _is_stateful, _is_stateful)
+    graph, state = nnx.split(objects, graph=True)
+    arrays, with_arrays = partition((with_objects([_Slot()] * len(objects)), state), is_array)
+
+    def call(*arrays: Any) -> Any:
+        arguments, state = with_arrays(arrays)
+        _, fill = partition(arguments, lambda leaf: isinstance(leaf, _Slot))
+        args, kwargs = fill(nnx.merge(graph, state, copy=True))
+        return fn(*args, **kwargs)
+
+    return trace(call, *arrays).jaxpr
+
+
+class _Slot:
+    """Holds the place of an NNX object."""
