@@ -8,6 +8,7 @@
 #include <map>
 #include <mutex>
 
+#include "gemm_tiles.h"
 #include "handlers.h"
 
 namespace te {
@@ -109,12 +110,16 @@ class Plans {
       TE_TRY(cublasLtMatmulPreferenceInit(&preference));
       TE_TRY(cublasLtMatmulPreferenceSetAttribute(
           &preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, &workspace, sizeof(workspace)));
-      cublasLtMatmulHeuristicResult_t best[16];
+      cublasLtMatmulHeuristicResult_t best, checked;
       int found = 0;
       TE_TRY(cublasLtMatmulAlgoGetHeuristic(handle, &of.matmul, &of.a, &of.b, &of.d, &of.d,
-                                            &preference, problem.algorithm + 1, best, &found));
+                                            &preference, 1, &best, &found));
       if (found == 0) return CUBLAS_STATUS_NOT_SUPPORTED;
-      algorithms_[key] = best[found - 1].algo;
+      const auto variant = LowPowerVariant(best.algo, device, problem.m(), problem.n(), problem.k());
+      const bool use_variant = problem.algorithm && problem.fast_accumulation && variant &&
+                               cublasLtMatmulAlgoCheck(handle, &of.matmul, &of.a, &of.b, &of.d, &of.d, &*variant, &checked) == CUBLAS_STATUS_SUCCESS &&
+                               checked.workspaceSize <= workspace;
+      algorithms_[key] = use_variant ? *variant : best.algo;
     }
     algorithm = algorithms_[key];
     return CUBLAS_STATUS_SUCCESS;

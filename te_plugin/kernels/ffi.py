@@ -26,8 +26,8 @@ def dtype_code(dtype: DTypeLike) -> np.int32:
 
 def split_across_devices(*operands: Any) -> str | None:
     """A refusal for operands that XLA's partitioner would gather before every call."""
-    meshes = [jax.sharding.get_abstract_mesh(), *(aval.sharding.mesh for aval in operands)]
-    for mesh in meshes:
+    meshes = [aval.sharding.mesh for aval in operands if not aval.sharding.mesh.empty]
+    for mesh in meshes or [jax.sharding.get_abstract_mesh()] * bool(operands):
         if any(size > 1 and axis not in mesh.manual_axes for axis, size in mesh.shape.items()):
             return "the kernels take one device's arrays; call the model inside jax.shard_map"
     return None

@@ -12,7 +12,7 @@ from te_plugin.kernels import ffi
 from te_plugin.numerics.scaled_tensor import ScaledTensor, free_shape
 
 _ALIGNMENT = 16
-ALGORITHM = lambda *key: 0  # EXPERIMENT
+ALGORITHM = lambda *key: 1  # EXPERIMENT
 
 
 def _workspace_bytes() -> int:

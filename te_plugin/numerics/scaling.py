@@ -81,6 +81,8 @@ def advance(
     peak = newest
     if not rule.most_recent:
         peak = jnp.fmax(newest, jnp.max(earlier, axis=1, initial=0.0))
+    # Fused into its consumers, the reduction would run on one thread for each history.
+    peak = lax.optimization_barrier(peak)
     fresh = divide(limit, peak) * 2.0**-rule.margin
     # A scale of zero would mean that no amax has been recorded.
     fresh = jnp.maximum(fresh, jnp.finfo(jnp.float32).tiny)

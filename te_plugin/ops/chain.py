@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jax.typing import DTypeLike
 
@@ -18,7 +19,7 @@ from te_plugin.numerics.sources import Activated, Normalized, Plain, Source
 from te_plugin.ops.activations import activate
 from te_plugin.ops.markers import reverse_only
 from te_plugin.ops.norms import norm_backward, norm_forward
-from te_plugin.ops.stage import Needs, Saved, Stage, Weights
+from te_plugin.ops.stage import Needs, Owed, Saved, Stage, Weights
 from te_plugin.registry import REFERENCE
 
 
@@ -148,7 +149,7 @@ def _backward(chain: Chain, residuals: Any, cotangents: Outputs) -> tuple[Operan
     cts = jax.tree.map(lambda ct: None if isinstance(ct, SymbolicZero) else ct, cotangents)
     skipped = _total([cts.passed, *(cts.projected[s][p] for s, p in sorted(chain.skips))])
 
-    weight_grads: list[tuple[Weights, ...]] = []
+    owed: list[Owed] = []
     pending: Activated | None = None
     for s in reversed(range(len(chain.stages))):
         (source, saved), needs = kept[s], facts.needs[s]
@@ -161,14 +162,8 @@ def _backward(chain: Chain, residuals: Any, cotangents: Outputs) -> tuple[Operan
         if s == 0 and needs.input:
             addend = cts.normalized if chain.prologues[0] else skipped
         dtype = facts.input_dtype if source is None else source.x.dtype
-        dx, grads = chain.stages[s].backward(saved, needs, outgoing, addend, dtype)
-        weight_grads.insert(
-            0,
-            tuple(
-                grad._replace(residual=ct if need.residual else None)
-                for grad, need, ct in zip(grads, needs.weights, cts.projected[s], strict=True)
-            ),
-        )
+        dx, stage_owed = chain.stages[s].backward(saved, needs, outgoing, addend, dtype)
+        owed.insert(0, stage_owed)
         pending = source.backward(dx) if isinstance(source, Activated) and dx is not None else None
 
     dinputs: Any = None if dx is None else (dx,)
@@ -181,7 +176,26 @@ def _backward(chain: Chain, residuals: Any, cotangents: Outputs) -> tuple[Operan
     elif pending is not None:
         # No cast of ours follows, and XLA can fuse plain JAX with whatever does.
         dinputs = activate(REFERENCE, pending)
-    return (Operands(dinputs, tuple(weight_grads), dgamma, dbeta),)
+    dinputs, grads = _weight_gradients(chain, dinputs, owed)
+    dweights = tuple(
+        tuple(
+            grad._replace(residual=ct if need.residual else None)
+            for grad, need, ct in zip(grads[s], needs.weights, cts.projected[s], strict=True)
+        )
+        for s, needs in enumerate(facts.needs)
+    )
+    return (Operands(dinputs, dweights, dgamma, dbeta),)
+
+
+def _weight_gradients(chain: Chain, dinputs: Any, owed: list[Owed]) -> tuple[Any, Any]:
+    """Runs them after the chain's other work, when its 16-bit tensors are dead, and no later.
+
+    XLA would put them off to the end of the step, and keep their operands until then.
+    """
+    on_reference = all(stage.backend == REFERENCE for stage in chain.stages)
+    in_order: Any = (lambda arrays: arrays) if on_reference else lax.optimization_barrier
+    dinputs, owed = in_order((dinputs, owed))
+    return in_order((dinputs, list(map(Stage.weight_gradients, chain.stages, owed))))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

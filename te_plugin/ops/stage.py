@@ -57,6 +57,14 @@ class Saved(NamedTuple):
     layers: tuple[Any, ...]
 
 
+class Owed(NamedTuple):
+    """The operands of a stage's weight-gradient GEMMs, and its bias gradients."""
+
+    input: ScaledTensor | None
+    cotangents: list[ScaledTensor | None]
+    biases: list[jax.Array | None]
+
+
 def _pinned(done: Quantized, pin: Pin) -> Quantized:
     return done if done.rowwise is None else done._replace(rowwise=pin(done.rowwise))
 
@@ -113,13 +121,13 @@ class Stage:
         cotangents: Sequence[tuple[Source, tuple[int, ...]]],
         addend: jax.Array | None,
         dtype: DTypeLike,
-    ) -> tuple[jax.Array | None, list[Weights]]:
-        """The input's gradient in `dtype`, on top of `addend`, and the weights' gradients.
+    ) -> tuple[jax.Array | None, Owed]:
+        """The input's gradient in `dtype`, on top of `addend`, and what the weights' will need.
 
         Each cotangent is a source, with the projections that its values belong to.
         """
-        readers = self._readers(saved.layers)
-        dx, grads = addend, [Weights(None)] * len(self.projections)
+        readers, count = self._readers(saved.layers), len(self.projections)
+        dx, owed = addend, Owed(saved.input, [None] * count, [None] * count)
         for source, members in cotangents:
             wanted = [
                 Wanted(needs.input, needs.weights[i].kernel, bool(needs.weights[i].bias))
@@ -129,14 +137,19 @@ class Stage:
                 continue
             outputs = [(want, [readers[i]]) for want, i in zip(wanted, members, strict=True)]
             for i, dy in zip(members, self._cast(source, "grad", outputs), strict=True):
-                projection, dkernel = self.projections[i], None
                 if needs.input:
-                    lhs = _pinned(dy, projection.pin).operand(source.dtype, columnwise=False)
+                    lhs = _pinned(dy, self.projections[i].pin).operand(dtype, columnwise=False)
                     dx = self._gemm("dgrad", lhs, saved.kernels[i], None, dx, out_dtype=dtype)
-                if needs.weights[i].kernel:
-                    pair = saved.input, dy.operand(source.dtype, columnwise=True)
-                    lhs, rhs = pair[::-1] if projection.transposed else pair
-                    out_dtype = projection.kernel_dtype
-                    dkernel = self._gemm("wgrad", lhs, rhs, None, None, out_dtype=out_dtype)
-                grads[i] = Weights(dkernel, dy.column_sum)
-        return None if dx is None else self.pin(dx), grads
+                owed.cotangents[i], owed.biases[i] = (
+                    dy.operand(dtype, columnwise=True),
+                    dy.column_sum,
+                )
+        return None if dx is None else self.pin(dx), owed
+
+    def weight_gradients(self, owed: Owed) -> tuple[Weights, ...]:
+        def kernel(projection: Projection, dy: ScaledTensor) -> jax.Array:
+            lhs, rhs = (dy, owed.input) if projection.transposed else (owed.input, dy)
+            return self._gemm("wgrad", lhs, rhs, None, None, out_dtype=projection.kernel_dtype)
+
+        parts = zip(self.projections, owed.cotangents, owed.biases, strict=True)
+        return tuple(Weights(dy and kernel(projection, dy), bias) for projection, dy, bias in parts)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
 from te_plugin.surgery import control_flow, private
@@ -81,7 +82,8 @@ class Node:
 
 
 def _constant(aval: Any, constant: Any) -> Value:
-    known = getattr(aval, "shape", None) == () and not isinstance(constant, jax.core.Tracer)
+    number = getattr(aval, "shape", None) == () and isinstance(aval.dtype, np.dtype)
+    known = number and aval.dtype.kind != "c" and not isinstance(constant, jax.core.Tracer)
     return Value(aval, constant=constant, origin=Origin.LITERALS if known else Origin.DATA)
 
 

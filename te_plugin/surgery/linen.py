@@ -96,7 +96,7 @@ def _is_taken_over() -> bool:
     return bool(tracing_for.value or _by_layer_for.value)
 
 
-@functools.cache
+@functools.lru_cache(maxsize=4096)
 def _swapped_class(stock: type, swap: Swap, outermost: bool) -> type:
     def apply(self: nn.Module, variables: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
         def pure(variables: Any) -> Any:
@@ -133,7 +133,7 @@ def _swapped_class(stock: type, swap: Swap, outermost: bool) -> type:
         if fun.__name__ == "setup":
             stock_call(self)
             return _swap_children(self, swap)
-        if private.in_linen_setup(self):
+        if private.is_setting_up(self, fun):
             return stock_call(self)
         if outermost:
             _check_rules(swap, self.variables, self.path)

@@ -10,7 +10,13 @@ from flax import nnx
 
 from te_plugin.surgery.layers import registered_layer, whole_or_by_layer
 from te_plugin.surgery.rewrite import Swap, run_swapped, tracing_for
-from te_plugin.surgery.tracing import PureCall, StructureChangedError, is_array, partition
+from te_plugin.surgery.tracing import (
+    PureCall,
+    StructureChangedError,
+    is_array,
+    is_nnx_object,
+    partition,
+)
 from te_plugin.surgery.weights import key_names, layer_paths
 
 Keys = tuple[str, ...]
@@ -32,7 +38,7 @@ def _paths(state: Any, prefix: Keys) -> list[str | None]:
 def _run(swap: Swap, prefix: Keys, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     def returning_arrays(*args: Any, **kwargs: Any) -> Any:
         result = method(*args, **kwargs)
-        if partition(result, _is_object, _is_object)[0]:
+        if partition(result, is_nnx_object, is_nnx_object)[0]:
             raise StructureChangedError("it returns a module or a variable")
         return result
 
@@ -43,10 +49,6 @@ def _run(swap: Swap, prefix: Keys, method: Callable[..., Any], args: Any, kwargs
     )
     call.write_back(changes)
     return result
-
-
-def _is_object(node: Any) -> bool:
-    return isinstance(node, nnx.Pytree | nnx.Variable)
 
 
 def _wrap(name: str, stock: Callable[..., Any], swap: Swap, prefix: Keys) -> Callable[..., Any]:
@@ -86,7 +88,7 @@ def _blank(stock: type, swap: Swap, prefix: Keys) -> Any:
     return object.__new__(_swapped_class(stock, swap, prefix))
 
 
-@functools.cache
+@functools.lru_cache(maxsize=2**16)
 def _swapped_class(stock: type, swap: Swap, prefix: Keys) -> type:
     def reduce(self: nnx.Module, _: int) -> Any:
         return _blank, (stock, swap, prefix), self.__getstate__()

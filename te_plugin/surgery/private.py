@@ -54,22 +54,23 @@ def lift_linen(
     `paths` has the path of each scope.
     """
 
-    def lifted(core: Callable[..., Any]) -> Callable[..., Any]:
-        def run(scopes: Any) -> Any:
-            def packed(scope_fn: Any, repack: Any, groups: Any, rngs: Any) -> Any:
-                def pure(variables: Any) -> Any:
-                    inner = scope_fn((tuple(variables),), rngs)
-                    return core(inner), repack(inner)
+    # Flax would wrap a bare function as a method, and so call the hook again.
+    method.method_handler_wrapped = True  # type: ignore[attr-defined]
 
-                roots, _ = lift._dedup_scopes(scopes)
-                return transform(pure, groups[0], [scope.path for scope in roots])
+    def lifted(core: Callable[..., Any], scopes: Any) -> Any:
+        def packed(scope_fn: Any, repack: Any, groups: Any, rngs: Any) -> Any:
+            def pure(variables: Any) -> Any:
+                inner = scope_fn((tuple(variables),), rngs)
+                return core(inner), repack(inner)
 
-            return lift.pack(packed, (True,), (True,), (True,))(scopes)
+            roots, _ = lift._dedup_scopes(scopes)
+            return transform(pure, groups[0], [scope.path for scope in roots])
 
-        return run
+        return lift.pack(packed, (True,), (True,), (True,))(scopes)
 
     return transforms.lift_direct_transform(lifted, (method,), module)
 
 
-def in_linen_setup(module: nn.Module) -> bool:
-    return module._state.in_setup
+def is_setting_up(module: nn.Module, method: Callable[..., Any]) -> bool:
+    """Whether `setup` is calling this method, or Flax is rehearsing `setup` through it."""
+    return module._state.in_setup or method.__module__ == nn.Module.__module__

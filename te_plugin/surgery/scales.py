@@ -79,8 +79,16 @@ def _manual_axes() -> frozenset[Any]:
     return frozenset(jax.sharding.get_abstract_mesh().manual_axes)
 
 
+def _here(x: jax.Array) -> jax.Array:
+    """x with the current mesh's axis types. Chains treat an Explicit mesh as an Auto one."""
+    mesh, own = jax.sharding.get_abstract_mesh(), jax.typeof(x).sharding.mesh
+    if mesh.empty or own.empty or own.explicit_axes == mesh.explicit_axes:
+        return x
+    return jax.sharding.reshard(x, jax.NamedSharding(mesh, jax.P()))
+
+
 def _across_devices(amaxes: Amaxes, axes: Iterable[Any]) -> Amaxes:
-    names = tuple(sorted(axes, key=str))
+    names, amaxes = tuple(sorted(axes, key=str)), jax.tree.map(_here, amaxes)
     return lax.pmax(amaxes, names) if names else amaxes
 
 
@@ -110,15 +118,15 @@ class _Threader:
             return private.bind(eqn, args)
         if eqn.primitive is read_scale_p:
             ((key, site),) = sites.items()
-            scale = self._scales[key]
+            scale = _here(self._scales[key])
             return [scale.ravel()[args[0]] if site.place.stack else scale]
         if eqn.primitive is record_amax_p:
             ((key, site),) = sites.items()
             carried, amax, layer = args
             bits = vary(scaling.to_bits(amax), _manual_axes())[None]
             if site.place.stack:
-                bits = jnp.where(jnp.arange(math.prod(site.place.stack)) == layer, bits, 0)
-            amaxes[key] = jnp.maximum(amaxes[key], bits) if key in amaxes else bits
+                bits = jnp.where(jnp.arange(math.prod(site.place.stack)) == _here(layer), bits, 0)
+            amaxes[key] = jnp.maximum(_here(amaxes[key]), bits) if key in amaxes else bits
             return [carried]
         return self._enter(eqn, args, sites, amaxes)
 
@@ -139,7 +147,7 @@ class _Threader:
             outputs, carried = self.run(bodies[number].jaxpr, args, carried)
             return outputs, _across_devices(carried, axes - outer_axes)
 
-        carried = {key: amaxes[key] for key in sites if key in amaxes}
+        carried = {key: _here(amaxes[key]) for key in sites if key in amaxes}
         if name in ("scan", "while", "cond"):
             # These need the same state coming out as going in.
             for key in sites.keys() - carried.keys():

@@ -1,6 +1,7 @@
 """Traces a function whose results, and whose NNX arguments, need not be plain arrays."""
 
 import dataclasses
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -57,7 +58,7 @@ class StructureChangedError(Exception):
     """A traced call changed an NNX object in a way that cannot be written back."""
 
 
-def _is_stateful(node: Any) -> bool:
+def is_nnx_object(node: Any) -> bool:
     return isinstance(node, nnx.Pytree | nnx.Variable)
 
 
@@ -66,7 +67,7 @@ class PureCall:
 
     def __init__(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self._fn = fn
-        self._objects, self._rebuild = partition((args, kwargs), _is_stateful, _is_stateful)
+        self._objects, self._rebuild = partition((args, kwargs), is_nnx_object, is_nnx_object)
         self._graph, self.state = nnx.split(self._objects, graph=True)
 
     def __call__(self, state: Any) -> tuple[Any, Any]:
@@ -97,16 +98,18 @@ class PureCall:
             nnx.update(self._objects, changes)
 
 
-def trace_abstractly(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> ClosedJaxpr:
+def trace_abstractly(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> ClosedJaxpr:
     """The program of a call. It runs nothing, changes nothing, and takes ShapeDtypeStructs."""
-    objects, with_objects = partition((args, kwargs), _is_stateful, _is_stateful)
+    if inspect.ismethod(fn):
+        fn, args = fn.__func__, (fn.__self__, *args)
+    objects, with_objects = partition((fn, args, kwargs), is_nnx_object, is_nnx_object)
     graph, state = nnx.split(objects, graph=True)
     arrays, with_arrays = partition((with_objects([_Slot()] * len(objects)), state), is_array)
 
     def call(*arrays: Any) -> Any:
-        arguments, state = with_arrays(arrays)
-        _, fill = partition(arguments, lambda leaf: isinstance(leaf, _Slot))
-        args, kwargs = fill(nnx.merge(graph, state, copy=True))
+        with_slots, state = with_arrays(arrays)
+        _, fill = partition(with_slots, lambda leaf: isinstance(leaf, _Slot))
+        fn, args, kwargs = fill(nnx.merge(graph, state, copy=True))
         return fn(*args, **kwargs)
 
     return trace(call, *arrays).jaxpr

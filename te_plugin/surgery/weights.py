@@ -93,11 +93,17 @@ class Weights:
                     scans = (*weight.scans, node) if sliced else weight.scans
                     self._tags[inner] = dataclasses.replace(weight, scans=scans)
             self._follow(graph)
-        if node.name in ("cond", "scan", "while"):
+        if node.name in ("cond", "while"):
             return
         custom = node.name in control_flow.CUSTOM_DERIVATIVES
         for outer, inner in zip(node.outputs, node.bodies[0].sink.inputs, strict=True):
-            if weight := self.get(inner):
+            weight = self.get(inner)
+            if weight and node.name == "scan":
+                # NNX scans stack their weights again on the way out.
+                restacked = weight.scans[-1:] == (node,) and outer.shape != inner.shape
+                weight = dataclasses.replace(weight, scans=weight.scans[:-1]) if restacked else None
+            if weight:
+                outer.origin = inner.origin
                 self._tags[outer] = self._altered(weight, node) if custom else weight
 
     @staticmethod

@@ -79,7 +79,12 @@ def _slopes(
         return read(output)
 
     avals = tuple(value.aval for value in inputs)
-    tangent = Graph(jax.make_jaxpr(lambda xs, ts: jax.jvp(compute, xs, ts)[1])(avals, avals))
+    # The nodes may come from inside a shard_map, whose axes are not bound here.
+    mesh = output.aval.sharding.mesh
+    axes = [(axis, mesh.shape[axis]) for axis in mesh.manual_axes]
+    trace = jax.make_jaxpr(lambda xs, ts: jax.jvp(compute, xs, ts)[1], axis_env=axes)
+    with jax.sharding.use_abstract_mesh(mesh):
+        tangent = Graph(trace(avals, avals))
     directions = np.eye(len(inputs))[:, :, None, None]
     return [numeric.run_graph(tangent, [*at, *direction])[0] for direction in directions]
 
