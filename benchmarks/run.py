@@ -91,7 +91,7 @@ class _Mlp(nn.Module):
 def break_even(args: argparse.Namespace) -> None:
     """Float8CurrentScaling against stock, for a lone square Dense and for a fused MLP."""
     cases = [(16384, width) for width in (512, 768, 1024, 1536, 2048)]
-    cases += [(tokens, width) for width in (1024, 4096) for tokens in (512, 1024, 2048, 4096)]
+    cases += [(2048, 1024), (4096, 1024), (512, 4096), (1024, 4096)]
     print(f"\n{'speed-up':10}{'tokens':>8}{'width':>8}{'Dense':>8}{'MLP':>8}")
     for tokens, width in [(32, 16)] if args.rehearse else cases:
         x, dy = random_pair(tokens, width)
@@ -130,7 +130,8 @@ def compile_time(args: argparse.Namespace) -> None:
         stock = Decoder(layers, width, 3 * width, 8, best_attention(width // 8))
         params = jax.eval_shape(stock.init, jax.random.key(0), batch)["params"]
         model = stock if recipe == "stock" else te.swap(stock, recipe)
-        step, inputs = jax.grad(functools.partial(next_byte_loss, model)), (params, batch)
+        step = jax.grad(functools.partial(next_byte_loss, model))
+        inputs: tuple[Any, ...] = params, batch
         if recipe == "DelayedScaling":
             step, inputs = te.with_scales(step), (te.init_scales(step, *inputs), *inputs)
         jax.clear_caches()

@@ -56,7 +56,7 @@ class BlockSteps:
         graph, state = nnx.split(te.swap(abstract, config))
 
         def apply(params: Any, x: jax.Array) -> jax.Array:
-            arrays = jax.tree.structure(state).unflatten(jax.tree.leaves(params))
+            arrays = jax.tree.unflatten(jax.tree.structure(state), jax.tree.leaves(params))
             return nnx.merge(graph, arrays)(x)
 
         return step_of(apply, self.params, self.x, self.dy)
@@ -72,7 +72,7 @@ class BlockSteps:
 
 def _error(result: Any, baseline: Any) -> float | None:
     """The worst of the output's and the gradients' errors, where the two can be compared."""
-    if jax.tree.structure(result) != jax.tree.structure(baseline):
+    if result[1].keys() != baseline[1].keys():
         assert all(jnp.isfinite(x).all() for x in jax.tree.leaves(result[::2]))
         return None
     return max(float(relative_error(*pair)) for pair in zip(result, baseline, strict=True))

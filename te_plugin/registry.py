@@ -42,7 +42,8 @@ class Requirements:
     def of(cls, minimums: Mapping[str, Any] | None) -> "Requirements":
         for key in minimums or {}:
             check_choice("requirement", key, _MINIMUMS)
-        return cls(**{key: tuple(version) for key, version in (minimums or {}).items()})
+        versions: dict[str, Any] = {key: tuple(value) for key, value in (minimums or {}).items()}
+        return cls(**versions)
 
     def unmet(self, machine: "Capabilities") -> str | None:
         """The first thing that `machine` lacks, with its repair."""

@@ -35,13 +35,12 @@ cudaDataType CudaType(const Buffer& buffer) {
 struct Problem {
   Buffer lhs, rhs, lhs_scale, rhs_scale, bias, addend, out, workspace;
   bool fast_accumulation;
-  int32_t algorithm;
 
   int64_t m() const { return lhs.dimensions()[0]; }
   int64_t n() const { return rhs.dimensions()[0]; }
   int64_t k() const { return lhs.dimensions()[1]; }
 
-  using Key = std::array<int64_t, 12>;
+  using Key = std::array<int64_t, 11>;
   Key key(int device) const {
     return {device,
             m(),
@@ -53,8 +52,7 @@ struct Problem {
             Data(bias) != nullptr,
             Data(addend) != nullptr,
             static_cast<int64_t>(workspace.size_bytes()),
-            fast_accumulation,
-            algorithm};
+            fast_accumulation};
   }
 };
 
@@ -115,10 +113,13 @@ class Plans {
       TE_TRY(cublasLtMatmulAlgoGetHeuristic(handle, &of.matmul, &of.a, &of.b, &of.d, &of.d,
                                             &preference, 1, &best, &found));
       if (found == 0) return CUBLAS_STATUS_NOT_SUPPORTED;
-      const auto variant = LowPowerVariant(best.algo, device, problem.m(), problem.n(), problem.k());
-      const bool use_variant = problem.algorithm && problem.fast_accumulation && variant &&
-                               cublasLtMatmulAlgoCheck(handle, &of.matmul, &of.a, &of.b, &of.d, &of.d, &*variant, &checked) == CUBLAS_STATUS_SUCCESS &&
-                               checked.workspaceSize <= workspace;
+      const auto variant =
+          LowPowerVariant(best.algo, device, problem.m(), problem.n(), problem.k());
+      const bool use_variant =
+          problem.fast_accumulation && variant &&
+          cublasLtMatmulAlgoCheck(handle, &of.matmul, &of.a, &of.b, &of.d, &of.d, &*variant,
+                                  &checked) == CUBLAS_STATUS_SUCCESS &&
+          checked.workspaceSize <= workspace;
       algorithms_[key] = use_variant ? *variant : best.algo;
     }
     algorithm = algorithms_[key];
@@ -159,13 +160,13 @@ ffi::Error Initialize(int32_t device, ffi::RemainingArgs, ffi::RemainingRets, ff
 
 ffi::Error Gemm(cudaStream_t stream, int32_t device, Buffer lhs, Buffer rhs, Buffer lhs_scale,
                 Buffer rhs_scale, Buffer bias, Buffer addend, Output out, Output workspace,
-                bool fast_accumulation, int32_t algorithm) {
+                bool fast_accumulation) {
   if (!IsMatrix(lhs, 16) || !IsMatrix(rhs, 16) || !IsMatrix(*out, 16) ||
       lhs.dimensions()[1] != rhs.dimensions()[1]) {
     return Invalid("a GEMM takes [M, K] and [N, K], with K and N multiples of 16");
   }
-  const Problem problem = {lhs,    rhs,  lhs_scale,  rhs_scale,         bias,
-                           addend, *out, *workspace, fast_accumulation, algorithm};
+  const Problem problem = {lhs,    rhs,  lhs_scale,  rhs_scale,        bias,
+                           addend, *out, *workspace, fast_accumulation};
   const cublasStatus_t status = Run(device, problem, stream);
   if (status == CUBLAS_STATUS_SUCCESS) return ffi::Error::Success();
   return Failed("run a GEMM of M=" + std::to_string(problem.m()) +
@@ -194,7 +195,6 @@ TE_DEFINE_HANDLER(kGemm, Gemm,
                       .Arg<Buffer>()
                       .Ret<Buffer>()
                       .Ret<Buffer>()
-                      .Attr<bool>("fast_accumulation")
-                      .Attr<int32_t>("algorithm"));
+                      .Attr<bool>("fast_accumulation"));
 
 }  // namespace te

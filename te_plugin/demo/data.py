@@ -73,8 +73,8 @@ def load(paths: str | Sequence[str] | None, at_least: int) -> np.ndarray:
     text = b"\n".join(filter(None, texts))
     if len(text) < at_least:
         raise UsageError(
-            f"data.path {paths!r} holds {len(text)} bytes of text, and one sample takes {at_least}. "
-            "Give more text, or lower model.context."
+            f"data.path {paths!r} holds {len(text)} bytes of text, and one sample takes "
+            f"{at_least}. Give more text, or lower model.context."
         )
     return np.frombuffer(text, np.uint8)
 

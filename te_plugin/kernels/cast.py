@@ -19,7 +19,8 @@ _RESULTS_PER_OUTPUT = 7
 
 def _describe(source: Source) -> tuple[list[jax.Array | None], dict[str, Any]]:
     """A source as the handlers take it: three matrices and four vectors, and its attributes."""
-    matrices, vectors = [source.x], [None] * 4
+    matrices = [source.x]
+    vectors: list[jax.Array | None] = [None] * 4
     prologue = activation = 0
     if isinstance(source, Normalized):
         prologue, vectors = 1, [source.mean, source.rstd, source.gamma, source.beta]

@@ -4,7 +4,6 @@ import math
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import DTypeLike
 
 from te_plugin import probes
@@ -12,7 +11,6 @@ from te_plugin.kernels import ffi
 from te_plugin.numerics.scaled_tensor import ScaledTensor, free_shape
 
 _ALIGNMENT = 16
-ALGORITHM = lambda *key: 1  # EXPERIMENT
 
 
 def _workspace_bytes() -> int:
@@ -49,18 +47,6 @@ def gemm(
             ffi.result((_workspace_bytes(),), jnp.uint8),
         ],
         fast_accumulation=fast_accumulation,
-        algorithm=np.int32(
-            ALGORITHM(
-                a.shape[0],
-                *b.shape,
-                jnp.dtype(out_dtype).name,
-                bias is not None,
-                addend is not None,
-                fast_accumulation,
-                a.dtype.name,
-                b.dtype.name,
-            )
-        ),
     )
     out = out[:, : math.prod(cols)]
     if late_bias is not None:

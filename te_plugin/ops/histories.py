@@ -40,7 +40,7 @@ def advance_all(
 ) -> list[tuple[jax.Array, jax.Array]]:
     """The next scale and history of each."""
     scales, histories, amaxes, limits = zip(*tracked, strict=True)
-    limit = np.repeat(np.float32(limits), [scale.size for scale in scales])
+    limit = np.repeat(np.array(limits, np.float32), [scale.size for scale in scales])
     scale, newest, history = jnp.split(
         pack(backend, scales + amaxes + histories), [limit.size, 2 * limit.size]
     )

@@ -111,7 +111,9 @@ def gemm(
     """
     operands: list[Any] = [lhs, rhs]
     if not any(isinstance(x, ScaledTensor) for x in operands):
-        return dense(*operands, None, contracting_dims, recipe or "none", backend=backend)
+        return dense(
+            operands[0], operands[1], None, contracting_dims, recipe or "none", backend=backend
+        )
     for i, role in enumerate(("input", "kernel")):
         if not isinstance(operands[i], ScaledTensor):
             if recipe is None:

@@ -56,10 +56,10 @@ def bodies(eqn: JaxprEqn) -> list[Body]:
         return [Body(params["jaxpr"], operands)]
     if name == "while":
         tests, consts = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
-        carries = [None] * (len(every) - consts)
+        unknown = [None] * (len(every) - consts)
         return [
-            Body(params["cond_jaxpr"], [*every[:tests], *carries]),
-            Body(params["body_jaxpr"], [*every[tests:consts], *carries]),
+            Body(params["cond_jaxpr"], [*every[:tests], *unknown]),
+            Body(params["body_jaxpr"], [*every[tests:consts], *unknown]),
         ]
     return []
 

@@ -1,4 +1,4 @@
-"""A jaxpr as a graph that can be edited and run. Plain calls are inlined, so patterns cross them."""
+"""A jaxpr as a graph that can be edited and run. Plain calls are inlined."""
 
 import collections
 import dataclasses
@@ -198,7 +198,7 @@ class Graph:
 
 
 def only_feeds(value: Value, consumers: Collection[Node], through: Iterable[str] = ()) -> bool:
-    """Whether every use of `value` ends in one of `consumers`, perhaps `through` other primitives."""
+    """Whether every use of `value` ends in one of `consumers`, perhaps `through` other ops."""
     return all(
         user in consumers
         or (user.name in through and only_feeds(user.outputs[0], consumers, through))

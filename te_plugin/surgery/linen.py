@@ -48,9 +48,9 @@ def _run(swap: Swap, pure: Callable[[Any], Any], variables: Any, parameters: lis
 
     def interceptor(call: Any, args: Any, kwargs: Any, context: Any) -> Any:
         module = context.module
-        if context.method_name == "__call__" and not module.is_initializing():
-            if layer := registered_layer(module, "/".join(module.path), swap.settings):
-                return layer(module, *args, **kwargs)
+        replaceable = context.method_name == "__call__" and not module.is_initializing()
+        if layer := replaceable and registered_layer(module, "/".join(module.path), swap.settings):
+            return layer(module, *args, **kwargs)
         return call(*args, **kwargs)
 
     def traced(*arrays: Any) -> Any:
@@ -145,7 +145,7 @@ def _swapped_class(stock: type, swap: Swap, outermost: bool) -> type:
     def reduce(self: nn.Module, _: int) -> Any:
         return swap_module, (private.linen_twin(self, stock), swap)
 
-    methods = {
+    methods: dict[str, Callable[..., Any]] = {
         "apply": apply,
         "init_with_output": init_with_output,
         private.LINEN_CALL_HOOK: call,

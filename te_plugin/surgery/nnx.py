@@ -23,7 +23,7 @@ Keys = tuple[str, ...]
 
 
 def _paths(state: Any, prefix: Keys) -> list[str | None]:
-    """For each array in the state of [module, *others], its path if it is the module's parameter."""
+    """For each array in the state of [module, *others], its path if it is a module weight."""
     parameters: list[Keys | None] = []
     for keys, leaf in jax.tree.leaves_with_path(state, lambda x: isinstance(x, nnx.Variable)):
         owner, *names = key_names(keys)
@@ -73,10 +73,10 @@ def _wrap(name: str, stock: Callable[..., Any], swap: Swap, prefix: Keys) -> Cal
 
 def _computing_methods(stock: type) -> dict[str, Callable[..., Any]]:
     """`__call__`, and the public methods that the model's author wrote."""
-    methods = {}
+    methods: dict[str, Callable[..., Any]] = {}
     for name in dir(stock):
         found = inspect.getattr_static(stock, name, None)
-        if not inspect.isfunction(found) or hasattr(nnx.Module, name) and name != "__call__":
+        if not inspect.isfunction(found) or (hasattr(nnx.Module, name) and name != "__call__"):
             continue
         own = not name.startswith(("_", "set_")) and not found.__module__.startswith("flax.")
         if own or name in ("__call__", "attend"):
@@ -107,7 +107,7 @@ def swap_module(module: nnx.Module, swap: Swap) -> nnx.Module:
     swap.settings.check_rules(path for path in paths if path is not None)
     for keys, part in list(nnx.iter_modules(twin, graph=True)):
         cls = type(part)
-        stock = cls.__mro__[1] if "_te_swap" in vars(cls) else cls
+        stock: Any = cls.__mro__[1] if "_te_swap" in vars(cls) else cls
         if _computing_methods(stock) and not issubclass(stock, nnx.List | nnx.Dict):
             object.__setattr__(
                 part, "__class__", _swapped_class(stock, swap, tuple(map(str, keys)))

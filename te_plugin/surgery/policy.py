@@ -16,10 +16,10 @@ from te_plugin.surgery.patterns.matmul import Matmul, multiplies_weights, other_
 from te_plugin.surgery.report import STOCK
 from te_plugin.surgery.weights import Weights, is_view
 
-# The break-even sizes of docs/performance.md.
-_MIN_WIDTH = {True: 500, False: 1000}
-_MIN_TOKENS = 2048
-_MIN_FLOPS = 2**34
+# From the break-even sizes in docs/performance.md. A fused norm or activation pays for its cast.
+_MIN_WIDTH = {True: 600, False: 768}
+_MIN_TOKENS = 1024
+_MIN_FLOPS = 2**35
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +37,7 @@ def leave(reason: str, recipe: Recipe | None = None) -> Verdict:
 
 
 def too_small(views: Sequence[Contraction], fused: bool) -> str | None:
-    """Why FP8 would not pay for projections of one input: GEMMs save K * N, and casts cost K + N."""
+    """Why FP8 would not pay for projections of one input: GEMMs save K * N, casts cost K + N."""
     m, k, n = views[0].m, views[0].k, sum(view.n for view in views)
     width = k * n // max(k + n, 1)
     if width < _MIN_WIDTH[fused]:

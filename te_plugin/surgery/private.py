@@ -1,4 +1,4 @@
-"""Every use of a JAX or Flax name that is not public API. tests/surgery/test_private.py guards each."""
+"""Every use of a JAX or Flax name that is not public API. A test guards each."""
 
 import contextlib
 import copy

@@ -26,7 +26,7 @@ def _layer_index(matmul: Matmul, steps: Steps) -> Any:
 def with_auto_axes(
     run: Callable[..., Sequence[Any]], args: Sequence[Any], outputs: Sequence[Value]
 ) -> Sequence[Any]:
-    """On an Explicit mesh, lets XLA shard the inside of `run`, and gives the outputs their types."""
+    """On an Explicit mesh, lets XLA shard the inside of `run`, and types the outputs."""
     meshes = [jax.typeof(x).sharding.mesh for x in args]
     mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
     if mesh is None:
@@ -45,7 +45,7 @@ class Splice:
         self._graph, self.groups, self._name, self._owner = graph, groups, name, owner
         head = groups[0]
         self._norm = head.prologue if isinstance(head.prologue, NormMatch) else None
-        self._inputs = (head.first.x,)
+        self._inputs: tuple[Value, ...] = (head.first.x,)
         if head.prologue:
             self._inputs = (self._norm.x,) if self._norm else head.prologue.inputs  # type: ignore[union-attr]
         dtypes = {value.dtype for value in self._inputs}
@@ -58,7 +58,7 @@ class Splice:
         self.residuals = self._find_residuals()
 
     def _find_exported(self) -> Value | None:
-        """The norm's output, if it has other consumers. In another dtype the stock code serves them."""
+        """The norm's output, if others read it. In another dtype the stock code serves them."""
         head = self.groups[0]
         for value in reversed(upstream(head.first.x)) if self._norm else ():
             if value.dtype == self._dtype:
@@ -87,7 +87,7 @@ class Splice:
 
     def _residual(self, matmul: Matmul) -> Value | None:
         add = self.residuals.get(matmul)
-        return add and other_operand(add, matmul.epilogue.output)
+        return other_operand(add, matmul.epilogue.output) if add else None
 
     def _skips(self, matmul: Matmul) -> bool:
         """Whether the residual is the chain's own input, in the same layout."""
@@ -123,7 +123,7 @@ class Splice:
         if isinstance(match, NormMatch):
             return ops.Norm(match.centered, match.epsilon, self._exported is not None)
         if match is None or number == 0:
-            return match and ops.Activation(match.name)
+            return ops.Activation(match.name) if match else None
         before = [matmul.epilogue.output for matmul in self.groups[number - 1].matmuls]
         return ops.Activation(match.name, tuple(map(before.index, match.inputs)))
 
@@ -158,7 +158,7 @@ class Splice:
         outputs = [*results.values(), *filter(None, (self._exported, self._passed))]
 
         def compute(steps: Steps, *args: Any) -> list[Any]:
-            out = self._call(chain, structure.unflatten(args), steps)
+            out = self._call(chain, jax.tree.unflatten(structure, args), steps)
             arrays = [
                 m.as_output(out.projected[numbered[m][0]][numbered[m][1]], v)
                 for m, v in results.items()
@@ -201,7 +201,7 @@ class Splice:
         call: Any = chain
         for _ in view.batch:
             # Each batch element is cast apart, as a loop would.
-            call = jax.vmap(call, (ops.Operands(0, ((Weights(0),),)),))
+            call = jax.vmap(call, (ops.Operands((0,), ((Weights(0),),)),))
         return call(operands)
 
     def reroute_residual_stream(self) -> None:

@@ -29,7 +29,7 @@ def partition(
         filled = list(leaves)
         for i, leaf in zip(slots, replacements, strict=True):
             filled[i] = leaf
-        return structure.unflatten(filled)
+        return jax.tree.unflatten(structure, filled)
 
     return picked, rebuild
 
@@ -101,7 +101,7 @@ class PureCall:
 def trace_abstractly(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> ClosedJaxpr:
     """The program of a call. It runs nothing, changes nothing, and takes ShapeDtypeStructs."""
     if inspect.ismethod(fn):
-        fn, args = fn.__func__, (fn.__self__, *args)
+        args, fn = (fn.__self__, *args), fn.__func__
     objects, with_objects = partition((fn, args, kwargs), is_nnx_object, is_nnx_object)
     graph, state = nnx.split(objects, graph=True)
     arrays, with_arrays = partition((with_objects([_Slot()] * len(objects)), state), is_array)

@@ -7,8 +7,6 @@ import pickle
 import subprocess
 import sys
 
-import equinox as eqx
-import haiku as hk
 import jax
 import jax.numpy as jnp
 import pytest
@@ -128,6 +126,8 @@ def test_two_weights_never_share_a_path():
 
 
 def test_haiku():
+    hk = pytest.importorskip("haiku")
+
     def forward(x):
         return hk.nets.MLP([32, 16], activation=jax.nn.gelu)(hk.LayerNorm(-1, True, True)(x))
 
@@ -139,6 +139,8 @@ def test_haiku():
 
 
 def test_equinox():
+    eqx = pytest.importorskip("equinox")
+
     def forward(model, x):
         return jax.vmap(model)(x)
 

@@ -31,7 +31,7 @@ SPLIT = te.recipe.Float8CurrentScaling(accumulation="split")
 
 
 class Layers:
-    """Makes each parameter on first use. `matmul` is stock, or the op that swapping should equal."""
+    """Makes each parameter on first use. `matmul` is stock, or what swapping should equal."""
 
     def __init__(self, params, matmul=lambda x, w: x @ w.astype(x.dtype)):
         self.params, self.matmul = params, matmul

@@ -133,7 +133,8 @@ def _is_pointwise(node: Node, shape: tuple[int, ...]) -> bool:
 
 def match_activation(output: Value, boundaries: Collection[Value]) -> ActivationMatch | None:
     """The activation that ends in `output`. The search does not look behind `boundaries`."""
-    frontier, nodes, match = [output], [], None
+    frontier, match = [output], None
+    nodes: list[Node] = []
     try:
         with np.errstate(all="ignore"):
             while len(nodes) < _MAX_NODES:

@@ -71,12 +71,13 @@ class Matmul:
 
     @functools.cached_property
     def _kernel_trail(self) -> tuple[Value, list[Node], Side]:
-        """Where the kernel is before it is cast, the views of it to redo, and its axes after them."""
+        """The kernel before it is cast, the views of it to redo, and its axes after them."""
         contracted, batch = (
             d[not self.kernel_first] for d in self.node.params["dimension_numbers"]
         )
         side = Side(self.kernel.shape, tuple(contracted), tuple(batch))
-        source, views = self.kernel, []
+        source = self.kernel
+        views: list[Node] = []
         while (node := source.producer) and (node.name in REARRANGING or node.name == "slice"):
             if not is_view(node):
                 break
@@ -168,7 +169,7 @@ def other_operand(node: Node, value: Value) -> Value:
 
 
 def match_matmul(node: Node, weights: Weights) -> Matmul | None:
-    """`node`, if it is a dot_general with a weight for an operand. An unaltered one is preferred."""
+    """`node`, if it is a dot_general with a weight operand. An unaltered one is preferred."""
     if node.name != "dot_general":
         return None
     tags: list[tuple[Any, bool]] = [(weights.get(node.inputs[i]), i == 0) for i in (1, 0)]

@@ -62,7 +62,7 @@ def _ends_in(vector: Value, shape: tuple[int, ...]) -> bool:
 
 
 def row_vector(value: Value, shape: tuple[int, ...], width: int) -> Value | None:
-    """`column_vector`, if `value` lines up with the last `width` elements of an array of `shape`."""
+    """`column_vector`, if `value` lines up with the last `width` elements of `shape`."""
     return column_vector(value, width) if _ends_in(value, shape) else None
 
 
@@ -118,7 +118,9 @@ def match_norm(output: Value) -> NormMatch | None:
     if not output.shape or output.shape[-1] < 2:
         return None
     shape, best = output.shape, None
-    frontier, nodes, vectors = {output}, [], {}
+    frontier = {output}
+    nodes: list[Node] = []
+    vectors: dict[Value, Value] = {}
     try:
         while len(nodes) < _MAX_NODES:
             producers = [value.producer for value in frontier if value.producer]
