@@ -8,6 +8,7 @@ import pytest
 
 import te_plugin as te
 from te_plugin import resolver
+from te_plugin.probes import posing_as
 
 jax.config.update("jax_num_cpu_devices", 4)
 if jax.default_backend() == "cpu":
@@ -34,3 +35,22 @@ def registries(monkeypatch):
     monkeypatch.setattr(registry, "layers", dict(registry.layers))
     monkeypatch.setattr(registry, "backends", {k: list(v) for k, v in registry.backends.items()})
     monkeypatch.setattr(resolver, "_said", set())
+
+
+@pytest.fixture(params=["imitated", pytest.param("cudnn", marks=pytest.mark.gpu)])
+def flash(request, monkeypatch):
+    """Flash attention runs: on cuDNN, or as on an H100 with XLA's attention in cuDNN's place."""
+    if request.param == "cudnn":
+        yield
+        return
+    from machines import like_h100
+
+    real = jax.nn.dot_product_attention
+
+    def imitation(q, k, v, *rest, implementation=None, **options):
+        wide = [x.astype("float32") if implementation == "cudnn" else x for x in (q, k, v)]
+        return real(*wide, *rest, **options).astype(q.dtype)
+
+    monkeypatch.setattr(jax.nn, "dot_product_attention", imitation)
+    with posing_as(like_h100(extension_problem="imitated")):
+        yield

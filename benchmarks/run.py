@@ -23,6 +23,7 @@ import jax.numpy as jnp
 from flax import linen as nn
 
 import te_plugin as te
+from benchmarks.attention import attention, softmax
 from benchmarks.steps import RECIPES, BlockSteps, compare, random_pair
 from benchmarks.workloads import SIZES
 from te_plugin.demo.job import best_attention, next_byte_loss
@@ -167,7 +168,9 @@ def training(args: argparse.Namespace) -> None:
 
 
 # Training comes first: its processes need the GPU's memory before this one takes it.
-SECTIONS = {fn.__name__: fn for fn in (training, blocks, cast, break_even, compile_time)}
+SECTIONS = {
+    fn.__name__: fn for fn in (training, blocks, attention, softmax, cast, break_even, compile_time)
+}
 
 
 def main() -> None:

@@ -87,6 +87,19 @@ class LinenBlock(nn.Module):
         return block(size, layer, x, self.flash)
 
 
+class ModuleBlock(nn.Module):
+    """A block on Flax's own attention module and causal mask."""
+
+    size: Size
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        attention = nn.MultiHeadDotProductAttention(self.size.heads, dtype=BF16)
+        x += attention(nn.LayerNorm(dtype=BF16)(x), mask=nn.make_causal_mask(x[..., 0]))
+        h = nn.Dense(self.size.mlp_width, dtype=BF16)(nn.LayerNorm(dtype=BF16)(x))
+        return x + nn.Dense(self.size.width, dtype=BF16)(nn.gelu(h))
+
+
 class NnxBlock(nnx.Module):
     def __init__(self, size: Size, rngs: nnx.Rngs) -> None:
         self.size = size

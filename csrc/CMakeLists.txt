@@ -6,7 +6,6 @@ set(TE_PLUGIN_ARCHITECTURES "80-real;89-real;90a-real;100" CACHE STRING "GPUs to
 
 enable_language(CXX)
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
-find_package(nanobind CONFIG REQUIRED)
 
 function(package_folders package result)
   execute_process(
@@ -16,6 +15,8 @@ print(*u.find_spec('${package}').submodule_search_locations, sep=';')"
   set(${result} "${folders}" PARENT_SCOPE)
 endfunction()
 
+package_folders(nanobind nanobind_folders)
+find_package(nanobind CONFIG REQUIRED HINTS ${nanobind_folders} PATH_SUFFIXES cmake)
 package_folders(jaxlib jaxlib_folders)
 package_folders(nvidia.cu13 cuda_wheels)
 find_path(XLA_FFI_INCLUDE xla/ffi/api/ffi.h HINTS ${jaxlib_folders} PATH_SUFFIXES include REQUIRED)

@@ -23,6 +23,7 @@ nb::dict Handlers() {
   handlers["te_norm_forward"] = Stages(te::kNormForward);
   handlers["te_norm_backward"] = Stages(te::kNormBackward);
   handlers["te_gemm"] = Stages(te::kGemm, te::kGemmInitialize);
+  handlers["te_softmax"] = Stages(te::kSoftmax);
   handlers["te_pack"] = Stages(te::kPack);
   handlers["te_unpack"] = Stages(te::kUnpack);
   return handlers;

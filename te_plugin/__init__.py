@@ -7,7 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from te_plugin import ops, recipe
+    from te_plugin import ops, recipe, testing
     from te_plugin.probes import (
         capabilities,
         is_bf16_supported,
@@ -54,6 +54,7 @@ __all__ = [
     "register_recipe",
     "swap",
     "swap_function",
+    "testing",
     "with_scales",
 ]
 

@@ -34,6 +34,7 @@ class _CommonSchema:
     backend: str = "auto"
     fallback: str = "warn"
     name: str | None = None
+    attention_dtype: str | None = None
     rules: list[RuleSchema] = dataclasses.field(default_factory=list)
 
 
@@ -72,6 +73,7 @@ class Settings:
     fallback: str = "warn"
     name: str | None = None
     rules: tuple[Rule, ...] = ()
+    attention_dtype: str | None = None
 
     @property
     def stateful(self) -> bool:
@@ -137,6 +139,8 @@ def parse(config: Config, name: str | None = None) -> Settings:
     values = {**common, **given}
     check_choice("te.backend", values["backend"], registry.backend_names())
     check_choice("te.fallback", values["fallback"], ["warn", "error"])
+    if values["attention_dtype"] is not None:
+        check_choice("te.attention_dtype", values["attention_dtype"], ["bfloat16", "float16"])
     name = values["name"] if name is None else name
     if name is not None and not (isinstance(name, str) and name):
         raise UsageError(f"The name {name!r} must be a non-empty string, such as 'teacher'.")
@@ -150,4 +154,5 @@ def parse(config: Config, name: str | None = None) -> Settings:
         values["fallback"],
         name,
         tuple(_rule(rule, given) for rule in rules),
+        values["attention_dtype"],
     )

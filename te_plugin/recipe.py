@@ -111,7 +111,7 @@ class auto(Recipe):  # noqa: N801
 
 @register_recipe
 class BF16(Recipe):
-    """No quantization. Dtypes stay the model's."""
+    """No quantization, but fused attention. Dtypes stay the model's."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -26,6 +26,7 @@ constexpr int kCastTile = 128;
 // A measured tensor is described by this many partial maxima, so that no buffer needs zeroing.
 constexpr int kAmaxSlots = 1024;
 constexpr int kMaxNormWidth = 16384;
+constexpr int kMaxSoftmaxKeys = 32768;
 
 // One or two [rows, cols] matrices that a kernel computes on the fly. cols is a multiple of 8.
 struct Source {
@@ -80,6 +81,18 @@ struct NormBackwardArgs {
   int64_t partial_rows;
 };
 
+// With a cotangent this is the backward pass, and `input` is the forward pass's output.
+struct SoftmaxArgs {
+  DType dtype;
+  int64_t rows, queries, keys;
+  int64_t rows_per_mask;  // Consecutive rows that share one [queries, keys] mask.
+  float scale;
+  bool causal;
+  const void *input, *cotangent;
+  const uint8_t* mask;
+  void* output;
+};
+
 struct ColumnSum {
   const float* partial;  // [rows, cols]
   float* total;          // [cols], or null to skip
@@ -96,6 +109,7 @@ cudaError_t LaunchActivation(const Source& source, void* const (&outputs)[kMaxOu
                              cudaStream_t stream);
 cudaError_t LaunchNormForward(const NormForwardArgs& args, cudaStream_t stream);
 cudaError_t LaunchNormBackward(const NormBackwardArgs& args, cudaStream_t stream);
+cudaError_t LaunchSoftmax(const SoftmaxArgs& args, cudaStream_t stream);
 cudaError_t LaunchColumnSums(ColumnSum first, ColumnSum second, int64_t rows, int64_t cols,
                              cudaStream_t stream);
 cudaError_t LaunchCopies(const Segment* segments, int64_t count, cudaStream_t stream);

@@ -9,8 +9,6 @@ constexpr int kBlockThreads = 256;
 constexpr int kMaxThreads = 512;
 constexpr int kMaxVectors = kMaxNormWidth / kLanes / kMaxThreads;
 
-__device__ int Column(int vector) { return (vector * blockDim.x + threadIdx.x) * kLanes; }
-
 template <class T>
 __global__ void __launch_bounds__(kMaxThreads, 2)
     NormForwardKernel(const __grid_constant__ NormForwardArgs args) {
@@ -29,7 +27,7 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
     Vec<T> inputs[kMaxVectors] = {};
 #pragma unroll
     for (int v = 0; v < kMaxVectors; ++v) {
-      if (Column(v) < cols) inputs[v] = Vec<T>::Load(args.x, row * cols + Column(v));
+      if (Team::Column(v) < cols) inputs[v] = Vec<T>::Load(args.x, row * cols + Team::Column(v));
     }
 
     Floats x;
@@ -45,7 +43,7 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
     }
 #pragma unroll
     for (int v = 0; v < kMaxVectors; ++v) {
-      if (Column(v) >= cols) continue;
+      if (Team::Column(v) >= cols) continue;
       inputs[v].Unpack(x);
 #pragma unroll
       for (int i = 0; i < kLanes; ++i) squares = fmaf(x[i] - mean, x[i] - mean, squares);
@@ -59,14 +57,14 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
     if (!active || !(args.y || args.partial_amax)) continue;
 #pragma unroll
     for (int v = 0; v < kMaxVectors; ++v) {
-      if (Column(v) >= cols) continue;
+      if (Team::Column(v) >= cols) continue;
       Floats gamma, beta;
-      LoadOr(args.gamma, Column(v), 1.f, gamma);
-      LoadOr(args.beta, Column(v), 0.f, beta);
+      LoadOr(args.gamma, Team::Column(v), 1.f, gamma);
+      LoadOr(args.beta, Team::Column(v), 0.f, beta);
       inputs[v].Unpack(x);
 #pragma unroll
       for (int i = 0; i < kLanes; ++i) x[i] = Normalize(x[i], mean, rstd, gamma[i], beta[i]);
-      if (args.y) Vec<T>::Pack(x).Store(args.y, row * cols + Column(v));
+      if (args.y) Vec<T>::Pack(x).Store(args.y, row * cols + Team::Column(v));
       UpdateAmax(amax, x);
     }
   }
@@ -89,9 +87,9 @@ struct BackwardRow {
     rstd = __ldg(args.rstd + row);
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
-      if (Column(v) >= args.cols) continue;
-      dy[v] = Vec<T>::Load(args.dy, row * args.cols + Column(v));
-      x[v] = Vec<T>::Load(args.x, row * args.cols + Column(v));
+      if (Team::Column(v) >= args.cols) continue;
+      dy[v] = Vec<T>::Load(args.dy, row * args.cols + Team::Column(v));
+      x[v] = Vec<T>::Load(args.x, row * args.cols + Team::Column(v));
     }
   }
 
@@ -121,8 +119,8 @@ __global__ void __launch_bounds__(kMaxThreads)
     Vec<T> residual[kVectors] = {};
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
-      if (args.residual_grad && row < args.rows && Column(v) < cols) {
-        residual[v] = Vec<T>::Load(args.residual_grad, row * cols + Column(v));
+      if (args.residual_grad && row < args.rows && Team::Column(v) < cols) {
+        residual[v] = Vec<T>::Load(args.residual_grad, row * cols + Team::Column(v));
       }
     }
     next = BackwardRow<T, kVectors>(args, row + teams);
@@ -131,9 +129,9 @@ __global__ void __launch_bounds__(kMaxThreads)
     float2 sums = {0.f, 0.f};
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
-      if (Column(v) >= cols) continue;
+      if (Team::Column(v) >= cols) continue;
       current.Unpack(v, grad, unit);
-      LoadOr(args.gamma, Column(v), 1.f, gamma);
+      LoadOr(args.gamma, Team::Column(v), 1.f, gamma);
 #pragma unroll
       for (int i = 0; i < kLanes; ++i) {
         dgamma[v][i] = fmaf(grad[i], unit[i], dgamma[v][i]);
@@ -147,23 +145,23 @@ __global__ void __launch_bounds__(kMaxThreads)
 
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
-      if (row >= args.rows || Column(v) >= cols) continue;
+      if (row >= args.rows || Team::Column(v) >= cols) continue;
       Floats dx;
       residual[v].Unpack(dx);
       current.Unpack(v, grad, unit);
-      LoadOr(args.gamma, Column(v), 1.f, gamma);
+      LoadOr(args.gamma, Team::Column(v), 1.f, gamma);
 #pragma unroll
       for (int i = 0; i < kLanes; ++i) {
         dx[i] += current.rstd * (grad[i] * gamma[i] - shift - unit[i] * stretch);
       }
-      Vec<T>::Pack(dx).Store(args.dx, row * cols + Column(v));
+      Vec<T>::Pack(dx).Store(args.dx, row * cols + Team::Column(v));
     }
   }
 
 #pragma unroll
   for (int v = 0; v < kVectors; ++v) {
-    if (Column(v) >= cols) continue;
-    const int64_t offset = (first + threadIdx.y) * cols + Column(v);
+    if (Team::Column(v) >= cols) continue;
+    const int64_t offset = (first + threadIdx.y) * cols + Team::Column(v);
     if (args.dgamma) Vec<float>::Pack(dgamma[v]).Store(args.partial_sums, offset);
     if (args.dbeta) {
       Vec<float>::Pack(dbeta[v]).Store(args.partial_sums, args.partial_rows * cols + offset);

@@ -18,6 +18,12 @@ class Team {
     return dim3(team, std::max(1, threads / team));
   }
 
+  // The first column of this thread's nth vector.
+  __device__ static int Column(int n) { return (n * blockDim.x + threadIdx.x) * kLanes; }
+
+  __device__ float Max(float v) {
+    return Reduce({v, 0.f}, [](float2 a, float2 b) { return float2{fmaxf(a.x, b.x), 0.f}; }).x;
+  }
   __device__ float2 Sum(float2 v) {
     return Reduce(v, [](float2 a, float2 b) { return float2{a.x + b.x, a.y + b.y}; });
   }

@@ -1,5 +1,6 @@
 """Times steps against each other."""
 
+import random
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -46,10 +47,12 @@ def sustained_ms(run: Callable[[], Any], steps: int) -> float:
 def interleaved_ms(
     runs: Mapping[str, Callable[[], Any]], rounds: int = 5, steps: int = 15
 ) -> dict[str, float]:
-    """Each run's median over rounds in which they take turns, so that drift hits all alike."""
-    samples = [
-        {name: sustained_ms(run, steps) for name, run in runs.items()} for _ in range(rounds)
-    ]
+    """Each run's median over rounds in which they take turns, so that drift hits all alike.
+
+    The order changes, because a card at its power limit is slowed by whatever ran before.
+    """
+    orders = (random.Random(seed).sample(list(runs), len(runs)) for seed in range(rounds))
+    samples = [{name: sustained_ms(runs[name], steps) for name in order} for order in orders]
     return {name: statistics.median(sample[name] for sample in samples) for name in runs}
 
 

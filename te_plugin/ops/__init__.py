@@ -2,8 +2,22 @@
 
 from te_plugin.numerics.scaled_tensor import ScaledTensor
 from te_plugin.ops.activations import activation
+from te_plugin.ops.attending import attention
 from te_plugin.ops.casting import quantize
 from te_plugin.ops.linear import dense, gemm
 from te_plugin.ops.norms import layernorm, rmsnorm
+from te_plugin.ops.softmaxes import SoftmaxType, is_softmax_kernel_available, softmax
 
-__all__ = ["ScaledTensor", "activation", "dense", "gemm", "layernorm", "quantize", "rmsnorm"]
+__all__ = [
+    "ScaledTensor",
+    "SoftmaxType",
+    "activation",
+    "attention",
+    "dense",
+    "gemm",
+    "is_softmax_kernel_available",
+    "layernorm",
+    "quantize",
+    "rmsnorm",
+    "softmax",
+]

@@ -23,13 +23,17 @@ class Origin(enum.IntEnum):
 
 @dataclasses.dataclass(eq=False, repr=False)
 class Value:
-    """A value with no producer is an input of its graph, or has a `constant`."""
+    """A value with no producer is an input of its graph, or has a `constant`.
+
+    `outer` is the value of the enclosing graph that an input always equals.
+    """
 
     aval: Any
     producer: "Node | None" = None
     constant: Any = None
     users: list["Node"] = dataclasses.field(default_factory=list)
     origin: Origin = Origin.DATA
+    outer: "Value | None" = None
 
     @property
     def shape(self) -> tuple[int, ...]:

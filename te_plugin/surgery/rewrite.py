@@ -9,7 +9,7 @@ from jax.extend.core import jaxpr_as_fun
 
 from te_plugin.config import Settings
 from te_plugin.recipe import auto
-from te_plugin.surgery import control_flow, fusion, policy, report
+from te_plugin.surgery import attention, control_flow, fusion, policy, report
 from te_plugin.surgery.fusion import Group
 from te_plugin.surgery.graph import Graph, Node, Origin
 from te_plugin.surgery.patterns.activation import ActivationMatch
@@ -88,6 +88,8 @@ class _Pass:
                     ),
                 )
         self._note_norms(graph)
+        for found in attention.rewrite(graph, self._settings, self._weights, sealed):
+            self._note(found.node, found.path, "attention", found.verdict, ())
         self._rewrite(graph, verdicts, repeats)
 
     def _rewrite(self, graph: Graph, verdicts: dict[Matmul, Verdict], repeats: int) -> None:

@@ -28,7 +28,8 @@ _M = TypeVar("_M")
 def _request(config: Config, name: str | None) -> Swap:
     settings = parse(config, name)
     if settings.backend not in ("auto", "reference"):
-        resolver.resolve("gemm", settings.backend, requires=settings.recipe.requires)
+        op = "gemm" if settings.recipe.casts else "cast"
+        resolver.resolve(op, settings.backend, requires=settings.recipe.requires)
     return Swap(settings, uuid.uuid4() if settings.stateful else None)
 
 

@@ -55,6 +55,10 @@ def is_view(node: Node) -> bool:
     return node.name in REARRANGING or node.name in _SELECTING
 
 
+def is_cast(node: Node) -> bool:
+    return node.name == "convert_element_type" and is_view(node)
+
+
 class Weights:
     """Which values of a graph and its bodies are weights. It also sets each value's origin."""
 
@@ -86,6 +90,7 @@ class Weights:
                 if operand is None:
                     continue
                 outer = node.inputs[operand]
+                inner.outer = outer if inner.shape == outer.shape else None
                 # A literal is not known by its value inside the body.
                 inner.origin = max(outer.origin, Origin.PARAMETERS)
                 if weight := self.get(outer):

@@ -231,7 +231,7 @@ def test_a_scale_for_each_token_is_no_gamma():
 
 def attention_like(m, x):
     h = m.norm("norm", x)
-    q = jnp.tanh(m.dense("q", h))
+    q = jnp.sin(m.dense("q", h))
     return x + m.dense("o", q * m.dense("k", h) + m.dense("v", h, bias=False))
 
 

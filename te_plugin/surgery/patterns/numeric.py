@@ -47,6 +47,20 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
 }
 
 
+_LOGIC: dict[str, Callable[..., Any]] = {"ne": np.not_equal, "not": np.logical_not}
+SCALAR_OPS = frozenset({*ELEMENTWISE, *_LOGIC, "and", "convert_element_type"})
+
+
+def scalar(node: Node, numbers: Iterable[float]) -> float:
+    """One element of an elementwise node's result, rounded to its dtype. NaN if unknown."""
+    dtype = node.outputs[0].dtype
+    if node.name in ("and", "not") and dtype != np.dtype(bool):
+        return math.nan
+    compute = _LOGIC.get(node.name) or ELEMENTWISE.get(node.name, np.asarray)
+    with np.errstate(all="ignore"):
+        return float(np.asarray(compute(*map(np.asarray, numbers))).astype(dtype))
+
+
 class UnknownError(Exception):
     """The nodes use something that is not evaluated here."""
 
@@ -62,7 +76,7 @@ def _apply(node: Node, args: list[Any]) -> list[Any]:
         return run_graph(node.bodies[0], args)
     if node.name == "reduce_sum":
         return [args[0].mean(-1, keepdims=True) * node.inputs[0].shape[-1]]
-    if node.name in ("broadcast_in_dim", "reshape"):
+    if node.name in ("broadcast_in_dim", "reshape", "reshard"):
         return args
     if not is_elementwise(node) or jnp.issubdtype(node.outputs[0].dtype, jnp.integer):
         raise UnknownError(node.name)

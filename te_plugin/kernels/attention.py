@@ -1,0 +1,113 @@
+"""Flash attention, through JAX's cuDNN binding."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.custom_batching import sequential_vmap
+
+from te_plugin import probes, registry
+from te_plugin.numerics.visibility import Visibility, by_query
+
+_DETERMINISM_FLAGS = ("xla_gpu_deterministic_ops", "xla_gpu_exclude_nondeterministic_ops")
+
+
+def _declines(query: Any, key: Any, value: Any, *, dense: bool, biased: bool) -> str | None:
+    machine, width = probes.capabilities(), query.shape[-1]
+    hopper = machine.compute_capability == (9, 0) and (machine.cudnn_version or ()) >= (9, 5)
+    widest, lengths = 256 if hopper else 128, (query.shape[1], key.shape[1])
+    if query.dtype not in (jnp.bfloat16, jnp.float16):
+        return f"cuDNN takes bfloat16 and float16, not {query.dtype}"
+    if width % 8 or width > widest or value.shape[-1] != width:
+        found = width if value.shape[-1] == width else f"{width} and {value.shape[-1]}"
+        return f"cuDNN takes one head size, in steps of 8 up to {widest} here, not {found}"
+    if min(lengths) < 2 or ((dense or biased) and any(length % 2 for length in lengths)):
+        return f"cuDNN takes lengths from 2, and even ones with a mask or bias, not {lengths}"
+    if biased and not hopper:
+        return "the gradient of a bias is taken from cuDNN only on Hopper, from cuDNN 9.5"
+    for flag in _DETERMINISM_FLAGS:
+        if machine.xla_flag(flag) in (True, "1"):
+            return f"XLA_FLAGS has --{flag}, and cuDNN's backward pass may add in any order"
+    mesh = query.sharding.mesh
+    return "flash attention is not used on a mesh" if mesh.size > 1 or mesh.manual_axes else None
+
+
+def _looped_under_vmap(fn: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+    """JAX's own batching of cuDNN fails unless every operand is batched, and none broadcast."""
+
+    def forward(*arrays: Any) -> tuple[jax.Array, Any]:
+        structures = []
+
+        def flat(*arrays: Any) -> Any:
+            y, pull_back = jax.vjp(fn, *arrays)
+            structures.append(jax.tree.structure(pull_back))
+            return y, jax.tree.leaves(pull_back)
+
+        y, residuals = sequential_vmap(flat)(*arrays)
+        return y, jax.tree.unflatten(structures[0], residuals)
+
+    def backward(pull_back: Any, dy: jax.Array) -> tuple[Any, ...]:
+        # The mask comes last, and has no gradient.
+        return *sequential_vmap(lambda pull_back, dy: pull_back(dy)[:-1])(pull_back, dy), None
+
+    looped = jax.custom_vjp(lambda *arrays: sequential_vmap(fn)(*arrays))
+    looped.defvjp(forward, backward)
+    return looped
+
+
+def _with_dropout(key: Any, value: Any, bias: Any, mask: Any, kept: jax.Array) -> tuple[Any, ...]:
+    """Exact dropout: a dropped weight goes to a second copy of its key, whose value is zero.
+
+    cuDNN's own dropout takes a fixed seed through JAX, so it cannot follow a PRNG key.
+    """
+    return (
+        jnp.concatenate([key, key], 1),
+        jnp.concatenate([value, jnp.zeros_like(value)], 1),
+        None if bias is None else jnp.concatenate([bias, bias], -1),
+        jnp.concatenate([mask & kept, mask & ~kept], -1),
+    )
+
+
+def attention(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    bias: jax.Array | None,
+    visible: Visibility,
+    kept: jax.Array | None,
+    *,
+    scale: float,
+) -> jax.Array:
+    lengths = query.shape[1], key.shape[1]
+    causal, blind = visible.causal and kept is None, visible.blind_rows(*lengths)
+    plain = visible.mask is None and bias is None and kept is None
+    windowed = plain and causal and visible.window is not None and lengths[0] == lengths[1]
+    mask = None
+    if not (plain and (windowed or visible.window is None)):
+        mask = visible.dense(*lengths)
+        # cuDNN's gradient is wrong in a row with no visible key, so such a row sees them all.
+        mask = mask if blind is None else mask | blind
+    if bias is not None:
+        # It is also wrong where the whole row's bias is huge. Softmax ignores a shift.
+        floor = jnp.finfo(bias.dtype).min
+        peak = lax.stop_gradient(jnp.where(mask, bias, floor).max(-1, keepdims=True))
+        bias = jnp.where(mask, jnp.maximum(bias - peak, -3e4), -3e4).astype(query.dtype)
+    if kept is not None:
+        key, value, bias, mask = _with_dropout(key, value, bias, mask, kept)
+
+    flash = functools.partial(
+        jax.nn.dot_product_attention,
+        scale=scale,
+        is_causal=causal,
+        local_window_size=(visible.window - 1, 0) if visible.window and windowed else None,
+        implementation="cudnn",
+    )
+    out = _looped_under_vmap(flash)(query, key, value, bias, mask)
+    return out if blind is None else jnp.where(by_query(blind), 0, out)
+
+
+_REQUIRES = registry.Requirements(compute_capability=(8, 0), cudnn=(9, 2))
+registry.add_backend("attention", registry.Backend("cuda", attention, _REQUIRES, _declines))
