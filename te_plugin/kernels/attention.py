@@ -85,7 +85,7 @@ def attention(
     causal, blind = visible.causal and kept is None, visible.blind_rows(*lengths)
     plain = visible.mask is None and bias is None and kept is None
     windowed = plain and causal and visible.window is not None and lengths[0] == lengths[1]
-    mask = None
+    mask: Any = None
     if not (plain and (windowed or visible.window is None)):
         mask = visible.dense(*lengths)
         # cuDNN's gradient is wrong in a row with no visible key, so such a row sees them all.

@@ -106,7 +106,7 @@ def attention(
 
     A key is visible where all of these allow it: a true `mask`, as in Flax; `causal`; the `window`
     of that many keys, which ends at the query; the batch's `key_lengths`; and equal `segment_ids`
-    of [batch, tokens]. A query with no visible key gives zeros. `scale` is width ** -0.5 by default.
+    of [batch, tokens]. A query with no visible key gives zeros. `scale` defaults to width ** -0.5.
     """
     query, key, value = map(float_array, (query, key, value), ("query", "key", "value"))
     _check_shapes(query, key, value)

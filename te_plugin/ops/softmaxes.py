@@ -27,7 +27,7 @@ def softmax_forward(
 ) -> jax.Array:
     x = logits.astype(jnp.float32) * scale
     if causal:
-        x = jnp.where(jnp.tri(*x.shape[-2:], dtype=bool)[None, None], x, -jnp.inf)
+        x = jnp.where(jnp.tri(x.shape[2], x.shape[3], dtype=bool)[None, None], x, -jnp.inf)
     if hidden is None:
         return jax.nn.softmax(x).astype(logits.dtype)
     x = jnp.where(hidden, -jnp.inf, x)

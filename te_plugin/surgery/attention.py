@@ -34,7 +34,8 @@ class Found(NamedTuple):
 
 def _path(scores: Node, weights: Weights) -> str:
     """Attention has no parameter, so it is named after the module of the nearest one before it."""
-    pending, seen = collections.deque(scores.inputs), set()
+    pending = collections.deque(scores.inputs)
+    seen: set[Value] = set()
     while pending and len(seen) < 256:
         value = pending.popleft()
         if weight := weights.get(value):

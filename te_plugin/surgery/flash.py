@@ -143,26 +143,27 @@ class Flash:
     ) -> jax.Array:
         """In stock code a row with no visible key is NaN, or weighs every key alike."""
         match, lengths = self.match, (query.shape[1], key.shape[1])
-        blind, level = visible.blind_rows(*lengths), None
-        if blind is not None:
-            # Such a row sees every key, later ones too.
+        blind = visible.blind_rows(*lengths)
+        # Rows whose scores the stock code's mask or bias has levelled.
+        level = None if match.additive and not self._swamped(match.fill) else blind
+        swamped, averaged = level if match.additive else None, level if kept is None else None
+        if blind is not None and averaged is None:
+            # Such a row sees every key, later ones too, so the causal kernel is of no use.
             visible = Visibility(visible.dense(*lengths) | blind)
-            if not match.additive or self._swamped(match.fill):
-                level = blind
-            if bias is not None:
-                bias = jnp.where(blind, 0.0, bias)
-        swamped = level if match.additive else None
+            bias = None if bias is None else jnp.where(blind, 0.0, bias)
         if bias is not None:
             peak = jnp.where(visible.dense(*lengths), bias, -jnp.inf).max(-1, keepdims=True)
-            swamped = self._swamped(peak)
+            swamped = self._swamped(peak) & (peak > -jnp.inf)
             level = swamped if level is None else level | swamped
 
         asking = query if level is None else jnp.where(by_query(level), 0, query)
         out = attending.attend(backend, asking, key, value, bias, visible, kept, scale=match.scale)
+        if averaged is not None:
+            mean = jnp.repeat(value.mean(1, keepdims=True), query.shape[2] // key.shape[2], 2)
+            out = jnp.where(by_query(averaged), mean, out)
         if swamped is not None:
-            out += jnp.where(
-                by_query(swamped), _level_row_gradient(query, key, value, match.scale), 0
-            )
+            gradient = _level_row_gradient(query, key, value, match.scale)
+            out += jnp.where(by_query(swamped), gradient, 0)
         if blind is not None and match.fill == -math.inf:
             out *= jnp.where(by_query(blind), jnp.nan, 1).astype(out.dtype)
         return out

@@ -105,7 +105,7 @@ def _known(array: Labelled) -> TwoValued | _Index | None:
         counts = _counts(dtype) and np.array_equal(known, np.arange(known.size))
         return _Index({labels[0]: 1}) if counts else None
     inside, outside = known[0, 0], known[0, -1]
-    if not np.array_equal(known, np.where(np.tri(*known.shape, dtype=bool), inside, outside)):
+    if not np.array_equal(known, np.where(np.tri(*known.shape) > 0, inside, outside)):
         return None
     return TwoValued((Band(labels[0], labels[1], low=0),), float(inside), float(outside))
 
