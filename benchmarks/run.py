@@ -121,14 +121,19 @@ def _repeated(model: nn.Module, variables: Any, x: jax.Array, dy: jax.Array) -> 
 
 
 def compile_time(args: argparse.Namespace) -> None:
-    """Tracing and compiling the gradient of an unscanned decoder."""
+    """Tracing and compiling the block, and the gradient of an unscanned decoder."""
+    # The swapped block goes first, and so pays for starting the libraries.
+    block = BlockSteps(SIZES["tiny" if args.rehearse else "gpt"])
+    swapped, flash = block.swapped("Float8CurrentScaling"), block.linen(block.stock)
+    print(f"\nblock: swapped {swapped.compile_seconds:.1f} s, flash {flash.compile_seconds:.1f} s")
     width = 64 if args.rehearse else 1024
-    batch = jax.ShapeDtypeStruct((4, 17 if args.rehearse else 1025), jnp.int32)
+    tokens = 16 if args.rehearse else 1024
+    batch = jax.ShapeDtypeStruct((4, tokens), jnp.int32)
     print(f"\n{'seconds':24}{'layers':>8}{'trace':>8}{'compile':>9}")
     shallow, deep = (1, 2) if args.rehearse else (32, 320)
     cases = [(shallow, recipe) for recipe in ("stock", "Float8CurrentScaling", "DelayedScaling")]
     for layers, recipe in [*cases, *[(deep, "Float8CurrentScaling")] * args.deep]:
-        stock = Decoder(layers, width, 3 * width, 8, best_attention(width // 8))
+        stock = Decoder(layers, width, 3 * width, 8, best_attention(width // 8, tokens))
         params = jax.eval_shape(stock.init, jax.random.key(0), batch)["params"]
         model = stock if recipe == "stock" else te.swap(stock, recipe)
         step = jax.grad(functools.partial(next_byte_loss, model))

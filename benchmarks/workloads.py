@@ -63,7 +63,7 @@ def block(size: Size, layer: ApplyLayer, x: jax.Array, flash: bool = True) -> ja
     q, k, v = (layer(name, h).reshape(*x.shape[:2], -1, size.head_width) for name in "qkv")
     if size.llama:
         q, k = rotate(q), rotate(k)
-    attention = best_attention(size.head_width) if flash else "xla"
+    attention = best_attention(size.head_width, x.shape[1]) if flash else "xla"
     h = jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation=attention)
     x += layer("o", h.reshape(x.shape))
     h = layer("norm2", x)

@@ -1,5 +1,6 @@
 """`te-plugin doctor`: the probes, and for each recipe whether it runs natively."""
 
+import jax
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
@@ -22,6 +23,12 @@ def _status(recipe: Recipe) -> str:
     return f"native, on {choice.backend}" + (" (never run on this kind of GPU)" if untested else "")
 
 
+def _attention_status() -> str:
+    typical = jax.typeof(jax.ShapeDtypeStruct((1, 1024, 8, 128), "bfloat16"))
+    choice = resolver.resolve("attention", "auto", *[typical] * 3, biased=False)
+    return f"not used: {choice.refusal}" if choice.refusal else "native, on cuDNN"
+
+
 def doctor() -> None:
     registry.load_plugins()
     machine = probes.capabilities()
@@ -36,6 +43,7 @@ def doctor() -> None:
             "XLA_FLAGS": machine.xla_flags or "not set",
             "CUDA extension": machine.extension_problem or "loaded",
         },
+        "Attention": {"flash attention": _attention_status()},
         "Recipes": {name: _status(from_name(name)) for name in registry.recipes},
     }
     console = Console(width=None if Console().is_terminal else 250)

@@ -48,10 +48,10 @@ def _check(cfg: DictConfig) -> None:
     require("model.width", width, width % pairs == 0, f"a multiple of twice model.heads, {pairs}")
 
 
-def best_attention(head_width: int) -> Attention:
+def best_attention(head_width: int, tokens: int) -> Attention:
     """cuDNN's flash attention, where it runs."""
     cudnn = te.capabilities().cudnn_version or ()
-    fits = head_width % 8 == 0 and head_width <= 128
+    fits = head_width % 8 == 0 and head_width <= 128 and tokens % 2 == 0
     return "cudnn" if te.is_bf16_supported() and cudnn >= (9,) and fits else "xla"
 
 
@@ -65,7 +65,7 @@ class Job:
     @property
     def stock_model(self) -> Decoder:
         size = self.cfg.model
-        attention = best_attention(size.width // size.heads)
+        attention = best_attention(size.width // size.heads, size.context)
         return Decoder(size.layers, size.width, size.mlp_width, size.heads, attention)
 
     @property

@@ -1,5 +1,6 @@
 """Flash attention, through JAX's cuDNN binding."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +16,7 @@ from te_plugin.numerics.visibility import Visibility, by_query
 _DETERMINISM_FLAGS = ("xla_gpu_deterministic_ops", "xla_gpu_exclude_nondeterministic_ops")
 
 
-def _declines(query: Any, key: Any, value: Any, *, dense: bool, biased: bool) -> str | None:
+def _declines(query: Any, key: Any, value: Any, *, biased: bool) -> str | None:
     machine, width = probes.capabilities(), query.shape[-1]
     hopper = machine.compute_capability == (9, 0) and (machine.cudnn_version or ()) >= (9, 5)
     widest, lengths = 256 if hopper else 128, (query.shape[1], key.shape[1])
@@ -24,8 +25,8 @@ def _declines(query: Any, key: Any, value: Any, *, dense: bool, biased: bool) ->
     if width % 8 or width > widest or value.shape[-1] != width:
         found = width if value.shape[-1] == width else f"{width} and {value.shape[-1]}"
         return f"cuDNN takes one head size, in steps of 8 up to {widest} here, not {found}"
-    if min(lengths) < 2 or ((dense or biased) and any(length % 2 for length in lengths)):
-        return f"cuDNN takes lengths from 2, and even ones with a mask or bias, not {lengths}"
+    if min(lengths) < 2:
+        return f"cuDNN takes lengths from 2, not {lengths}"
     if biased and not hopper:
         return "the gradient of a bias is taken from cuDNN only on Hopper, from cuDNN 9.5"
     for flag in _DETERMINISM_FLAGS:
@@ -71,6 +72,27 @@ def _with_dropout(key: Any, value: Any, bias: Any, mask: Any, kept: jax.Array) -
     )
 
 
+def _with_even_lengths(
+    query: Any, key: Any, value: Any, bias: Any, visible: Visibility, kept: Any
+) -> tuple[Any, ...]:
+    """JAX trains on no odd length, so add a query that is dropped, or a key that is hidden."""
+    queries, keys = query.shape[1], key.shape[1]
+
+    def longer(x: jax.Array) -> jax.Array:
+        return jnp.pad(x, [(0, 0), (0, x.shape[1] % 2), (0, 0), (0, 0)])
+
+    def wider(x: jax.Array) -> jax.Array:
+        return jnp.pad(x, [(0, 0), (0, 0), *((0, n % 2 * (n > 1)) for n in x.shape[2:])], "edge")
+
+    bias, visible, kept = jax.tree.map(wider, (bias, visible, kept))
+    if keys % 2 and not (visible.causal and queries <= keys):
+        real = (jnp.arange(keys + 1) < keys)[None, None, None]
+        visible = dataclasses.replace(
+            visible, mask=real if visible.mask is None else visible.mask & real
+        )
+    return longer(query), longer(key), longer(value), bias, visible, kept
+
+
 def attention(
     query: jax.Array,
     key: jax.Array,
@@ -82,6 +104,9 @@ def attention(
     scale: float,
 ) -> jax.Array:
     lengths = query.shape[1], key.shape[1]
+    if lengths[0] % 2 or lengths[1] % 2:
+        padded = _with_even_lengths(query, key, value, bias, visible, kept)
+        return attention(*padded, scale=scale)[:, : lengths[0]]
     causal, blind = visible.causal and kept is None, visible.blind_rows(*lengths)
     plain = visible.mask is None and bias is None and kept is None
     windowed = plain and causal and visible.window is not None and lengths[0] == lengths[1]

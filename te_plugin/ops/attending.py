@@ -40,15 +40,6 @@ def _reference(
 registry.add_backend("attention", registry.Backend(REFERENCE, _reference))
 
 
-def choose(
-    wanted: str, *avals: Any, window: int | None, masked: bool, biased: bool
-) -> resolver.Choice:
-    """The back end for a query, key and value. `masked` is for any mask array, dropout's too."""
-    same_lengths = avals[0].shape[1] == avals[1].shape[1]
-    dense = masked or (window is not None and not same_lengths)
-    return resolver.resolve("attention", wanted, *avals, dense=dense, biased=biased)
-
-
 def attend(backend: str, *arrays: Any, scale: float) -> jax.Array:
     """Takes query, key, value, bias, a Visibility and dropout's mask."""
     if backend == REFERENCE or arrays[0].size == 0:
@@ -137,8 +128,9 @@ def attention(
         kept = jax.random.bernoulli(dropout_key, 1 - dropout_rate, scores)
 
     arrays = query, key, value
-    facts: dict[str, Any] = {"masked": bool(masks or dropout_rate), "biased": bias is not None}
-    chosen = choose(backend, *map(jax.typeof, arrays), window=window, **facts).backend
+    chosen = resolver.resolve(
+        "attention", backend, *map(jax.typeof, arrays), biased=bias is not None
+    ).backend
     scale = width**-0.5 if scale is None else float(scale)
     out = attend(chosen, *arrays, bias, visible, kept, scale=scale)
     return out / (1 - dropout_rate) if dropout_rate else out

@@ -19,6 +19,7 @@ from te_plugin.surgery.patterns import axes
 from te_plugin.surgery.patterns.attention import NotAttentionError, match_attention, scores_behind
 from te_plugin.surgery.patterns.softmax import SoftmaxMatch, match_softmax
 from te_plugin.surgery.policy import Verdict
+from te_plugin.surgery.splice import with_auto_axes
 from te_plugin.surgery.weights import Weights
 
 # Below these a row leaves most of a warp idle, or the launch is all that there is to gain.
@@ -51,8 +52,8 @@ def _replace(graph: Graph, output: Value, inputs: list[Value], compute: Callable
     """Computes `output` from earlier values. The nodes between are then unused."""
     last = output.producer
     assert last is not None
-    node = Node("te_attention", last.eqn, inputs, [output], last.callers)
-    node.replacement = lambda args, _: [compute(args)]
+    node = Node("te_attention", last.eqn, list(inputs), [output], last.callers)
+    node.replacement = lambda args, _: with_auto_axes(lambda *args: [compute(args)], args, [output])
     graph.merge([last], node)
 
 

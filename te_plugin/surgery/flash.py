@@ -12,7 +12,7 @@ from jax import lax
 
 from te_plugin.numerics.visibility import Visibility, by_query
 from te_plugin.ops import attending
-from te_plugin.resolver import Choice
+from te_plugin.resolver import Choice, resolve
 from te_plugin.surgery.graph import Value
 from te_plugin.surgery.patterns import axes
 from te_plugin.surgery.patterns.attention import VALUE_WIDTH, WIDTH, AttentionMatch
@@ -80,13 +80,8 @@ class Flash:
             whole = jax.NamedSharding(array.value.aval.sharding.mesh, jax.P())
             return array.value.aval.update(shape=shape, dtype=self.dtype, sharding=whole)
 
-        return attending.choose(
-            "auto",
-            *(aval(*layout) for layout in self._layouts),
-            window=self.window,
-            masked=bool(self.masks or self.match.kept),
-            biased=bool(self.match.biases),
-        )
+        avals = (aval(*layout) for layout in self._layouts)
+        return resolve("attention", "auto", *avals, biased=bool(self.match.biases))
 
     def _like_scores(self, x: jax.Array, labels: axes.Labels) -> jax.Array:
         groups = [self.batch, self.heads, self.queries, [self.match.key_label]]

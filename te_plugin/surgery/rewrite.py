@@ -64,6 +64,8 @@ class _Pass:
 
     def _visit(self, graph: Graph, escaping: bool, repeats: int, sealed: str | None) -> None:
         """`sealed` is the reason why nothing in this graph may change."""
+        for found in attention.rewrite(graph, self._settings, self._weights, sealed):
+            self._note(found.node, found.path, "attention", found.verdict, ())
         followed = policy.followed_values(graph, self._matmuls, escaping)
         verdicts: dict[Matmul, Verdict] = {}
         for node in graph.nodes:
@@ -88,8 +90,6 @@ class _Pass:
                     ),
                 )
         self._note_norms(graph)
-        for found in attention.rewrite(graph, self._settings, self._weights, sealed):
-            self._note(found.node, found.path, "attention", found.verdict, ())
         self._rewrite(graph, verdicts, repeats)
 
     def _rewrite(self, graph: Graph, verdicts: dict[Matmul, Verdict], repeats: int) -> None:

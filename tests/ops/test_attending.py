@@ -88,6 +88,7 @@ def test_the_bias_is_added_after_the_scale_and_gets_its_gradient(flash, shape):
         {"queries": 33, "keys": 101},
         {"queries": 101, "keys": 33},
         {"queries": 2, "keys": 2},
+        {"queries": 65, "keys": 65},
     ],
 )
 def test_whatever_the_probes_accept_is_right(flash, sizes):
@@ -99,6 +100,12 @@ def test_float16_masks_and_cross_attention(flash):
     check(
         operands(jnp.float16, queries=20), {"mask": RANDOM[:, :1, :20]}, visible=RANDOM[:, :1, :20]
     )
+
+
+def test_odd_lengths_with_a_mask_and_a_bias(flash):
+    mask, bias = RANDOM[:, :1, :21, :33], normal(5, 1, HEADS, 21, 33)
+    check([*operands(queries=21, keys=33), bias], {"mask": mask}, visible=mask)
+    check(operands(queries=21, keys=33), {})
 
 
 def test_dropout_follows_its_key(flash):
@@ -126,7 +133,6 @@ def test_vmap_equals_a_loop(flash):
         (A100, {"width": 256}, {}, "up to 128 here"),
         (B200, {}, {"bias": np.zeros((1, 1), np.float32)}, "only on Hopper"),
         (H100, {"queries": 1}, {}, "lengths from 2"),
-        (H100, {"keys": 7}, {"key_lengths": LENGTHS}, "even ones"),
         (like_h100(xla_flags="--xla_gpu_deterministic_ops=true"), {}, {}, "deterministic_ops"),
     ],
 )
