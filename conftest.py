@@ -6,8 +6,8 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 import jax
 import pytest
 
-import te_plugin as te
-from te_plugin import resolver
+import te_plugin.ops  # noqa: F401  (registers the back ends)
+from te_plugin import registry, resolver
 from te_plugin.probes import posing_as
 
 jax.config.update("jax_num_cpu_devices", 4)
@@ -28,9 +28,6 @@ def backend(request):
 @pytest.fixture
 def registries(monkeypatch):
     """Lets a test register things, and see warnings that were given before."""
-    from te_plugin import registry
-
-    assert te.ops
     monkeypatch.setattr(registry, "recipes", dict(registry.recipes))
     monkeypatch.setattr(registry, "layers", dict(registry.layers))
     monkeypatch.setattr(registry, "backends", {k: list(v) for k, v in registry.backends.items()})

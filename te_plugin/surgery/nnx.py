@@ -79,6 +79,7 @@ def _computing_methods(stock: type) -> dict[str, Callable[..., Any]]:
         if not inspect.isfunction(found) or (hasattr(nnx.Module, name) and name != "__call__"):
             continue
         own = not name.startswith(("_", "set_")) and not found.__module__.startswith("flax.")
+        own = own and not inspect.isgeneratorfunction(found)
         if own or name in ("__call__", "attend"):
             methods[name] = found
     return methods

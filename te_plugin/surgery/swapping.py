@@ -92,7 +92,7 @@ class _SwappedFunction:
         except UNTRACEABLE as error:
             error.add_note(
                 "te.swap_function traces the function, as jax.jit does. Swap the part of it that "
-                "reads no array values in Python."
+                "reads no array values in Python, and returns a pytree."
             )
             raise
 

@@ -1,7 +1,9 @@
 """Traces a function whose results, and whose NNX arguments, need not be plain arrays."""
 
 import dataclasses
+import gc
 import inspect
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -42,20 +44,36 @@ class Traced:
     rebuild: Callable[[Sequence[Any]], Any]
 
 
+class StructureChangedError(Exception):
+    """A traced call returned or changed something that cannot be carried out of the trace."""
+
+
+def _hides_tracer(thing: Any, depth: int = 4) -> bool:
+    """Whether an object that is no pytree holds traced arrays, in its attributes or its closure."""
+    if isinstance(thing, jax.core.Tracer):
+        return True
+    if depth == 0 or is_array(thing) or isinstance(thing, type | types.ModuleType):
+        return False
+    inner = thing.__closure__ or () if inspect.isfunction(thing) else gc.get_referents(thing)
+    return any(_hides_tracer(part, depth - 1) for part in inner)
+
+
 def trace(fn: Callable[..., Any], *arrays: Any) -> Traced:
     """Traces `fn(*arrays)`. Leaves of its result that were not traced stay as they are."""
     rebuilds = []
 
     def flat(*arrays: Any) -> list[Any]:
-        outputs, rebuild = partition(fn(*arrays), lambda leaf: isinstance(leaf, jax.core.Tracer))
+        result = fn(*arrays)
+        for leaf in jax.tree.leaves(result):
+            if not is_array(leaf) and _hides_tracer(leaf):
+                raise StructureChangedError(
+                    f"it returns a {type(leaf).__name__}, which is no pytree"
+                )
+        outputs, rebuild = partition(result, lambda leaf: isinstance(leaf, jax.core.Tracer))
         rebuilds.append(rebuild)
         return outputs
 
     return Traced(jax.make_jaxpr(flat)(*arrays), rebuilds[0])
-
-
-class StructureChangedError(Exception):
-    """A traced call changed an NNX object in a way that cannot be written back."""
 
 
 def is_nnx_object(node: Any) -> bool:
@@ -106,13 +124,13 @@ def trace_abstractly(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Cl
     graph, state = nnx.split(objects, graph=True)
     arrays, with_arrays = partition((with_objects([_Slot()] * len(objects)), state), is_array)
 
-    def call(*arrays: Any) -> Any:
+    def call(*arrays: Any) -> None:
         with_slots, state = with_arrays(arrays)
         _, fill = partition(with_slots, lambda leaf: isinstance(leaf, _Slot))
         fn, args, kwargs = fill(nnx.merge(graph, state, copy=True))
-        return fn(*args, **kwargs)
+        fn(*args, **kwargs)
 
-    return trace(call, *arrays).jaxpr
+    return jax.make_jaxpr(call)(*arrays)
 
 
 class _Slot:

@@ -1,6 +1,7 @@
 import copy
 import functools
 import pickle
+import types
 
 import jax
 import jax.numpy as jnp
@@ -263,6 +264,22 @@ def test_a_model_that_reads_values_is_swapped_layer_by_layer(registries):
     assert_close(
         actual, te.ops.dense(hidden, params["last"]["kernel"], params["last"]["bias"]), 1e-5
     )
+
+
+def test_a_result_that_is_no_pytree_leaks_no_tracer(registries):
+    class Returning(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            return types.SimpleNamespace(y=nn.Dense(8)(x))
+
+    def gradients(model):
+        return with_gradients(lambda variables: model.apply(variables, X).y, variables)
+
+    variables = Returning().init(KEY, X)
+    with pytest.warns(FallbackWarning, match="SimpleNamespace, which is no pytree"):
+        actual = gradients(te.swap(Returning(), CURRENT))
+    assert_close(actual, gradients(Returning()), 0.1)
+    assert error(actual[0], gradients(Returning())[0]) > 0.01
 
 
 def test_a_registered_layer_replaces_a_module_type(registries):
