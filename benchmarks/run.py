@@ -128,13 +128,14 @@ def compile_time(args: argparse.Namespace) -> None:
     print(f"\nblock: swapped {swapped.compile_seconds:.1f} s, flash {flash.compile_seconds:.1f} s")
     width = 64 if args.rehearse else 1024
     tokens = 16 if args.rehearse else 1024
-    batch = jax.ShapeDtypeStruct((4, tokens), jnp.int32)
+    # A batch has one more token than the model sees, for the last target.
+    seen, batch = (jax.ShapeDtypeStruct((4, n), jnp.int32) for n in (tokens, tokens + 1))
     print(f"\n{'seconds':24}{'layers':>8}{'trace':>8}{'compile':>9}")
     shallow, deep = (1, 2) if args.rehearse else (32, 320)
     cases = [(shallow, recipe) for recipe in ("stock", "Float8CurrentScaling", "DelayedScaling")]
     for layers, recipe in [*cases, *[(deep, "Float8CurrentScaling")] * args.deep]:
         stock = Decoder(layers, width, 3 * width, 8, best_attention(width // 8, tokens))
-        params = jax.eval_shape(stock.init, jax.random.key(0), batch)["params"]
+        params = jax.eval_shape(stock.init, jax.random.key(0), seen)["params"]
         model = stock if recipe == "stock" else te.swap(stock, recipe)
         step = jax.grad(functools.partial(next_byte_loss, model))
         inputs: tuple[Any, ...] = params, batch

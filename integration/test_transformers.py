@@ -80,7 +80,7 @@ def build(name, dtype):
         lambda path, noise: (
             noise + (noise.ndim == 1 and path[-1].key != "bias" and name != "gemma")
         ),
-        random_like(0, shapes, scale=config.initializer_range),
+        random_like(0, shapes, scale=2 * config.initializer_range),
     )
     return logits_of(model), params
 

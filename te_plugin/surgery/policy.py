@@ -17,7 +17,7 @@ from te_plugin.surgery.report import STOCK
 from te_plugin.surgery.weights import Weights, is_view
 
 # From the break-even sizes in docs/performance.md. A fused norm or activation pays for its cast.
-_MIN_WIDTH = {True: 600, False: 768}
+_MIN_WIDTH = {True: 768, False: 1280}
 _MIN_TOKENS = 1024
 _MIN_FLOPS = 2**35
 

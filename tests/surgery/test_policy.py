@@ -62,3 +62,14 @@ def test_auto_takes_large_layers_but_no_head_or_router(head):
 def test_auto_leaves_what_would_be_slower_and_a_named_recipe_does_not(tokens, width, reason):
     assert reason in choices(tokens, width)["block/up"].reason
     assert {layer.backend for layer in choices(tokens, width, CURRENT).values()} == {"cuda"}
+
+
+def test_auto_takes_a_fused_mlp_at_a_width_where_a_lone_projection_would_lose():
+    x = jax.ShapeDtypeStruct((16384, 1024), jnp.bfloat16)
+    model = nn.Sequential([nn.Dense(1024, dtype=x.dtype), Model(head=False)])
+    with posing_as(H100):
+        layers = layers_of(
+            te.swap(model).apply, jax.eval_shape(model.init, jax.random.key(0), x), x
+        )
+    assert "too narrow" in layers["layers_0"].reason
+    assert layers["layers_1/block/up"].backend == layers["layers_1/block/down"].backend == "cuda"
