@@ -34,6 +34,14 @@ def context_of(eqn: JaxprEqn, callers: Sequence[JaxprEqn] = ()) -> Iterator[None
         yield
 
 
+def has_softmax_rule(eqn: JaxprEqn) -> bool:
+    """Whether this is the custom_jvp that jax.nn.softmax is from JAX 0.12 on, and no user's."""
+    if eqn.primitive.name != "custom_jvp_call":
+        return False
+    rule = eqn.params["jvp_jaxpr_fun"].debug_info
+    return rule.func_name == "_softmax_jvp" and "jax/_src/" in (rule.func_filename or "")
+
+
 def linen_twin(module: nn.Module, cls: type) -> nn.Module:
     """The module as an instance of `cls`. A module that has a parent keeps its place there."""
     twin = module.clone() if module.parent is None else object.__new__(cls)

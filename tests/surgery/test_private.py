@@ -55,6 +55,19 @@ def test_the_primitives_that_hold_programs_are_known(fn, operands):
     assert [list(body.operands) for body in control_flow.bodies(eqn)] == operands
 
 
+def test_only_jaxs_own_softmax_rule_is_trusted():
+    def trusted(fn):
+        return [private.has_softmax_rule(eqn) for eqn in jax.make_jaxpr(fn)(jnp.ones(3)).eqns]
+
+    def _softmax_jvp(primals, tangents):
+        return jax.nn.softmax(*primals), tangents[0]
+
+    mine = jax.custom_jvp(lambda x: jax.nn.softmax(x))
+    mine.defjvp(_softmax_jvp)
+    assert trusted(mine) == trusted(jax.nn.relu) == [False]
+    assert trusted(jax.nn.softmax) == [True] or len(trusted(jax.nn.softmax)) > 1
+
+
 def test_linen_routes_methods_through_the_hook():
     seen = []
 

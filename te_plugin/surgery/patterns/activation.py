@@ -16,6 +16,7 @@ from te_plugin.surgery.patterns import numeric
 
 _MAX_NODES = 24
 _STEP = 1e-6
+_KINKED = ("abs", "custom_jvp_call", "max", "min", "pow", "select_n", "sqrt")
 # A 16-bit program has its constants rounded, which moves a smooth curve by up to 2e-3.
 _ROUNDED_CONSTANTS_TOLERANCE = 3e-3
 _TOLERANCE = 1e-5
@@ -96,6 +97,8 @@ def _identify(
     factor = linear if len(leaves) == 2 else 1.0
     narrow = any(node.outputs[0].dtype in (jnp.bfloat16, jnp.float16) for node in nodes)
     uses_erf = any(node.name in ("erf", "erfc") for node in nodes)
+    # Smooth ops that give the right values give the right slopes too.
+    kinked = any(node.name in _KINKED for node in nodes)
     candidates = [(name, *curve(x), 0.0) for name, curve in _PIECEWISE.items()]
     for name, curve in _SMOOTH.items():
         # The two gelus are closer to each other than rounded constants are to either.
@@ -112,6 +115,8 @@ def _identify(
         for name, value, slope, tolerance in candidates:
             if not _close(computed / factor, value, tolerance):
                 continue
+            if not kinked:
+                return ActivationMatch(name, inputs, tuple(nodes))
             slopes = slopes or _slopes(output, inputs, nodes, at)
             if _close(slopes[0] / factor, slope, tolerance) and all(
                 _close(other, value, tolerance) for other in slopes[1:]

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 
+from te_plugin.surgery import private
 from te_plugin.surgery.graph import Node, Value, only_feeds
 from te_plugin.surgery.patterns import axes, masks
 from te_plugin.surgery.patterns.axes import Labelled
@@ -44,10 +45,22 @@ def _reduced(array: Labelled, name: str, axis: int, nodes: list[Node]) -> Labell
     return None
 
 
-def match_softmax(divide: Node) -> SoftmaxMatch | None:
-    """The softmax that ends in this division, if nothing else reads its insides."""
-    if divide.name != "div":
+def match_softmax(node: Node) -> SoftmaxMatch | None:
+    """The softmax that ends in this node, if nothing else reads its insides."""
+    if node.name == "div":
+        return _written_out(node)
+    if node.replacement or not private.has_softmax_rule(node.eqn):
         return None
+    (body,) = node.bodies
+    last = body.sink.inputs[0].producer
+    inner = last and match_softmax(last)
+    if not inner or inner.logits.value not in body.inputs:
+        return None
+    logits = Labelled(node.inputs[body.inputs.index(inner.logits.value)], inner.logits.labels)
+    return SoftmaxMatch(logits, node.outputs[0], inner.axis, (node,))
+
+
+def _written_out(divide: Node) -> SoftmaxMatch | None:
     nodes, output = [divide], Labelled(divide.outputs[0], axes.numbered(divide.outputs[0].shape))
     exponentials, sums = (_source(output.operand(value), nodes) for value in divide.inputs)
     exp, summed = exponentials.value.producer, set(output.labels) - {None, *sums.labels}
