@@ -14,8 +14,10 @@ _MAX_NODES = 48
 _TOLERANCE = 1e-5
 
 _rng = np.random.default_rng(0)
-# Rows of many sizes, so that the probe shows where epsilon enters.
-_X = (_rng.normal(size=(14, 16)) + 0.5) * 10.0 ** np.arange(-9, 5)[:, None]
+# Rows of many sizes show where epsilon enters. Their means have both signs.
+_X = (_rng.normal(size=(14, 16)) + np.resize([0.5, -0.5], (14, 1))) * 10.0 ** np.arange(-9, 5)[
+    :, None
+]
 _VECTORS = _rng.normal(size=(2, 1, 16))
 
 
