@@ -17,6 +17,12 @@ _COUNTS = {
     "model": ("layers", "width", "mlp_width", "heads", "context"),
     "train": ("steps", "batch_size"),
 }
+_BALANCE_WEIGHT = 0.01
+
+
+def _experts(model: DictConfig) -> tuple[int, int]:
+    """A model file of the user's own need not mention experts."""
+    return model.get("experts", 0), model.get("experts_per_token", 2)
 
 
 def _check(cfg: DictConfig) -> None:
@@ -46,6 +52,14 @@ def _check(cfg: DictConfig) -> None:
     )
     width, pairs = cfg.model.width, 2 * cfg.model.heads
     require("model.width", width, width % pairs == 0, f"a multiple of twice model.heads, {pairs}")
+    experts, per_token = _experts(cfg.model)
+    require("model.experts", experts, type(experts) is int and experts >= 0, "0 or more")
+    require(
+        "model.experts_per_token",
+        per_token,
+        not experts or (type(per_token) is int and 0 < per_token <= experts),
+        f"a whole number from 1 to model.experts, {experts}",
+    )
 
 
 def best_attention(head_width: int, tokens: int) -> Attention:
@@ -66,7 +80,9 @@ class Job:
     def stock_model(self) -> Decoder:
         size = self.cfg.model
         attention = best_attention(size.width // size.heads, size.context)
-        return Decoder(size.layers, size.width, size.mlp_width, size.heads, attention)
+        return Decoder(
+            size.layers, size.width, size.mlp_width, size.heads, attention, *_experts(size)
+        )
 
     @property
     def window(self) -> int:
@@ -87,5 +103,9 @@ class Job:
 
 
 def next_byte_loss(model: nn.Module, params: Any, batch: jax.Array) -> jax.Array:
-    logits = model.apply({"params": params}, batch[:, :-1])
-    return optax.softmax_cross_entropy_with_integer_labels(logits, batch[:, 1:]).mean()
+    """The mean cross-entropy. The experts' balance adds to its gradient, and not to its value."""
+    logits, sown = model.apply({"params": params}, batch[:, :-1], mutable="balance")
+    loss = optax.softmax_cross_entropy_with_integer_labels(logits, batch[:, 1:]).mean()
+    for term in jax.tree.leaves(sown):
+        loss += _BALANCE_WEIGHT * (term - jax.lax.stop_gradient(term))
+    return loss

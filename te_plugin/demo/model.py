@@ -24,10 +24,45 @@ def _linear(features: int, name: str) -> nn.Dense:
     return nn.Dense(features, use_bias=False, dtype=jnp.bfloat16, name=name)
 
 
+class Experts(nn.Module):
+    """Sends each token to its `per_token` best gated MLPs out of `experts`, and drops none.
+
+    It sows a "balance" term, which is 1 when the experts are evenly used and grows otherwise.
+    """
+
+    mlp_width: int
+    experts: int
+    per_token: int
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        width = x.shape[-1]
+        tokens = x.reshape(-1, width)
+        # Rounding would flip close choices, so the router keeps full precision.
+        router = nn.Dense(self.experts, use_bias=False, precision="highest", name="router")
+        preferences = nn.softmax(router(tokens.astype(jnp.float32)))
+        weights, chosen = jax.lax.top_k(preferences, self.per_token)
+        order = jnp.argsort(chosen.ravel())
+        group_sizes = jnp.bincount(chosen.ravel(), length=self.experts)
+        self.sow("balance", "term", self.experts * preferences.mean(0) @ (group_sizes / order.size))
+
+        def project(name: str, h: jax.Array, features: int) -> jax.Array:
+            init = nn.initializers.lecun_normal(batch_axis=0)
+            kernel = self.param(name, init, (self.experts, h.shape[-1], features))
+            return jax.lax.ragged_dot(h, kernel.astype(h.dtype), group_sizes)
+
+        h = tokens[order // self.per_token]
+        h = nn.silu(project("gate", h, self.mlp_width)) * project("up", h, self.mlp_width)
+        h = project("down", h, width)[jnp.argsort(order)].reshape(-1, self.per_token, width)
+        return (h * weights[..., None]).sum(1).astype(x.dtype).reshape(x.shape)
+
+
 class Layer(nn.Module):
     mlp_width: int
     heads: int
     attention: Attention
+    experts: int = 0
+    experts_per_token: int = 2
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -42,6 +77,9 @@ class Layer(nn.Module):
         )
         x += _linear(width, "out")(h.reshape(x.shape))
         h = nn.RMSNorm(dtype=jnp.bfloat16, name="mlp_norm")(x)
+        if self.experts:
+            mlp = Experts(self.mlp_width, self.experts, self.experts_per_token, name="experts")
+            return x + mlp(h)
         h = nn.silu(_linear(self.mlp_width, "gate")(h)) * _linear(self.mlp_width, "up")(h)
         return x + _linear(width, "down")(h)
 
@@ -52,13 +90,16 @@ class Decoder(nn.Module):
     mlp_width: int
     heads: int
     attention: Attention = "xla"
+    experts: int = 0
+    experts_per_token: int = 2
 
     @nn.compact
     def __call__(self, tokens: jax.Array) -> jax.Array:
         embed = nn.Embed(VOCABULARY, self.width, dtype=jnp.bfloat16, name="embed")
         x = embed(tokens) * self.width**0.5
+        sizes = self.mlp_width, self.heads, self.attention, self.experts, self.experts_per_token
         for i in range(self.layers):
-            x = Layer(self.mlp_width, self.heads, self.attention, name=f"layer_{i}")(x)
+            x = Layer(*sizes, name=f"layer_{i}")(x)
         x = nn.RMSNorm(dtype=jnp.bfloat16, scale_init=nn.initializers.constant(0.25), name="norm")(
             x
         )

@@ -1,0 +1,44 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import linen as nn
+
+from te_plugin.demo.job import next_byte_loss
+from te_plugin.demo.model import Decoder, Experts
+
+from helpers import normal
+
+
+def test_experts_equal_running_every_expert_and_keeping_the_best():
+    x, model = normal(0, 2, 5, 8), Experts(mlp_width=16, experts=4, per_token=2)
+    params = jax.jit(model.init)(jax.random.key(0), x)["params"]
+
+    @jax.jit
+    def every_expert(params):
+        preferences = nn.softmax(x @ params["router"]["kernel"])
+        kept = preferences * (preferences >= jnp.sort(preferences)[..., -2:-1])
+        gate, up = (jnp.einsum("btd,edf->btef", x, params[name]) for name in ("gate", "up"))
+        return jnp.einsum("btef,efd,bte->btd", nn.silu(gate) * up, params["down"], kept)
+
+    with jax.default_matmul_precision("highest"):
+        actual = jax.jit(model.apply)({"params": params}, x)
+        np.testing.assert_allclose(actual, every_expert(params), atol=1e-5)
+
+
+def test_balance_steers_the_router_and_stays_out_of_the_loss():
+    model, batch = Decoder(1, 8, 8, 1, experts=4), jnp.arange(18).reshape(2, 9)
+    params = jax.jit(model.init)(jax.random.key(0), batch)["params"]
+
+    def plain_loss(model, params, batch):
+        logits = model.apply({"params": params}, batch[:, :-1])
+        return optax.softmax_cross_entropy_with_integer_labels(logits, batch[:, 1:]).mean()
+
+    (loss, grads), (plain, plain_grads) = (
+        jax.jit(jax.value_and_grad(fn, 1), static_argnums=0)(model, params, batch)
+        for fn in (next_byte_loss, plain_loss)
+    )
+    ours, theirs = (tree["layer_0"]["experts"] for tree in (grads, plain_grads))
+    np.testing.assert_allclose(loss, plain, rtol=1e-6)
+    np.testing.assert_array_equal(ours["down"], theirs["down"])
+    assert not np.allclose(ours["router"]["kernel"], theirs["router"]["kernel"], rtol=0.01)
