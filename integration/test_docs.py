@@ -4,7 +4,13 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-EXAMPLES = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "your-stack.md").read_text(), re.S)
+
+
+def examples(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S)
+
+
+EXAMPLES = examples("your-stack.md")
 
 
 @pytest.mark.parametrize("number", range(len(EXAMPLES)))
@@ -13,6 +19,14 @@ def test_the_examples_run(number, registries):
         pytest.importorskip("transformers.models.gpt2.modeling_flax_gpt2")
     assert "assert " in EXAMPLES[number]
     exec(EXAMPLES[number], {"__name__": __name__})
+
+
+@pytest.mark.parametrize(("page", "timings"), [("quickstart.md", 3), ("flax.md", 0)])
+def test_the_pages_that_are_one_script_run(page, timings, capsys):
+    script = "\n".join(examples(page))
+    assert "assert " in script
+    exec(script, {"__name__": __name__})
+    assert capsys.readouterr().out.count("Mean time: ") == timings
 
 
 def test_ci_runs_the_readmes_test_command():

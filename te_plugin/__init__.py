@@ -7,7 +7,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from te_plugin import ops, recipe, testing
+    from te_plugin import flax, ops, recipe, testing
+    from te_plugin.flax.context import autocast, fp8_autocast
+    from te_plugin.flax.sharding import MeshResource
     from te_plugin.probes import (
         capabilities,
         is_bf16_supported,
@@ -22,9 +24,12 @@ if TYPE_CHECKING:
     from te_plugin.surgery.swapping import build, swap, swap_function
 
 _HOMES = {
+    "MeshResource": "flax.sharding",
+    "autocast": "flax.context",
     "build": "surgery.swapping",
     "capabilities": "probes",
     "explain": "surgery.report",
+    "fp8_autocast": "flax.context",
     "init_scales": "surgery.scales",
     "is_bf16_supported": "probes",
     "is_fp8_supported": "probes",
@@ -39,9 +44,13 @@ _HOMES = {
 }
 
 __all__ = [
+    "MeshResource",
+    "autocast",
     "build",
     "capabilities",
     "explain",
+    "flax",
+    "fp8_autocast",
     "init_scales",
     "is_bf16_supported",
     "is_fp8_supported",

@@ -1,15 +1,27 @@
-"""Help for testing models that run in low precision."""
+"""Help for testing and timing models that run in low precision."""
 
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import linen as nn
+from flax import nnx
 from jax.typing import DTypeLike
 
 from te_plugin.errors import UsageError
+from te_plugin.flax.sharding import mesh_axes, rules_in_force
+from te_plugin.flax.steps import create_train_step_fn, speedometer
 
-__all__ = ["assert_allclose"]
+__all__ = [
+    "assert_allclose",
+    "assert_params_sufficiently_sharded",
+    "create_train_step_fn",
+    "speedometer",
+]
+
+_BOXES = (nn.Partitioned, nnx.Variable)
 
 
 def assert_allclose(
@@ -49,3 +61,54 @@ def assert_allclose(
         )
 
     jax.tree.map_with_path(compare, actual, desired)
+
+
+def _declared(leaf: Any) -> list[Any]:
+    """The spec that a Flax box asks for. A name that has no logical rule stands for itself."""
+    if isinstance(leaf, nnx.Variable):
+        fields = leaf.get_metadata()
+        names, rules = fields.get("out_sharding"), fields.get("sharding_rules")
+    else:
+        names, rules = getattr(leaf, "names", None), getattr(leaf, "rules", None)
+    names, rules = tuple(getattr(names, "spec", names) or ()), (*(rules or ()), *rules_in_force())
+    logical = [name if any(name == rule[0] for rule in rules) else None for name in names]
+    mapped = nn.logical_to_mesh_axes(logical, rules) or ()
+    return [
+        axes if known else name for name, known, axes in zip(names, logical, mapped, strict=True)
+    ]
+
+
+def assert_params_sufficiently_sharded(
+    params: Any, mesh: jax.sharding.Mesh, tolerance: float = 0.01, print_info: bool = False
+) -> None:
+    """Checks each leaf whose spec names an axis of `mesh` against an even split over those axes.
+
+    One device's share may exceed that split by the fraction `tolerance`. A leaf's spec is that of
+    its Flax box, under the logical axis rules in force, together with that of its own sharding.
+    """
+    if not tolerance >= 0:
+        raise UsageError(f"tolerance is {tolerance}. Give a fraction from 0, such as 0.01.")
+    failures = []
+    for keys, leaf in jax.tree.leaves_with_path(params, lambda node: isinstance(node, _BOXES)):
+        path = jax.tree_util.keystr(keys, simple=True, separator="/")
+        for array in jax.tree.leaves(leaf):
+            if isinstance(array, jax.core.Tracer):
+                raise UsageError(f"{path} is being traced, and has no shards. Check outside jit.")
+            sharding, shape = getattr(array, "sharding", None), getattr(array, "shape", ())
+            spec = (*_declared(leaf), *getattr(sharding, "spec", ()))
+            named = {axis for entry in spec for axis in mesh_axes(entry)}
+            axes = [axis for axis in mesh.axis_names if axis in named]
+            if not axes or not math.prod(shape):
+                continue
+            held = math.prod(sharding.shard_shape(shape) if sharding else shape)
+            even = math.prod(shape) / math.prod(mesh.shape[axis] for axis in axes)
+            line = (
+                f"{path}: one device holds {held} of {math.prod(shape)} elements, "
+                f"{held / even - 1:.1%} over an even split along {', '.join(axes)}"
+            )
+            if print_info:
+                print(line)
+            if held > even * (1 + tolerance):
+                failures.append(line)
+    if failures:
+        raise AssertionError("\n".join([f"Not sharded to within {tolerance:.1%}:", *failures]))

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -37,10 +38,15 @@ def _paths(parameters: list[tuple[str, ...] | None]) -> list[str | None]:
     return [None if keys is None else next(paths) for keys in parameters]
 
 
-def _check_rules(swap: Swap, variables: Any, prefix: tuple[str, ...] = ()) -> None:
+def parameter_paths(variables: Any, prefix: tuple[str, ...] = ()) -> dict[tuple[str, ...], str]:
+    """Each parameter's path, by its keys."""
+    parameters = [keys for keys in _parameters(variables, prefix) if keys is not None]
+    return dict(zip(parameters, layer_paths(parameters), strict=True))
+
+
+def check_rules(swap: Swap, variables: Any, prefix: tuple[str, ...] = ()) -> None:
     if swap.settings.rules:
-        paths = _paths(_parameters(variables, prefix))
-        swap.settings.check_rules(path for path in paths if path is not None)
+        swap.settings.check_rules(parameter_paths(variables, prefix).values())
 
 
 def _run(swap: Swap, pure: Callable[[Any], Any], variables: Any, parameters: list[Any]) -> Any:
@@ -72,7 +78,7 @@ def _layer_by_layer(swap: Swap, failed: nn.Module | None) -> Iterator[None]:
             return call(*args, **kwargs)
         return whole_or_by_layer(
             f"{type(module).__name__}.{name}",
-            lambda: _run_bound(swap, module, lambda m: getattr(m, name)(*args, **kwargs)),
+            lambda: run_bound(swap, module, lambda m: getattr(m, name)(*args, **kwargs)),
             lambda: call(*args, **kwargs),
         )
 
@@ -83,15 +89,23 @@ def _layer_by_layer(swap: Swap, failed: nn.Module | None) -> Iterator[None]:
         yield
 
 
-def _run_bound(swap: Swap, module: nn.Module, method: Callable[[nn.Module], Any]) -> Any:
+def run_bound(
+    swap: Swap,
+    module: nn.Module,
+    method: Callable[[nn.Module], Any],
+    around: Callable[[Callable[[], Any]], Any] = operator.call,
+) -> Any:
+    """`method(module)` under a swap. `around` is given the swapped call as a pure function."""
+
     def transform(pure: Any, scopes: Any, prefixes: Any) -> Any:
         pairs = zip(scopes, prefixes, strict=True)
-        return _run(swap, pure, scopes, [keys for pair in pairs for keys in _parameters(*pair)])
+        parameters = [keys for pair in pairs for keys in _parameters(*pair)]
+        return around(lambda: _run(swap, pure, scopes, parameters))
 
     return private.lift_linen(module, method, transform)
 
 
-def _is_taken_over() -> bool:
+def is_taken_over() -> bool:
     """Whether an outer swap is at work. It governs every layer inside it."""
     return bool(tracing_for.value or _by_layer_for.value)
 
@@ -107,15 +121,15 @@ def _swapped_class(stock: type, swap: Swap, outermost: bool) -> type:
                 return pure(variables)
 
         # Flax has its own errors for variables that are missing or wrongly nested.
-        if _is_taken_over() or not isinstance(variables, Mapping) or "params" not in variables:
+        if is_taken_over() or not isinstance(variables, Mapping) or "params" not in variables:
             return pure(variables)
-        _check_rules(swap, variables)
+        check_rules(swap, variables)
         whole = functools.partial(_run, swap, pure, variables, _parameters(variables))
         return whole_or_by_layer(f"{stock.__name__}.apply", whole, by_layer)
 
     def init_with_output(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         output, variables = stock.init_with_output(self, *args, **kwargs)  # type: ignore[attr-defined]
-        _check_rules(swap, variables)
+        check_rules(swap, variables)
         return output, variables
 
     def call(self: nn.Module, fun: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -128,7 +142,7 @@ def _swapped_class(stock: type, swap: Swap, outermost: bool) -> type:
             with _layer_by_layer(swap, self):
                 return stock_call(self)
 
-        if self.scope is None or self.is_initializing() or _is_taken_over():
+        if self.scope is None or self.is_initializing() or is_taken_over():
             return stock_call(self)
         if fun.__name__ == "setup":
             stock_call(self)
@@ -136,11 +150,11 @@ def _swapped_class(stock: type, swap: Swap, outermost: bool) -> type:
         if private.is_setting_up(self, fun):
             return stock_call(self)
         if outermost:
-            _check_rules(swap, self.variables, self.path)
+            check_rules(swap, self.variables, self.path)
         # Inside a parent the path tells models apart, and each call may make a new swap.
         placed = dataclasses.replace(swap, owner=None) if self.path and outermost else swap
         title = f"{stock.__name__}.{fun.__name__}"
-        return whole_or_by_layer(title, lambda: _run_bound(placed, self, stock_call), by_layer)
+        return whole_or_by_layer(title, lambda: run_bound(placed, self, stock_call), by_layer)
 
     def reduce(self: nn.Module, _: int) -> Any:
         return swap_module, (private.linen_twin(self, stock), swap)

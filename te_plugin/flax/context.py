@@ -1,0 +1,73 @@
+"""`autocast`, and the base of the layers that obey it."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+from flax import linen as nn
+
+from te_plugin.config import Config, parse
+from te_plugin.errors import UsageError
+from te_plugin.flax import metas
+from te_plugin.flax.sharding import MeshResource, resource_in_force
+from te_plugin.surgery import linen, private
+from te_plugin.surgery.rewrite import Swap
+
+# JAX keys its caches by it, and each thread has its own.
+swap_in_force = jax.make_user_context(default_value=None)
+
+
+@contextlib.contextmanager
+def autocast(
+    enabled: bool = False, recipe: Config | None = None, mesh_resource: MeshResource | None = None
+) -> Iterator[None]:
+    """While `enabled`, the layers of te.flax follow `recipe`, by default DelayedScaling.
+
+    `recipe` is anything that `te.swap` takes: a name, a recipe, a mapping or `cfg.te`. An inner
+    autocast replaces all three arguments of an outer one.
+    """
+    if enabled not in (True, False):
+        raise UsageError(f"enabled is {enabled!r}. Write te.autocast(enabled=True, recipe=...).")
+    if not isinstance(mesh_resource, MeshResource | None):
+        raise UsageError(f"mesh_resource is {mesh_resource!r}. Give a te.MeshResource, or None.")
+    swap = Swap(parse("DelayedScaling" if recipe is None else recipe))
+    with swap_in_force(swap if enabled else None), resource_in_force(mesh_resource):
+        yield
+
+
+def fp8_autocast(
+    enabled: bool = False,
+    fp8_recipe: Config | None = None,
+    mesh_resource: MeshResource | None = None,
+) -> contextlib.AbstractContextManager[None]:
+    """The older name of `autocast`."""
+    return autocast(enabled, fp8_recipe, mesh_resource)
+
+
+class Autocasting(nn.Module):
+    """Under an enabled autocast, the outermost call of such a layer goes through the pass."""
+
+
+def _call(self: nn.Module, fun: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def plain(module: nn.Module) -> Any:
+        return getattr(nn.Module, private.LINEN_CALL_HOOK)(module, fun, args, kwargs)
+
+    swap = swap_in_force.value
+    # A user's subclass keeps its own code, and any autocast in it, outside the pass.
+    ours = fun.__name__ == "__call__" and fun.__module__.startswith(f"{__package__}.")
+    if swap is None or not ours or self.scope is None or linen.is_taken_over():
+        return plain(self)
+    if self.is_initializing():
+        result = plain(self)
+        metas.declare_for_weights(self, swap.settings)
+        return result
+    # Inside a lifted transform only a part of the model's parameters is in sight.
+    if swap.settings.rules and not self.scope.root.path:
+        linen.check_rules(swap, self.scope.root.variables())
+    states = metas.states_of_weights(self, swap.settings)
+    return linen.run_bound(swap, self, plain, functools.partial(metas.run, swap.settings, states))
+
+
+setattr(Autocasting, private.LINEN_CALL_HOOK, nn.nowrap(_call))

@@ -1,0 +1,185 @@
+"""Delayed-scaling state in a Flax collection, whose gradient is the next state.
+
+The forward and the backward half of a call each run under `with_scales`, inside a custom_vjp.
+"""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+from jax.custom_derivatives import SymbolicZero
+from jax.interpreters.ad import zeros_like_aval
+
+from te_plugin.config import Settings
+from te_plugin.errors import UsageError
+from te_plugin.numerics import scaling
+from te_plugin.ops.markers import reverse_only
+from te_plugin.recipe import Cast
+from te_plugin.surgery import control_flow, linen
+from te_plugin.surgery.scales import with_scales
+from te_plugin.surgery.tracing import trace
+
+COLLECTION = "fp8_metas"
+# Flax's TrainState replaces this collection by its gradient.
+OVERWRITTEN = "_overwrite_with_gradient"
+
+# How Transformer Engine names each weight's variables. Its fused MLP numbers the gradients in the
+# order that the backward pass meets them.
+_WEIGHTS = {
+    "kernel": {"input": "x", "kernel": "kernel", "grad": "grad"},
+    "wi_kernel": {"input": "x_0", "kernel": "kernel_0", "grad": "grad_1"},
+    "wo_kernel": {"input": "x_1", "kernel": "kernel_1", "grad": "grad_0"},
+}
+# A scale times the amax that it came from exceeds the limit by rounding at most.
+_ROUNDING = 1.001
+
+# By operand and field.
+State = dict[str, dict[str, jax.Array]]
+
+
+def _delayed_casts(settings: Settings, path: str) -> dict[str, Cast]:
+    casts = settings.recipe_for(path).casts
+    pairs = zip(casts._fields, casts, strict=True) if casts else ()
+    return {operand: cast for operand, cast in pairs if cast.history}
+
+
+def _fresh(cast: Cast) -> dict[str, jax.Array]:
+    assert cast.history is not None
+    return {
+        "scale": jnp.ones((1,), jnp.float32),
+        "amax_history": jnp.zeros((cast.history.length,), jnp.float32),
+    }
+
+
+def _name(operand: str, weight: str, field: str) -> str:
+    return f"{_WEIGHTS[weight][operand]}_{field}"
+
+
+def declare(module: nn.Module, collection: str, settings: Settings, path: str, weight: str) -> None:
+    """Adds the variables for one weight of the module, if its recipe keeps scales."""
+    if not module.is_mutable_collection(collection):
+        return
+    for operand, cast in _delayed_casts(settings, path).items():
+        for field, value in _fresh(cast).items():
+            module.put_variable(collection, _name(operand, weight, field), value)
+
+
+def declare_for_weights(module: nn.Module, settings: Settings) -> None:
+    for keys, path in linen.parameter_paths(module.variables, module.path).items():
+        if keys[:-1] == module.path and keys[-1] in _WEIGHTS:
+            declare(module, COLLECTION, settings, path, keys[-1])
+
+
+def state_of(stored: Mapping[str, Any], settings: Settings, path: str, weight: str) -> State:
+    """One weight's state, from its module's variables.
+
+    An adapter, or a stock layer inside one of ours, has none. Its state is fresh at every step.
+    """
+    state: State = {}
+    for operand, cast in _delayed_casts(settings, path).items():
+        state[operand] = _fresh(cast)
+        for field, fresh in state[operand].items() if stored and weight in _WEIGHTS else ():
+            value = stored.get(name := _name(operand, weight, field))
+            found = "missing" if value is None else f"{value.dtype}{list(value.shape)}"
+            if found != (needed := f"{fresh.dtype}{list(fresh.shape)}"):
+                raise UsageError(
+                    f"The variable {name} of the layer {path!r} is {found}, and the recipe needs "
+                    f"{needed}. Call init under the same recipe, and keep that collection as it is."
+                )
+            state[operand][field] = value  # type: ignore[assignment]
+    return state
+
+
+def states_of_weights(module: nn.Module, settings: Settings) -> dict[str, State]:
+    """The state of each weight by its path. It is empty if the module has no such collection."""
+    variables, states = module.variables, {}
+    if not settings.stateful or not jax.tree.leaves(variables.get(COLLECTION)):
+        return {}
+    for keys, path in linen.parameter_paths(variables, module.path).items():
+        *owners, leaf = keys[len(module.path) :]
+        if leaf.endswith("kernel"):
+            stored = functools.reduce(
+                lambda at, key: at.get(key, {}), owners, variables[COLLECTION]
+            )
+            states[path] = state_of(stored, settings, path, leaf)
+    return states
+
+
+def _read(cast: Cast, scale: jax.Array, amax_history: jax.Array) -> dict[str, jax.Array]:
+    """One operand's state as `with_scales` has it, where a scale of zero means the current one.
+
+    JAX sums the gradients of a layer that is used more than once. Such a sum of states would
+    saturate the casts. It is known by a scale too large for its own history, and starts afresh.
+    """
+    assert cast.history is not None
+    peak = amax_history[-1] if cast.history.most_recent else amax_history.max()
+    summed = scale[0] * peak > scaling.largest(cast.dtype) * 2.0**-cast.history.margin * _ROUNDING
+    unused = (scale[0] == 1) & (peak == 0)
+    return {
+        "scale": jnp.where(summed | unused, 0.0, scale[0]),
+        "amax_history": jnp.where(summed, 0.0, amax_history),
+    }
+
+
+def _written(scale: jax.Array, amax_history: jax.Array) -> dict[str, jax.Array]:
+    return {"scale": jnp.where(scale == 0, 1.0, scale)[None], "amax_history": amax_history}
+
+
+def _is_float(x: Any) -> bool:
+    return jnp.issubdtype(x.dtype, jnp.floating)
+
+
+def _with_state_as_gradient(settings: Settings, jaxpr: Any) -> Callable[..., Sequence[Any]]:
+    """`(states, constants) -> outputs` for a program that has only constants as inputs."""
+    name = settings.name or "default"
+    floats = [i for i, var in enumerate(jaxpr.outvars) if _is_float(var.aval)]
+
+    def as_scales(states: dict[str, State]) -> Any:
+        def read(path: str) -> State:
+            casts = _delayed_casts(settings, path)
+            return {operand: _read(casts[operand], **states[path][operand]) for operand in casts}
+
+        return {name: {path or ".": read(path) for path in states}}
+
+    @jax.custom_vjp
+    def call(states: dict[str, State], constants: Sequence[Any]) -> Sequence[Any]:
+        return with_scales(lambda: jax.core.eval_jaxpr(jaxpr, constants))(as_scales(states))[0]
+
+    def forward(states: Any, constants: Sequence[Any]) -> tuple[Sequence[Any], Any]:
+        def outputs(varied: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+            given = [c.value if x is None else x for c, x in zip(constants, varied, strict=True)]
+            results = jax.core.eval_jaxpr(jaxpr, given)
+            return [results[i] for i in floats], results
+
+        varied = [c.value if c.perturbed and _is_float(c.value) else None for c in constants]
+        half = with_scales(lambda: jax.vjp(outputs, varied, has_aux=True)[1:])
+        (pull_back, results), scales = half(as_scales(jax.tree.map(lambda s: s.value, states)))
+        return results, (pull_back, {path: scales[name][path or "."] for path in states})
+
+    def backward(residuals: Any, cotangents: Sequence[Any]) -> tuple[Any, Any]:
+        pull_back, states = residuals
+        given = [cotangents[i] for i in floats]
+        given = [zeros_like_aval(ct.aval) if isinstance(ct, SymbolicZero) else ct for ct in given]
+        half = with_scales(lambda: pull_back(given)[0])
+        grads, scales = half({name: {path or ".": state for path, state in states.items()}})
+        following = {
+            path: {op: _written(**fields) for op, fields in scales[name][path or "."].items()}
+            for path in states
+        }
+        return following, grads
+
+    call.defvjp(forward, backward, symbolic_zeros=True)
+    return call
+
+
+def run(settings: Settings, states: dict[str, State], swapped: Callable[[], Any]) -> Any:
+    """`swapped()` with its scales from `states`. With none, `te.with_scales` may give them."""
+    if not jax.tree.leaves(states):
+        return swapped()
+    traced = trace(swapped)
+    jaxpr, constants = control_flow.parts(traced.jaxpr)
+    call = _with_state_as_gradient(settings, jaxpr)
+    return traced.rebuild(call(*reverse_only((states, list(constants)))))

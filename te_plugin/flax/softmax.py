@@ -1,0 +1,77 @@
+"""The softmax of attention scores."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+
+from te_plugin.errors import UsageError, check_choice
+from te_plugin.flax.masks import like_scores, warn_of_mask
+from te_plugin.flax.parts import spelled
+from te_plugin.ops.dispatch import float_array
+from te_plugin.ops.softmaxes import SoftmaxType, softmax
+
+
+def sink_kind(softmax_type: Any) -> str:
+    kind = spelled(softmax_type).removesuffix("_softmax")
+    check_choice("softmax_type", kind, ["vanilla", "off_by_one", "learnable"])
+    return kind
+
+
+def with_column(x: jax.Array, keys: int, column: jax.Array) -> jax.Array:
+    """Something like the scores, with one more key at the end."""
+    rows = jnp.broadcast_shapes(x.shape[:3], column.shape[:3])
+    pair = jnp.broadcast_to(x, (*rows, keys)), jnp.broadcast_to(column, (*rows, 1))
+    return jnp.concatenate(pair, -1, dtype=x.dtype)
+
+
+class Softmax(nn.Module):
+    """softmax((inputs + bias) * scale_factor) over the keys of [batch, heads, queries, keys].
+
+    A true `mask` hides. The `softmax_type` "off_by_one" adds 1 to the denominator, and "learnable"
+    adds exp(softmax_offset), which is [1, heads, 1, 1].
+    """
+
+    scale_factor: float = 1.0
+    softmax_fusion_type: SoftmaxType | str = SoftmaxType.SCALED
+    softmax_type: str = "vanilla"
+
+    def __call__(
+        self,
+        inputs: jax.Array,
+        mask: jax.Array | None = None,
+        bias: jax.Array | None = None,
+        softmax_offset: jax.Array | None = None,
+    ) -> jax.Array:
+        x, sink = float_array(inputs, "inputs"), sink_kind(self.softmax_type)
+        name = spelled(self.softmax_fusion_type).upper()
+        check_choice("softmax_fusion_type", name, SoftmaxType.__members__)
+        kind = SoftmaxType[name]
+        if x.ndim != 4:
+            raise UsageError(f"inputs has shape {x.shape}. Pass [batch, heads, queries, keys].")
+        if (softmax_offset is not None) != (sink == "learnable"):
+            raise UsageError("Pass a softmax_offset with softmax_type='learnable', and only then.")
+        if mask is None and kind is SoftmaxType.SCALED_MASKED:
+            raise UsageError("SCALED_MASKED needs a mask. Pass one, or use SCALED.")
+        if mask is not None and kind is not SoftmaxType.SCALED_MASKED:
+            warn_of_mask(name, "SCALED_MASKED")
+        if bias is not None:
+            x += like_scores(bias, "bias", x.shape).astype(x.dtype)
+        if mask is None and sink == "vanilla":
+            return softmax(x, None, self.scale_factor, kind)
+
+        batch, heads, queries, keys = x.shape
+        hidden = jnp.zeros((1, 1, queries, keys), bool)
+        if mask is not None:
+            hidden |= like_scores(mask, "mask", (batch, 1, queries, keys)) != 0
+        if kind is SoftmaxType.SCALED_UPPER_TRIANG_MASKED:
+            hidden |= ~jnp.tri(queries, keys, dtype=bool)[None, None]
+        if sink == "vanilla":
+            return softmax(x, hidden, self.scale_factor, SoftmaxType.SCALED_MASKED)
+        zero = offset = jnp.zeros((1, 1, 1, 1))
+        if softmax_offset is not None:
+            offset = like_scores(softmax_offset, "softmax_offset", (batch, heads, queries, 1))
+        logits = with_column(x.astype(jnp.float32) * self.scale_factor, keys, offset)
+        weights = softmax(logits, with_column(hidden, keys, zero), 1.0, SoftmaxType.SCALED_MASKED)
+        return weights[..., :keys].astype(x.dtype)
