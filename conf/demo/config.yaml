@@ -5,6 +5,7 @@ defaults:
 
 data:
   path: null # a text file, a folder or a list of them; by default Python's standard library
+  held_out: 0 # the share at the text's end that is kept from training, to measure a loss on
 
 train:
   steps: 200
@@ -12,6 +13,18 @@ train:
   learning_rate: ${model.learning_rate}
   warmup_share: 0.1
   seed: 0
+  checkpoint_every: 500 # and at the last step; 0 for never
+  resume: false # true goes on from a checkpoint that has another recipe or other settings
+
+mesh: # -1 on one axis takes the devices that the others leave
+  dp: 1
+  fsdp: 1
+  tp: 1
+
+distributed: # for processes started by hand; Slurm's need none of these
+  coordinator: null # host:port of process 0
+  processes: null
+  process_id: null
 
 bench:
   recipes: [auto, Float8CurrentScaling, DelayedScaling]

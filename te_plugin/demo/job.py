@@ -1,65 +1,59 @@
 """What the demo's commands share: the checked config, the stock model and its loss."""
 
 import dataclasses
+import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 from flax import linen as nn
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 import te_plugin as te
 from te_plugin.demo.model import Attention, Decoder
 from te_plugin.errors import UsageError
 
-_COUNTS = {
-    "model": ("layers", "width", "mlp_width", "heads", "context"),
-    "train": ("steps", "batch_size"),
-}
 _BALANCE_WEIGHT = 0.01
-
-
-def _experts(model: DictConfig) -> tuple[int, int]:
-    """A model file of the user's own need not mention experts."""
-    return model.get("experts", 0), model.get("experts_per_token", 2)
+_MOST = 2**31 - 1
+# The lowest and highest value of each.
+_WHOLE_NUMBERS = {
+    "model.layers": (1, 1024),
+    "model.width": (1, _MOST),
+    "model.mlp_width": (1, _MOST),
+    "model.heads": (1, _MOST),
+    "model.experts": (0, _MOST),
+    "model.experts_per_token": (1, _MOST),
+    "model.context": (1, _MOST),
+    "train.steps": (1, _MOST),
+    "train.batch_size": (1, _MOST),
+    "train.seed": (0, 2**32 - 1),
+    "train.checkpoint_every": (0, _MOST),
+}
 
 
 def _check(cfg: DictConfig) -> None:
-    def require(key: str, value: Any, valid: bool, expected: str) -> None:
-        if not valid:
+    def require(key: str, valid: Callable[[Any], bool], expected: str) -> None:
+        if not valid(value := OmegaConf.select(cfg, key)):
             raise UsageError(f"{key} is {value!r}. Give {expected}.")
 
-    for section, keys in _COUNTS.items():
-        for key in keys:
-            value = cfg[section][key]
-            require(
-                f"{section}.{key}",
-                value,
-                type(value) is int and value > 0,
-                "a whole number above 0",
-            )
-    seed, rate, share = cfg.train.seed, cfg.train.learning_rate, cfg.train.warmup_share
-    require("train.seed", seed, type(seed) is int and 0 <= seed < 2**32, "a whole number from 0")
-    require(
-        "train.learning_rate", rate, type(rate) in (int, float) and rate > 0, "a number above 0"
-    )
-    require(
-        "train.warmup_share",
-        share,
-        type(share) in (int, float) and 0 <= share < 1,
-        "0 or more, below 1",
-    )
-    width, pairs = cfg.model.width, 2 * cfg.model.heads
-    require("model.width", width, width % pairs == 0, f"a multiple of twice model.heads, {pairs}")
-    experts, per_token = _experts(cfg.model)
-    require("model.experts", experts, type(experts) is int and experts >= 0, "0 or more")
-    require(
-        "model.experts_per_token",
-        per_token,
-        not experts or (type(per_token) is int and 0 < per_token <= experts),
-        f"a whole number from 1 to model.experts, {experts}",
-    )
+    def whole(low: int, high: int) -> Callable[[Any], bool]:
+        return lambda value: type(value) is int and low <= value <= high
+
+    def real(value: Any) -> bool:
+        return type(value) in (int, float) and math.isfinite(value)
+
+    for key, (low, high) in _WHOLE_NUMBERS.items():
+        require(key, whole(low, high), f"a whole number from {low} to {high:,}")
+    require("train.learning_rate", lambda rate: real(rate) and rate > 0, "a number above 0")
+    for key in ("train.warmup_share", "data.held_out"):
+        require(key, lambda share: real(share) and 0 <= share < 1, "0 or more, below 1")
+    require("train.resume", lambda value: type(value) is bool, "true or false")
+    pairs, experts = 2 * cfg.model.heads, cfg.model.experts
+    require("model.width", lambda n: n % pairs == 0, f"a multiple of twice model.heads, {pairs}")
+    if experts:
+        require("model.experts_per_token", whole(1, experts), f"at most model.experts, {experts}")
 
 
 def best_attention(head_width: int, tokens: int) -> Attention:
@@ -80,9 +74,8 @@ class Job:
     def stock_model(self) -> Decoder:
         size = self.cfg.model
         attention = best_attention(size.width // size.heads, size.context)
-        return Decoder(
-            size.layers, size.width, size.mlp_width, size.heads, attention, *_experts(size)
-        )
+        experts = size.experts, size.experts_per_token
+        return Decoder(size.layers, size.width, size.mlp_width, size.heads, attention, *experts)
 
     @property
     def window(self) -> int:
@@ -98,8 +91,9 @@ class Job:
         return jax.ShapeDtypeStruct((self.cfg.train.batch_size, self.window), jnp.int32)
 
     def init(self, model: nn.Module) -> Any:
-        tokens = jnp.zeros((1, self.cfg.model.context), jnp.int32)
-        return model.init(jax.random.key(self.cfg.train.seed), tokens)["params"]
+        tokens = jax.ShapeDtypeStruct((1, self.cfg.model.context), jnp.int32)
+        key = jax.random.key(self.cfg.train.seed)
+        return model.lazy_init(key, tokens, mutable="params")["params"]
 
 
 def next_byte_loss(model: nn.Module, params: Any, batch: jax.Array) -> jax.Array:

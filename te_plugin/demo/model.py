@@ -85,6 +85,8 @@ class Layer(nn.Module):
 
 
 class Decoder(nn.Module):
+    """`batch_axes` names the mesh axes that split the batch, if there is a mesh."""
+
     layers: int
     width: int
     mlp_width: int
@@ -92,15 +94,21 @@ class Decoder(nn.Module):
     attention: Attention = "xla"
     experts: int = 0
     experts_per_token: int = 2
+    batch_axes: tuple[str, ...] = ()
 
     @nn.compact
     def __call__(self, tokens: jax.Array) -> jax.Array:
+        def by_batch(x: jax.Array) -> jax.Array:
+            # Or else XLA may follow the weights' shardings, and move activations in their place.
+            axes = self.batch_axes
+            return jax.lax.with_sharding_constraint(x, jax.P(axes)) if axes else x
+
         embed = nn.Embed(VOCABULARY, self.width, dtype=jnp.bfloat16, name="embed")
         x = embed(tokens) * self.width**0.5
         sizes = self.mlp_width, self.heads, self.attention, self.experts, self.experts_per_token
         for i in range(self.layers):
-            x = Layer(*sizes, name=f"layer_{i}")(x)
-        x = nn.RMSNorm(dtype=jnp.bfloat16, scale_init=nn.initializers.constant(0.25), name="norm")(
-            x
+            x = Layer(*sizes, name=f"layer_{i}")(by_batch(x))
+        norm = nn.RMSNorm(
+            dtype=jnp.bfloat16, scale_init=nn.initializers.constant(0.25), name="norm"
         )
-        return embed.attend(x).astype(jnp.float32)
+        return by_batch(embed.attend(norm(by_batch(x)))).astype(jnp.float32)

@@ -1,0 +1,129 @@
+"""The compiled training step. Three calls concern FP8: `swap`, `init_scales` and `with_scales`."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from omegaconf import DictConfig
+
+import te_plugin as te
+from te_plugin.demo import memory
+from te_plugin.demo.job import Job, next_byte_loss
+from te_plugin.demo.layout import BATCH_AXES, Layout
+
+# "params", "optimizer" and "scales", as plain dicts: checkpoints outlive optax's classes.
+State = dict[str, Any]
+
+
+def _optimizer(train: DictConfig) -> optax.GradientTransformation:
+    peak, warmup = train.learning_rate, int(train.warmup_share * train.steps)
+    schedule = optax.warmup_cosine_decay_schedule(peak / 10, peak, warmup, train.steps, peak / 10)
+    return optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule, b2=0.95))
+
+
+def _check_fit(job: Job, layout: Layout) -> None:
+    size, batch_size = job.cfg.model, job.cfg.train.batch_size
+    layout.require_split("train.batch_size", batch_size, *BATCH_AXES)
+    layout.require_split("model.width", size.width, "fsdp")
+    layout.require_split("model.heads", size.heads, "tp")
+    layout.require_split("model.mlp_width", size.mlp_width, "tp")
+    # Lower bounds: three float32 copies of each matrix, and a byte for each layer's every output.
+    mlp = 3 * size.mlp_width * max(job.stock_model.experts, 1)
+    state = 12 * size.layers * size.width * (4 * size.width + mlp) // layout.size("fsdp", "tp")
+    outputs = job.tokens_per_step * size.layers * (size.width + size.mlp_width)
+    memory.require(state + outputs // layout.size(*BATCH_AXES, "tp"))
+
+
+def _placed(tree: Any, shardings: Any) -> Any:
+    return jax.tree.map(
+        lambda x, sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
+        tree,
+        shardings,
+    )
+
+
+def _shardings(tree: Any) -> Any:
+    return jax.tree.map(lambda x: x.sharding, tree)
+
+
+def _moments(optimizer_state: Any) -> dict[str, Any]:
+    return optax.tree.get(optimizer_state, "ScaleByAdamState")._asdict()
+
+
+class Stepper:
+    """`shapes` describes the state, shardings included, and `report` what became of each layer."""
+
+    def __init__(self, job: Job, layout: Layout) -> None:
+        _check_fit(job, layout)
+        self._job, self._layout, self._optimizer = job, layout, _optimizer(job.cfg.train)
+        stock = job.stock_model.clone(batch_axes=BATCH_AXES if layout.mesh else ())
+        self.loss = functools.partial(next_byte_loss, te.swap(stock, job.cfg.te))
+
+        learned = jax.eval_shape(self._new_learned)
+        self._learned = _placed(learned, layout.shardings(learned))
+        self._batch = _placed(job.batch_shape, layout.sharding(BATCH_AXES))
+        self._flags = {value: layout.replicated(np.bool_(value)) for value in (False, True)}
+        # Under jit, it is traced once for both of its uses.
+        self._step = jax.jit(self._update)
+        with layout.in_force():
+            self.report = te.explain(self.loss, self._learned["params"], self._batch)
+            scales = te.init_scales(self._step, self._learned, self._batch, self._flags[True])
+        self._new_scales = jax.device_get(scales)
+        scales = jax.tree.map(lambda x: _placed(x, layout.sharding()), scales)
+        self.shapes: State = {**self._learned, "scales": scales}
+
+    def _new_learned(self) -> State:
+        params = self._job.init(self._job.stock_model)
+        return {"params": params, "optimizer": _moments(self._optimizer.init(params))}
+
+    def _update(self, learned: State, batch: jax.Array, learn: jax.Array) -> tuple[State, Any]:
+        params = learned["params"]
+        loss, grads = jax.value_and_grad(self.loss)(params, batch)
+        optimizer_state = optax.tree.set(self._optimizer.init(params), **learned["optimizer"])
+        updates, optimizer_state = self._optimizer.update(grads, optimizer_state, params)
+        new = {
+            "params": optax.apply_updates(params, updates),
+            "optimizer": _moments(optimizer_state),
+        }
+        finite = jnp.isfinite(loss) & jnp.isfinite(optax.tree.norm(grads))
+        return optax.tree.where(finite & learn, new, learned), (loss, finite)
+
+    def new_scales(self) -> Any:
+        return jax.tree.map(self._layout.replicated, self._new_scales)
+
+    def new_state(self) -> State:
+        if self._layout.mesh:
+            learned = jax.jit(self._new_learned, out_shardings=_shardings(self._learned))()
+        else:
+            # Op by op, each distinct shape compiles once, however many layers there are.
+            learned = jax.device_put(self._new_learned(), self._layout.sharding())
+        return {**learned, "scales": self.new_scales()}
+
+    def compile(self) -> None:
+        scales = self.shapes["scales"]
+        scaled = te.with_scales(self._step) if scales else lambda _, *args: (self._step(*args), {})
+        results = (_shardings(self._learned), self._layout.sharding()), _shardings(scales)
+        with self._layout.in_force():
+            step = jax.jit(scaled, donate_argnums=(0, 1), out_shardings=results)
+            self._compiled = step.lower(
+                scales, self._learned, self._batch, self._flags[True]
+            ).compile()
+        needs: Any = self._compiled.memory_analysis()
+        memory.require(needs.argument_size_in_bytes + needs.temp_size_in_bytes)
+
+    def __call__(
+        self, state: State, batch: jax.Array, learn: bool = True
+    ) -> tuple[State, jax.Array, jax.Array]:
+        """The next state, the loss, and whether the step was finite. It uses `state` up.
+
+        Only the scales change in a step that is not finite, or without `learn`. The latter
+        measures a loss under the very numerics of training, with nothing more to compile.
+        """
+        learned = {part: state[part] for part in self._learned}
+        (learned, (loss, finite)), scales = self._compiled(
+            state["scales"], learned, batch, self._flags[learn]
+        )
+        return {**learned, "scales": scales}, loss, finite
