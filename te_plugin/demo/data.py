@@ -1,22 +1,64 @@
-"""Text as bytes, and batches of it."""
+"""Text as bytes, and batches of it. The text stays on disk, so it may be larger than memory."""
 
-import codecs
+import contextlib
+import hashlib
+import io
+import shutil
 import sys
 import sysconfig
+import tempfile
+import weakref
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
+from te_plugin.demo.encodings import NotTextError, as_utf8
 from te_plugin.errors import UsageError
 
 _NOT_THE_LIBRARY = {"site-packages", "dist-packages", "test", "tests"}
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+_MORE_ROOM = "Set TMPDIR to a folder with more room, or name less text in data.path."
+
+
+class Text:
+    """Files joined by newlines, in a temporary file that goes when the process does."""
+
+    def __init__(self) -> None:
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._size, self._hash = 0, hashlib.sha256()
+        weakref.finalize(self, _discard, self._file)
+
+    def __len__(self) -> int:
+        return self._size
+
+    @property
+    def sha256(self) -> str:
+        return self._hash.hexdigest()
+
+    def append(self, path: Path) -> None:
+        """Adds the whole file, or raises and adds none of it."""
+        self._file.seek(self._size)
+        running, separator = self._hash.copy(), b"\n" if self._size else b""
+        for piece in filter(None, as_utf8(path)):
+            self._file.write(separator + piece)
+            running.update(separator + piece)
+            separator = b""
+        self._file.flush()
+        self._size, self._hash = self._file.tell(), running
+
+    def read(self, start: int, length: int) -> bytes:
+        self._file.seek(start)
+        return self._file.read(length)
+
+    def windows(self, starts: np.ndarray, length: int) -> np.ndarray:
+        joined = b"".join(self.read(start, length) for start in starts)
+        return np.frombuffer(joined, np.uint8).reshape(-1, length).astype(np.int32)
+
+
+def _discard(file: io.IOBase) -> None:
+    # Closing flushes, which fails again on a full disk.
+    with contextlib.suppress(OSError):
+        file.close()
 
 
 def _standard_library() -> list[Path]:
@@ -26,60 +68,88 @@ def _standard_library() -> list[Path]:
     return sorted(p for p in found if _NOT_THE_LIBRARY.isdisjoint(p.relative_to(root).parts))
 
 
-def _read(path: Path) -> bytes | None:
-    """A file's text as UTF-8 with Unix line ends, or None if it is not text."""
-    try:
-        raw = path.read_bytes()
-    except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror}. Check data.path.") from None
-    marked = (name for mark, name in _BYTE_ORDER_MARKS.items() if raw.startswith(mark))
-    try:
-        text = raw.decode(next(marked, "utf-8-sig"))
-    except UnicodeDecodeError:
-        return None
-    return None if "\0" in text else text.replace("\r\n", "\n").replace("\r", "\n").encode()
+def _named(paths: str | Sequence[str]) -> list[Path]:
+    names = list(paths) if isinstance(paths, Sequence) and not isinstance(paths, str) else [paths]
+    if "" in names:
+        raise UsageError("data.path is empty. Name a text file or a folder, or leave it out.")
+    return [Path(str(name)).expanduser() for name in names]
 
 
-def _texts(path: Path) -> list[bytes]:
+def _files(path: Path) -> list[Path]:
     if not path.exists():
         raise UsageError(f"data.path {str(path)!r} does not exist. Name a text file or a folder.")
     if not path.is_dir():
-        if (text := _read(path)) is None:
-            raise UsageError(f"data.path {str(path)!r} is not UTF-8 text. Save it as UTF-8.")
-        return [text]
+        return [path]
     visible = (
         p for p in path.rglob("*") if not any(n[0] == "." for n in p.relative_to(path).parts)
     )
-    texts = {file: _read(file) for file in sorted(visible) if file.is_file()}
-    if skipped := [file for file, text in texts.items() if text is None]:
+    return [file for file in sorted(visible) if file.is_file()]
+
+
+def _check_room(files: Sequence[Path]) -> None:
+    size, folder = sum(file.stat().st_size for file in files), tempfile.gettempdir()
+    if size > (free := shutil.disk_usage(folder).free):
+        raise UsageError(
+            f"data.path holds {size / 1e6:,.0f} MB, and {folder} has {free / 1e6:,.0f} MB free "
+            f"for its working copy. {_MORE_ROOM}"
+        )
+
+
+def load(paths: str | Sequence[str] | None, at_least: int) -> Text:
+    """The text of the files and folders named, or of Python's standard library."""
+    named = [] if paths is None else _named(paths)
+    files = _standard_library() if paths is None else [f for path in named for f in _files(path)]
+    skipped = []
+    try:
+        _check_room(files)
+        text = Text()
+        for file in files:
+            try:
+                text.append(file)
+            except NotTextError:
+                if file in named:
+                    raise UsageError(
+                        f"data.path {str(file)!r} is not UTF-8 text. Save it as UTF-8."
+                    ) from None
+                skipped.append(file)
+    except OSError as error:
+        raise UsageError(
+            f"Cannot make a working copy of the text: {error.strerror}. {_MORE_ROOM}"
+        ) from None
+    if skipped and named:
         print(
             f"Skipped {len(skipped)} files that are not UTF-8 text, such as {skipped[0]}.",
             file=sys.stderr,
         )
-    return [text for text in texts.values() if text is not None]
-
-
-def load(paths: str | Sequence[str] | None, at_least: int) -> np.ndarray:
-    """The bytes of the files and folders named, or of Python's standard library."""
-    if paths is None:
-        texts = list(filter(None, map(_read, _standard_library())))
-    else:
-        names = (
-            list(paths) if isinstance(paths, Sequence) and not isinstance(paths, str) else [paths]
-        )
-        if "" in names:
-            raise UsageError("data.path is empty. Name a text file or a folder, or leave it out.")
-        texts = [text for name in names for text in _texts(Path(str(name)).expanduser())]
-    text = b"\n".join(filter(None, texts))
     if len(text) < at_least:
         raise UsageError(
             f"data.path {paths!r} holds {len(text)} bytes of text, and one sample takes "
             f"{at_least}. Give more text, or lower model.context."
         )
-    return np.frombuffer(text, np.uint8)
+    return text
 
 
-def batch(text: np.ndarray, size: int, length: int, seed: int, step: int) -> np.ndarray:
-    """Windows of the text. They depend on the seed and the step alone."""
-    starts = np.random.default_rng([seed, step]).integers(0, len(text) - length + 1, size)
-    return text[starts[:, None] + np.arange(length)].astype(np.int32)
+def training_size(text: Text, held_out: float, length: int) -> int:
+    """The bytes at the start of the text that are trained on. The rest is held out."""
+    rest = int(held_out * len(text))
+    if held_out and min(rest, len(text) - rest) < length:
+        raise UsageError(
+            f"data.held_out splits the text into {len(text) - rest} and {rest} bytes, and one "
+            f"sample takes {length}. Give more text, or change data.held_out."
+        )
+    return len(text) - rest
+
+
+def random_starts(end: int, size: int, length: int, seed: int, step: int) -> np.ndarray:
+    """Where a step's windows begin. That depends on the seed and the step alone."""
+    return np.random.default_rng([seed, step]).integers(0, end - length + 1, size)
+
+
+def even_starts(begin: int, end: int, size: int, length: int, most: int) -> np.ndarray:
+    """Up to `most` batches of windows, spread evenly from `begin` to `end`."""
+    batches = min(most, -(-(end - begin) // (size * length)))
+    return np.linspace(begin, end - length, batches * size).astype(np.int64).reshape(batches, size)
+
+
+def batch(text: Text, size: int, length: int, seed: int, step: int) -> np.ndarray:
+    return text.windows(random_starts(len(text), size, length, seed, step), length)

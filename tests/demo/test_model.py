@@ -10,9 +10,14 @@ from te_plugin.demo.model import Decoder, Experts
 from helpers import normal
 
 
+def random_params(model, x):
+    random, shapes = np.random.default_rng(0), jax.eval_shape(model.init, jax.random.key(0), x)
+    return jax.tree.map(lambda p: random.normal(0, 0.3, p.shape).astype(p.dtype), shapes["params"])
+
+
 def test_experts_equal_running_every_expert_and_keeping_the_best():
     x, model = normal(0, 2, 5, 8), Experts(mlp_width=16, experts=4, per_token=2)
-    params = jax.jit(model.init)(jax.random.key(0), x)["params"]
+    params = random_params(model, x)
 
     @jax.jit
     def every_expert(params):
@@ -28,7 +33,7 @@ def test_experts_equal_running_every_expert_and_keeping_the_best():
 
 def test_balance_steers_the_router_and_stays_out_of_the_loss():
     model, batch = Decoder(1, 8, 8, 1, experts=4), jnp.arange(18).reshape(2, 9)
-    params = jax.jit(model.init)(jax.random.key(0), batch)["params"]
+    params = random_params(model, batch)
 
     def plain_loss(model, params, batch):
         logits = model.apply({"params": params}, batch[:, :-1])

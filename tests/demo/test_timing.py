@@ -3,17 +3,15 @@ import time
 import jax
 import jax.numpy as jnp
 import pytest
-from omegaconf import OmegaConf
 
 from te_plugin.demo.job import Job
 from te_plugin.demo.timing import sustained_ms
 from te_plugin.probes import posing_as
 
+import toy
 from machines import A100, CPU, H100, like_h100
 
-SIZES = {"layers": 1, "width": 128, "mlp_width": 128, "heads": 2, "context": 64}
-TRAIN = {"steps": 1, "batch_size": 1, "seed": 0, "learning_rate": 1, "warmup_share": 0}
-JOB = Job(OmegaConf.create({"model": SIZES, "train": TRAIN}))
+JOB = Job(toy.config("model.width=128", "model.mlp_width=128", "model.context=64"))
 
 
 def test_the_timer_waits_for_the_device():
