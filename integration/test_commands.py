@@ -1,40 +1,49 @@
-import json
 import statistics
 
 import pytest
+import yaml
 
-CLI = ("-m", "te_plugin.cli.main")
-TOY = ("model.layers=1", "model.context=16", "train.batch_size=4")
-
-
-def metrics(folder):
-    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+import toy
 
 
-def test_stock_and_swapped_training_reach_the_same_loss(python, tmp_path):
-    recipes = "te.recipe=none,Float8CurrentScaling,DelayedScaling"
-    python(*CLI, "train", "--multirun", recipes, "model=tiny", "train.steps=40", "out_dir=sweep")
-    runs = [metrics(tmp_path / "sweep" / str(job)) for job in range(3)]
-    stock, *swapped = ([line["loss"] for line in run] for run in runs)
-    assert [line["step"] for line in runs[0]] == list(range(1, 41))
-    assert all(line["tokens_per_s"] > 0 for line in runs[0])
+def check_parity(stock, *swapped):
     assert stock[-1] < 0.7 * stock[0]
     for losses in swapped:
         assert losses != stock
         assert statistics.mean(losses[-10:]) == pytest.approx(
             statistics.mean(stock[-10:]), rel=0.02
         )
-    assert swapped[0] != swapped[1]
+    assert len(set(map(tuple, swapped))) == len(swapped)
 
 
-def test_doctor_explain_and_bench(python, tmp_path):
-    doctor = python(*CLI, "doctor").stdout
+def test_stock_and_swapped_training_reach_the_same_loss(cli, unbroken, tmp_path):
+    cli("train", "--multirun", "te.recipe=NONE,float8currentscaling", *toy.RUN, "out_dir=sweep")
+    jobs = [tmp_path / "sweep" / str(job) for job in range(2)]
+    lines = toy.metrics(jobs[0])
+    assert [line["step"] for line in lines] == list(range(1, 41))
+    assert all(list(line) == ["step", "loss", "tokens_per_s"] for line in lines)
+    assert all(line["tokens_per_s"] > 0 for line in lines)
+    check_parity(*map(toy.losses, [*jobs, unbroken("DelayedScaling")]))
+    assert yaml.safe_load((jobs[0] / ".hydra" / "config.yaml").read_text())["model"]["width"] == 32
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["tiny", "moe"])
+def test_every_recipe_trains_the_demo_models(python, tmp_path, model):
+    recipes = ["none", *toy.QUANTIZED]
+    sweep = f"te.recipe={','.join(recipes)}", f"model={model}", "train.steps=40", "out_dir=sweep"
+    python(*toy.CLI, "train", "--multirun", *sweep, JAX_DISABLE_MOST_OPTIMIZATIONS="0")
+    check_parity(*(toy.losses(tmp_path / "sweep" / str(job)) for job in range(len(recipes))))
+
+
+def test_doctor_explain_and_bench(cli, tmp_path):
+    doctor = cli("doctor").out
     assert all(word in doctor for word in ("cuBLASLt", "XLA_FLAGS", "extension", "DelayedScaling"))
     assert "native, on cuda" in doctor or "pip install 'jax[cuda13]'" in doctor
-    report = python(*CLI, "explain", "model=1b", "te.recipe=Float8CurrentScaling").stdout
-    assert "layer_19/down" in report
+    report = cli("explain", "model=1b", "model.layers=2", "te.recipe=Float8CurrentScaling").out
+    assert "layer_1/down" in report
     assert "lookup table" in report
-    table = python(*CLI, "bench", *TOY, "bench.recipes=[Float8CurrentScaling]").stdout
+    table = cli("bench", *toy.RUN, "bench.recipes=[Float8CurrentScaling]").out
     error = next(line for line in table.splitlines() if "Float8Cur" in line).split()[-1]
     assert 0.01 < float(error) < 0.3
     assert list(tmp_path.iterdir()) == []
@@ -44,13 +53,42 @@ def test_doctor_explain_and_bench(python, tmp_path):
     ("arguments", "message"),
     [
         (["trian"], "Did you mean 'train'"),
-        (["train", "te.recipe=Float8Current"], "Did you mean 'Float8CurrentScaling'"),
+        (["train", "te.recipe=Float8Current", *toy.RUN], "Did you mean 'Float8CurrentScaling'"),
         (["train", "te.bakend=cuda"], "Did you mean 'te.backend'"),
         (["train", "data.path=missing.txt"], "'missing.txt' does not exist"),
-        (["train", "train.steps=0"], "train.steps is 0"),
+        (["train", f"out_dir='{toy.TEXT}/run'"], "Not a directory. Check out_dir"),
         (["explain", "te.rules=[{match:qeury,recipe:none}]"], "matches no layer"),
     ],
 )
-def test_bad_input_gets_one_line(python, arguments, message):
-    (line,) = python(*CLI, *arguments, status=2).stderr.splitlines()
-    assert message in line
+def test_bad_input_gets_one_line_and_leaves_no_run(cli, tmp_path, arguments, message):
+    lines = cli(*arguments, status=2).err.splitlines()
+    assert message in lines[-1]
+    assert all(line.startswith("warning") for line in lines[:-1])
+    assert list(tmp_path.glob("*/*")) == []
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_yaml_reads_the_same_however_it_was_saved(cli, tmp_path, encoding):
+    (tmp_path / "mine" / "trial").mkdir(parents=True)
+    text = "# @package _global_\n# café\ntrain:\n  steps: -7\n"
+    (tmp_path / "mine" / "trial" / "a.yaml").write_text(text, encoding, newline="\r\n")
+    assert "train.steps is -7" in cli("explain", "--config-dir", "mine", "+trial=a", status=2).err
+
+
+@pytest.mark.parametrize(
+    ("content", "message"), [(b"# caf\xe9\n", "not UTF-8, after '# caf'"), (b"a: [", "a.yaml")]
+)
+def test_yaml_that_cannot_be_read_is_named(cli, tmp_path, content, message):
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model" / "a.yaml").write_bytes(content)
+    assert message in cli("explain", "--config-dir=.", "model=a", status=2).err
+
+
+def test_a_config_with_only_the_first_releases_keys_still_serves(cli, tmp_path):
+    (tmp_path / "old.yaml").write_text(
+        "defaults: [{te: default}, _self_]\n"
+        "model: {layers: 1, width: 8, mlp_width: 8, heads: 1, context: 4}\n"
+        "data: {path: null}\n"
+        "train: {steps: 1, batch_size: 1, learning_rate: 0.1, warmup_share: 0, seed: 0}\n"
+    )
+    assert "layer_0/down" in cli("explain", "--config-path", tmp_path, "--config-name=old").out

@@ -1,6 +1,8 @@
 """The commands that take a config."""
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from pathlib import Path
 
 import jax
@@ -11,13 +13,29 @@ from rich.console import Console
 from rich.table import Table
 
 import te_plugin as te
-from te_plugin.demo import data, trainer
+from te_plugin.demo import cluster, data, trainer
 from te_plugin.demo.job import Job, next_byte_loss
 from te_plugin.demo.timing import CompiledStep, interleaved_ms, relative_error
 
 
+@contextlib.contextmanager
+def _out_dir() -> Iterator[Path]:
+    """The folder that Hydra made. It goes again if it stays empty, as on all but process 0."""
+    folder = Path(HydraConfig.get().runtime.output_dir)
+    try:
+        yield folder
+    finally:
+        if folder != Path.cwd():
+            with contextlib.suppress(OSError):
+                folder.rmdir()
+
+
 def train(cfg: DictConfig) -> None:
-    trainer.train(cfg, Path(HydraConfig.get().runtime.output_dir))
+    hydra = HydraConfig.get()
+    records = {"config": cfg, "hydra": {"hydra": hydra}, "overrides": hydra.overrides.task}
+    files = {f".hydra/{name}.yaml": OmegaConf.to_yaml(record) for name, record in records.items()}
+    with _out_dir() as folder, cluster.leaving_on_failure():
+        trainer.train(cfg, folder, files)
 
 
 def explain(cfg: DictConfig) -> None:

@@ -3,14 +3,19 @@
 import argparse
 import contextlib
 import importlib
+import os
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import hydra
+import yaml
+from hydra.errors import CompactHydraException
 from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
+from te_plugin.cli import config_files
 from te_plugin.config import conf_folder
 from te_plugin.errors import UsageError, check_choice, suggestion
 
@@ -20,8 +25,9 @@ _COMMANDS = {
     "bench": "time recipes on it, against BF16 with flash attention",
     "doctor": "show what this machine can run natively, and how to get the rest",
 }
-_NO_LOGS = ["hydra/job_logging=disabled"]
-_NO_OUTPUT = ["hydra.run.dir=.", "hydra.output_subdir=null"]
+# Hydra would write its records before a command has had the chance to refuse the folder.
+_NO_RECORDS = ["hydra/job_logging=disabled", "hydra.output_subdir=null"]
+_NO_FOLDER = ["hydra.run.dir=."]
 
 
 @contextlib.contextmanager
@@ -36,6 +42,9 @@ def _plain_messages() -> Iterator[None]:
         except UsageError as error:
             print(f"error: {error}", file=sys.stderr)
             raise SystemExit(2) from None
+        except KeyboardInterrupt:
+            print("Interrupted.", file=sys.stderr)
+            raise SystemExit(130) from None
 
 
 def _keys(tree: Any, prefix: str = "") -> Iterator[str]:
@@ -44,10 +53,10 @@ def _keys(tree: Any, prefix: str = "") -> Iterator[str]:
         yield from _keys(value, f"{prefix}{key}.")
 
 
-def _check_keys(arguments: Sequence[str]) -> None:
+def _check_keys(arguments: Sequence[str], config_name: str) -> None:
     """Hydra refuses an unknown key too, but suggests adding it, where it is more likely a typo."""
     with hydra.initialize_config_dir(str(conf_folder() / "demo"), version_base="1.3"):
-        known = list(_keys(OmegaConf.to_container(hydra.compose("config"))))
+        known = list(_keys(OmegaConf.to_container(hydra.compose(config_name))))
     for key, assigns, _ in (argument.partition("=") for argument in arguments):
         if (
             assigns
@@ -57,20 +66,47 @@ def _check_keys(arguments: Sequence[str]) -> None:
             raise UsageError(f"There is no config key {key!r}. {suggestion(key, known)}")
 
 
+@contextlib.contextmanager
+def _hydras_errors_as_ours() -> Iterator[None]:
+    """Left to itself, Hydra answers a bad file or folder with a traceback."""
+    if os.environ.get("HYDRA_FULL_ERROR") == "1":
+        yield
+        return
+    os.environ["HYDRA_FULL_ERROR"] = "1"
+    try:
+        yield
+    except (CompactHydraException, OmegaConfBaseException, yaml.YAMLError) as error:
+        causes = filter(None, (error, error.__cause__))
+        raise UsageError("\n".join(str(cause).strip() for cause in causes)) from None
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].rsplit(b"\n", 1)[-1].decode(errors="replace")
+        raise UsageError(f"A YAML file is not UTF-8, after {line!r}. Save it as UTF-8.") from None
+    except OSError as error:
+        if error.filename is None:
+            raise
+        raise UsageError(f"Cannot use {error.filename}: {error.strerror}. Check out_dir.") from None
+    finally:
+        del os.environ["HYDRA_FULL_ERROR"]
+
+
 def _run_with_hydra(command: str, arguments: Sequence[str]) -> None:
-    @hydra.main(str(conf_folder() / "demo"), "config", version_base="1.3")
+    config_name = "compare" if command == "compare" else "config"
+
+    @hydra.main(str(conf_folder() / "demo"), config_name, version_base="1.3")
     def task(cfg: DictConfig) -> None:
         with _plain_messages():
-            getattr(importlib.import_module("te_plugin.cli.commands"), command)(cfg)
+            run = getattr(importlib.import_module("te_plugin.cli.commands"), command)
+            run(config_files.with_defaults(cfg, config_name))
 
-    _check_keys(arguments)
+    _check_keys(arguments, config_name)
     # Hydra takes its overrides in one run, after any flags.
     first = next(
         (i for i, word in enumerate(arguments) if "=" in word and word[0] != "-"), len(arguments)
     )
-    ours = _NO_LOGS + ([] if command == "train" else _NO_OUTPUT)
-    sys.argv = [f"te-plugin {command}", *arguments[:first], *ours, *arguments[first:]]
-    task()
+    ours = _NO_RECORDS + ([] if command in ("train", "compare") else _NO_FOLDER)
+    with config_files.readable_folders(arguments) as words, _hydras_errors_as_ours():
+        sys.argv = [f"te-plugin {command}", *words[:first], *ours, *words[first:]]
+        task()
 
 
 def main(argv: Sequence[str] | None = None) -> None:

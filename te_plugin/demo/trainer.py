@@ -1,101 +1,200 @@
-"""Trains the decoder. Three lines concern FP8: `swap`, `init_scales` and `with_scales`."""
+"""Trains the decoder: starts or resumes a run, takes its steps, and saves it."""
 
 import collections
-import functools
-import json
+import contextlib
+import dataclasses
 import math
 import statistics
-import time
-from collections.abc import Iterator
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
-import optax
-from omegaconf import DictConfig
-from rich import progress
-from rich.console import Console
+import numpy as np
+from omegaconf import DictConfig, OmegaConf
 
-import te_plugin as te
-from te_plugin.demo import data
-from te_plugin.demo.job import Job, next_byte_loss
+from te_plugin.demo import checkpoints, cluster, data, files, log, memory, run_folder, settings
+from te_plugin.demo.checkpoints import Checkpoint
+from te_plugin.demo.job import Job
+from te_plugin.demo.layout import Layout
+from te_plugin.demo.stepper import State, Stepper
+from te_plugin.errors import UsageError
 
-
-def _optimizer(train: DictConfig) -> optax.GradientTransformation:
-    peak, warmup = train.learning_rate, int(train.warmup_share * train.steps)
-    schedule = optax.warmup_cosine_decay_schedule(peak / 10, peak, warmup, train.steps, peak / 10)
-    return optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule, b2=0.95))
+_HELD_OUT_BATCHES = 32
 
 
-def _losses(job: Job, console: Console) -> Iterator[float]:
-    cfg = job.cfg
-    model, optimizer = te.swap(job.stock_model, cfg.te), _optimizer(cfg.train)
-    text = data.load(cfg.data.path, at_least=job.window)
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    """What one call of `train` did. `memory` has a reading early in it and one at its end."""
 
-    def step(state: Any, batch: jax.Array) -> tuple[Any, jax.Array]:
-        params, optimizer_state = state
-        loss, grads = jax.value_and_grad(functools.partial(next_byte_loss, model))(params, batch)
-        updates, optimizer_state = optimizer.update(grads, optimizer_state, params)
-        return (optax.apply_updates(params, updates), optimizer_state), loss
-
-    params = job.init(model)
-    report = te.explain(functools.partial(next_byte_loss, model), params, job.batch_shape)
-    choices = collections.Counter(
-        f"{layer.recipe} on {layer.backend}" for layer in report.layers if layer.kind == "dense"
-    )
-    console.print(
-        f"{sum(x.size for x in jax.tree.leaves(params)) / 1e6:,.1f}M parameters, "
-        f"{len(text) / 1e6:,.1f} MB of text, {jax.devices()[0].device_kind}, "
-        f"{model.attention} attention\nProjections: "
-        + ", ".join(f"{count} {choice}" for choice, count in choices.items())
-    )
-    state = params, optimizer.init(params)
-    scales = te.init_scales(step, state, job.batch_shape)
-    scaled_step = jax.jit(te.with_scales(step), donate_argnums=(0, 1))
-
-    # Each loss is read once the next step is under way, so the device never waits.
-    previous = None
-    for number in range(cfg.train.steps):
-        batch = data.batch(text, cfg.train.batch_size, job.window, cfg.train.seed, number)
-        (state, loss), scales = scaled_step(scales, state, batch)
-        if previous is not None:
-            yield float(previous)
-        previous = loss
-    yield float(loss)
+    lines: list[dict[str, Any]]
+    held_out_loss: float | None
+    memory: list[dict[str, Any]]
+    projections: dict[str, int]
 
 
-def train(cfg: DictConfig, out_dir: Path) -> None:
-    """Appends a line to `out_dir/metrics.jsonl` for each step. A non-finite loss is null there."""
-    job, console = Job(cfg), Console(highlight=False, soft_wrap=True)
-    columns = (
-        *progress.Progress.get_default_columns(),
-        progress.MofNCompleteColumn(),
-        progress.TextColumn("{task.fields[status]}"),
-    )
-    bar, metrics, speeds = (
-        progress.Progress(*columns, console=console),
-        out_dir / "metrics.jsonl",
-        [],
-    )
-    task = bar.add_task("Training", total=cfg.train.steps, status="")
-    last = time.perf_counter()
-    try:
-        for step, loss in enumerate(_losses(job, console), start=1):
-            now = time.perf_counter()
-            speeds.append(job.tokens_per_step / (now - last))
-            last = now
-            line = {
-                "step": step,
-                "loss": loss if math.isfinite(loss) else None,
-                "tokens_per_s": speeds[-1],
-            }
-            with metrics.open("a") as file:
-                print(json.dumps(line), file=file)
-            bar.start()
-            bar.update(task, advance=1, status=f"loss {loss:.3f}, {speeds[-1]:,.0f} tokens/s")
-    finally:
-        if speeds:
-            bar.stop()
-    console.print(
-        f"Final loss {loss:.4f}, median {statistics.median(speeds):,.0f} tokens/s: {metrics}"
-    )
+class _Run:
+    """Making one checks the config and the text, and writes nothing."""
+
+    def __init__(self, cfg: DictConfig, folder: Path) -> None:
+        self.cfg, self.folder, self.job = cfg, folder, Job(cfg)
+        self.layout = Layout.of(cfg.mesh)
+        self.text = data.load(cfg.data.path, at_least=self.job.window)
+        self.training_size = data.training_size(self.text, cfg.data.held_out, self.job.window)
+        self.settings = settings.of(cfg, self.text.sha256)
+
+    def batch(self, starts: np.ndarray) -> jax.Array:
+        shape, window = self.job.batch_shape.shape, self.job.window
+        return self.layout.batch(shape, lambda rows: self.text.windows(starts[rows], window))
+
+    def introduce(self, stepper: Stepper) -> dict[str, int]:
+        projections = collections.Counter(
+            f"{layer.recipe} on {layer.backend}"
+            for layer in stepper.report.layers
+            if layer.kind in ("dense", "ragged_dot")
+        )
+        count = sum(x.size for x in jax.tree.leaves(stepper.shapes["params"]))
+        log.say(
+            f"{count / 1e6:,.1f}M parameters, {len(self.text) / 1e6:,.1f} MB of text, "
+            f"{jax.devices()[0].device_kind}, {self.job.stock_model.attention} attention\n"
+            f"Projections: {', '.join(f'{n} {choice}' for choice, n in projections.items())}"
+        )
+        if mesh := self.layout.mesh:
+            sizes = ", ".join(f"{axis}={size}" for axis, size in mesh.shape.items())
+            log.say(f"Mesh: {sizes}, in {jax.process_count()} process(es)")
+        return dict(projections)
+
+    def restore(self, stepper: Stepper, checkpoint: Checkpoint) -> State:
+        changes = settings.changes(checkpoint.settings, self.settings)
+        wanted, saved = bool(stepper.shapes["scales"]), (checkpoint.path / "scales").exists()
+        same_recipe = not any(key.startswith("te.") for key in changes)
+        parts = ["params", "optimizer", *(["scales"] if wanted and same_recipe else [])]
+        state = {part: checkpoint.restore(part, stepper.shapes[part]) for part in parts}
+        log.say(f"Resumed from step {checkpoint.step}: {checkpoint.path}")
+        if changes:
+            log.say(f"Changed: {'; '.join(changes.values())}.")
+        if not same_recipe:
+            reset = "the scale state" if wanted or saved else "nothing, as there is no scale state"
+            log.say(f"Reset {reset}. Kept the parameters, the optimizer and the data position.")
+        return state if "scales" in state else {**state, "scales": stepper.new_scales()}
+
+    def claim(self, start: run_folder.Start, records: Mapping[str, str]) -> None:
+        every, out_dir = self.cfg.train.checkpoint_every, str(self.cfg.out_dir)
+        for notice in run_folder.claim(self.folder, start, self.settings, every):
+            log.warn(notice)
+        for name, content in records.items():
+            files.replace(self.folder / name, content.encode())
+        # The default out_dir is named after the time, so the same command would start afresh.
+        if every and not start.checkpoint and self.folder.is_relative_to(Path(out_dir).absolute()):
+            log.say(f"To resume, run the same command with out_dir={out_dir}")
+
+    def save(self, step: int, state: State) -> None:
+        config = OmegaConf.to_container(self.cfg, resolve=True)
+        checkpoints.save(self.folder / run_folder.CHECKPOINTS, step, state, self.settings, config)
+
+    def take_steps(
+        self, stepper: Stepper, state: State, done: int, steps: log.StepLog
+    ) -> tuple[State, list[dict[str, Any]]]:
+        train, readings = self.cfg.train, []
+        last, every, size, seed = train.steps, train.checkpoint_every, train.batch_size, train.seed
+        early = done + math.ceil((last - done) / 10)
+        pending: collections.deque[tuple[int, jax.Array, jax.Array]] = collections.deque()
+        for step in range(done + 1, last + 1):
+            starts = data.random_starts(self.training_size, size, self.job.window, seed, step - 1)
+            state, loss, finite = stepper(state, self.batch(starts))
+            pending.append((step, loss, finite))
+            saves = bool(every) and (step % every == 0 or step == last)
+            pauses = saves or step in (early, last)
+            # Each loss is read once the next step is under way, so the device never waits.
+            while len(pending) > (0 if pauses else 1):
+                number, loss, finite = pending.popleft()
+                steps.record(number, float(loss), bool(finite), sync=saves)
+            if step == early:
+                jax.block_until_ready(state)
+                readings.append({"step": step, **memory.reading()})
+            if saves:
+                self.save(step, state)
+            if pauses:
+                steps.restart_clock()
+        return jax.block_until_ready(state), readings
+
+    def held_out_loss(self, stepper: Stepper, state: State) -> float:
+        """It uses `state` up. The windows are the same whatever the seed."""
+        size, window, losses = self.cfg.train.batch_size, self.job.window, []
+        span = self.training_size, len(self.text)
+        for starts in data.even_starts(*span, size, window, _HELD_OUT_BATCHES):
+            state, loss, _ = stepper(state, self.batch(starts), learn=False)
+            losses.append(float(loss))
+        return sum(losses) / len(losses)
+
+
+def _shared_checkpoint(start: run_folder.Start | None) -> Checkpoint | None:
+    """The checkpoint that process 0 chose."""
+    path = cluster.exchange(str(start.checkpoint.path) if start and start.checkpoint else None)[0]
+    with cluster.together():
+        return Checkpoint.read(Path(path)) if path else None
+
+
+def _require_shared(folder: Path) -> None:
+    with cluster.together():
+        if not folder.is_dir():
+            raise UsageError(
+                f"There is no folder {folder}. Put out_dir on a file system that every process "
+                "shares, or set train.checkpoint_every=0."
+            )
+
+
+def _summarize(outcome: Outcome, folder: Path) -> None:
+    facts = [] if outcome.held_out_loss is None else [f"held-out loss {outcome.held_out_loss:.4f}"]
+    if outcome.lines:
+        loss = outcome.lines[-1]["loss"]
+        speed = statistics.median(line["tokens_per_s"] for line in outcome.lines)
+        final = "Final loss " + ("not finite" if loss is None else f"{loss:.4f}")
+        facts = [final, *facts, f"median {speed:,.0f} tokens/s"]
+    if facts:
+        log.say(f"{', '.join(facts)}: {folder / run_folder.METRICS}")
+
+
+def _go_on(run: _Run, start: run_folder.Start | None, records: Mapping[str, str]) -> Outcome:
+    """`start` is known to process 0 alone."""
+    cfg, checkpoint = run.cfg, _shared_checkpoint(start)
+    done = checkpoint.step if checkpoint else 0
+    if done == cfg.train.steps:
+        log.say(f"{run.folder} holds all {done} steps. Raise train.steps to train on.")
+        if not cfg.data.held_out:
+            return Outcome([], None, [], {})
+    with cluster.together():
+        stepper = Stepper(run.job, run.layout)
+        projections = run.introduce(stepper)
+        stepper.compile()
+    state = run.restore(stepper, checkpoint) if checkpoint else stepper.new_state()
+    # Only now that it is sure to train does the run change anything in the folder.
+    with cluster.together():
+        if start:
+            run.claim(start, records)
+    with log.StepLog(run.folder, done, cfg.train.steps, run.job.tokens_per_step) as steps:
+        state, readings = run.take_steps(stepper, state, done, steps)
+    readings.append({"step": cfg.train.steps, **memory.reading()})
+    held_out = run.held_out_loss(stepper, state) if cfg.data.held_out else None
+    return Outcome(steps.lines, held_out, readings, projections)
+
+
+def train(cfg: DictConfig, out_dir: Path, records: Mapping[str, str] | None = None) -> Outcome:
+    """Trains in process 0's `out_dir`. `records` are files to put there, if it is not refused."""
+    cluster.join(cfg)
+    folder, start = Path(cluster.exchange(str(out_dir.absolute()))[0]), None
+    with cluster.together():
+        run = _Run(cfg, folder)
+    shared = {**run.settings, "mesh": dict(cfg.mesh), "te.backend": cfg.te.backend}
+    shared["train.checkpoint_every"] = cfg.train.checkpoint_every
+    cluster.require_same(shared, "Give each the same config and text.")
+    with contextlib.ExitStack() as held, memory.explaining_exhaustion():
+        with cluster.together():
+            if cluster.is_first():
+                held.enter_context(files.locked(folder))
+                start = run_folder.inspect(folder, run.settings, cfg.train.resume)
+        if cfg.train.checkpoint_every:
+            _require_shared(folder)
+        outcome = _go_on(run, start, records or {})
+    _summarize(outcome, folder)
+    return outcome

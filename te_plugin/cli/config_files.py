@@ -1,0 +1,65 @@
+"""Makes users' own YAML files work: however they were saved, and whichever keys they lack."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+
+from te_plugin.config import conf_folder
+from te_plugin.demo.encodings import marked_encoding
+
+_FOLDER_FLAGS = ("--config-dir", "-cd", "--config-path", "-cp")
+_GROUP_DEPTH = 4
+
+
+def with_defaults(cfg: DictConfig, name: str) -> DictConfig:
+    """A config that was written for an earlier release lacks the keys that came later."""
+    demo = conf_folder() / "demo"
+    files = (OmegaConf.load(demo / f"{file}.yaml") for file in ("config", name))
+    merged: Any = OmegaConf.merge({"model": {"experts": 0, "experts_per_token": 2}}, *files)
+    del merged["defaults"], merged["hydra"]
+    return OmegaConf.merge(merged, OmegaConf.to_container(cfg, resolve=True))  # type: ignore[return-value]
+
+
+def _yaml_files(folder: Path) -> Iterator[Path]:
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        deep = len(Path(parent).relative_to(folder).parts) >= _GROUP_DEPTH
+        folders[:] = [] if deep else [name for name in folders if name[0] != "."]
+        paths = (Path(parent, name) for name in names if name.endswith(".yaml"))
+        yield from (path for path in paths if path.is_file() and os.access(path, os.R_OK))
+
+
+def _readable(folder: str, stack: contextlib.ExitStack) -> str:
+    """The folder, or a copy in UTF-8 if a file there starts with a byte-order mark.
+
+    Hydra cannot read UTF-16, and after UTF-8's mark it silently misses a `# @package` line.
+    """
+    contents = {path: path.read_bytes() for path in _yaml_files(Path(folder))}
+    if not any(map(marked_encoding, contents.values())):
+        return folder
+    copy = stack.enter_context(tempfile.TemporaryDirectory())
+    for path, content in contents.items():
+        target = copy / path.relative_to(folder)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with contextlib.suppress(UnicodeError):  # Hydra reports it, if the file is used
+            content = content.decode(marked_encoding(content) or "utf-8").encode()
+        target.write_bytes(content)
+    return copy
+
+
+@contextlib.contextmanager
+def readable_folders(arguments: Sequence[str]) -> Iterator[list[str]]:
+    """The command line, with each config folder that it names made readable."""
+    with contextlib.ExitStack() as stack:
+        words = list(arguments)
+        for i, word in enumerate(arguments):
+            flag, assigns, folder = word.partition("=")
+            if flag in _FOLDER_FLAGS and assigns:
+                words[i] = f"{flag}={_readable(folder, stack)}"
+            elif flag in _FOLDER_FLAGS and i + 1 < len(words):
+                words[i + 1] = _readable(words[i + 1], stack)
+        yield words
