@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.table import Table
 
 import te_plugin as te
-from te_plugin.demo import cluster, data, trainer
+from te_plugin.demo import cluster, comparison, data, trainer
 from te_plugin.demo.job import Job, next_byte_loss
 from te_plugin.demo.timing import CompiledStep, interleaved_ms, relative_error
 
@@ -36,6 +36,11 @@ def train(cfg: DictConfig) -> None:
     files = {f".hydra/{name}.yaml": OmegaConf.to_yaml(record) for name, record in records.items()}
     with _out_dir() as folder, cluster.leaving_on_failure():
         trainer.train(cfg, folder, files)
+
+
+def compare(cfg: DictConfig) -> None:
+    with _out_dir() as folder:
+        comparison.compare(cfg, folder)
 
 
 def explain(cfg: DictConfig) -> None:

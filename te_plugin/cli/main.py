@@ -21,6 +21,7 @@ from te_plugin.errors import UsageError, check_choice, suggestion
 
 _COMMANDS = {
     "train": "train the demo decoder on text",
+    "compare": "train it under several recipes, and compare their losses, speed and memory",
     "explain": "show what te.swap does to each of its layers",
     "bench": "time recipes on it, against BF16 with flash attention",
     "doctor": "show what this machine can run natively, and how to get the rest",
