@@ -50,14 +50,13 @@ class Checkpoint:
 
 @contextlib.contextmanager
 def _checkpointer() -> Iterator[ocp.Checkpointer]:
-    """Orbax logs a traceback from each thread that fails, before it raises the same error."""
-    logger = logging.getLogger("absl")
-    level = logger.level
-    logger.setLevel(logging.CRITICAL)
+    """Orbax and asyncio log a traceback from each thread that fails, and then raise."""
+    before = logging.root.manager.disable
+    logging.disable(logging.ERROR)
     try:
         yield ocp.Checkpointer(ocp.StandardCheckpointHandler())
     finally:
-        logger.setLevel(level)
+        logging.disable(before)
 
 
 def _cause(error: BaseException) -> str:
