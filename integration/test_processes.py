@@ -12,7 +12,8 @@ TWO_DEVICES = ({"JAX_NUM_CPU_DEVICES": "2"},) * 2
 @pytest.mark.parametrize(
     ("recipe", "axis", "slurm"),
     [
-        ("DelayedScaling", "fsdp", False),
+        ("none", "fsdp", False),
+        pytest.param("DelayedScaling", "fsdp", False, marks=pytest.mark.slow),
         pytest.param("none", "dp", True, marks=pytest.mark.slow),
         pytest.param("Float8CurrentScaling", "tp", False, marks=pytest.mark.slow),
     ],
