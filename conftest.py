@@ -10,7 +10,7 @@ import te_plugin.ops  # noqa: F401  (registers the back ends)
 from te_plugin import registry, resolver
 from te_plugin.probes import posing_as
 
-jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_num_cpu_devices", 8)
 if jax.default_backend() == "cpu":
     jax.config.update("jax_disable_most_optimizations", True)
 

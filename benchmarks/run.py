@@ -24,15 +24,16 @@ from flax import linen as nn
 
 import te_plugin as te
 from benchmarks.attention import attention, softmax
+from benchmarks.experts import experts
 from benchmarks.steps import RECIPES, BlockSteps, compare, random_pair
 from benchmarks.workloads import SIZES
+from te_plugin.casts import Cast
 from te_plugin.demo.job import best_attention, next_byte_loss
 from te_plugin.demo.model import Decoder
 from te_plugin.demo.timing import interleaved_ms
-from te_plugin.numerics.scaled_tensor import Wanted
+from te_plugin.numerics.quantized import Given, Wanted
 from te_plugin.numerics.sources import Plain
 from te_plugin.ops.casting import cast as cast_op
-from te_plugin.recipe import Cast
 
 
 def _qwix(model: nn.Module) -> nn.Module:
@@ -61,12 +62,21 @@ def blocks(args: argparse.Namespace) -> None:
         compare(name, steps)
 
 
+def meshes(args: argparse.Namespace) -> None:
+    """The block with no mesh, and on each kind of mesh."""
+    block = BlockSteps(SIZES["tiny" if args.rehearse else "gpt"], flash=False)
+    steps = {"no mesh": block.swapped(RECIPES["delayed fast"])}
+    for kind in ("Auto", "Explicit", "shard_map"):
+        steps[kind] = block.on_mesh(RECIPES["delayed fast"], kind)
+    compare("one device", steps, rounds=5)
+
+
 def cast(args: argparse.Namespace) -> None:
     """Bytes read and written each second by the cast, and by a copy."""
     x, _ = random_pair(*((64, 128) if args.rehearse else (8192, 16384)))
     backend = "reference" if args.rehearse else "cuda"
-    options = {"rule": Cast("float8_e4m3fn"), "wanted": (Wanted(True, True, True),)}
-    both = jax.jit(lambda x, scale: cast_op(backend, Plain(x), (scale,), **options))
+    options: Any = {"rule": Cast("float8_e4m3fn"), "wanted": (Wanted(True, True, True),)}
+    both = jax.jit(lambda x, scale: cast_op(backend, Plain(x), (Given(scale),), **options))
     runs = {
         "copy": (4, functools.partial(jax.jit(jnp.copy), x)),
         "cast": (4, functools.partial(both, x, jnp.float32(64))),
@@ -175,7 +185,18 @@ def training(args: argparse.Namespace) -> None:
 
 # Training comes first: its processes need the GPU's memory before this one takes it.
 SECTIONS = {
-    fn.__name__: fn for fn in (training, blocks, attention, softmax, cast, break_even, compile_time)
+    fn.__name__: fn
+    for fn in (
+        training,
+        blocks,
+        experts,
+        meshes,
+        attention,
+        softmax,
+        cast,
+        break_even,
+        compile_time,
+    )
 }
 
 
@@ -189,7 +210,9 @@ def main() -> None:
     parser.add_argument("--qwix", action="store_true", help="also time Qwix, if it is installed")
     parser.add_argument("--deep", action="store_true", help="also trace 320 layers")
     parser.add_argument(
-        "--peers", help="a Python file with PEERS = {label: size name -> Linen block}"
+        "--peers",
+        help="a Python file with PEERS = {label: size name -> Linen block}\n"
+        "and EXPERT_PEERS = {label: a function like ragged_dot}",
     )
     args = parser.parse_args()
     if unknown := set(args.sections) - set(SECTIONS):

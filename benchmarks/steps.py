@@ -14,7 +14,7 @@ from benchmarks.workloads import LinenBlock, NnxBlock, Size, plain_block
 from te_plugin.demo.timing import CompiledStep, interleaved_ms, relative_error
 
 # FP8 gradients are about 0.1 from BF16's. A wrong one is far more.
-MAX_ERROR = 0.2
+MAX_ERROR, MAX_FP4_ERROR = 0.2, 0.5
 
 RECIPES = {
     "auto": "auto",
@@ -22,11 +22,17 @@ RECIPES = {
     "current fast": te.recipe.Float8CurrentScaling(accumulation="fast"),
     "delayed": "DelayedScaling",
     "delayed fast": te.recipe.DelayedScaling(accumulation="fast"),
+    "row-wise": "Float8RowwiseScaling",
+    "block": "Float8BlockScaling",
+    "MXFP8": "MXFP8BlockScaling",
+    "NVFP4": "NVFP4BlockScaling",
 }
 
 
 def random_pair(*shape: int) -> tuple[jax.Array, jax.Array]:
-    return tuple(jax.random.normal(jax.random.key(1), (2, *shape), jnp.bfloat16))  # type: ignore[return-value]
+    """Drawn in float32: bfloat16 draws have 128 values, whose roundings do not average out."""
+    first, second = jax.random.normal(jax.random.key(1), (2, *shape)).astype(jnp.bfloat16)
+    return first, second
 
 
 def step_of(apply: Callable[..., Any], params: Any, x: jax.Array, dy: jax.Array) -> CompiledStep:
@@ -40,8 +46,8 @@ def step_of(apply: Callable[..., Any], params: Any, x: jax.Array, dy: jax.Array)
 class BlockSteps:
     """Steps of the block at one size, all on the same inputs and parameters."""
 
-    def __init__(self, size: Size) -> None:
-        self.size, self.stock = size, LinenBlock(size)
+    def __init__(self, size: Size, flash: bool = True) -> None:
+        self.size, self.stock = size, LinenBlock(size, flash)
         self.x, self.dy = random_pair(size.batch, size.tokens, size.width)
         self.params = self.stock.init(jax.random.key(0), self.x)["params"]
 
@@ -64,6 +70,21 @@ class BlockSteps:
     def plain(self, config: Any) -> CompiledStep:
         apply = te.swap_function(functools.partial(plain_block, self.size), config)
         return step_of(apply, self.params, self.x, self.dy)
+
+    def on_mesh(self, config: Any, kind: str) -> CompiledStep:
+        """On a mesh of one device: "Auto", "Explicit" or "shard_map"."""
+        axis_type = getattr(jax.sharding.AxisType, kind, jax.sharding.AxisType.Auto)
+        mesh, model = jax.make_mesh((1,), ("data",), (axis_type,)), te.swap(self.stock, config)
+        specs = jax.P(), jax.P("data"), jax.P("data")
+
+        def apply(params: Any, x: jax.Array) -> Any:
+            return model.apply({"params": params}, x)
+
+        shardings = tuple(jax.NamedSharding(mesh, spec) for spec in specs)
+        by_shard = jax.shard_map(apply, mesh=mesh, in_specs=specs[:2], out_specs=specs[2])
+        with jax.set_mesh(mesh):
+            arrays = jax.device_put((self.params, self.x, self.dy), shardings)
+            return step_of(by_shard if kind == "shard_map" else apply, *arrays)
 
     def foreign(self, model: nn.Module) -> CompiledStep:
         """A block with variables of its own."""
@@ -90,6 +111,6 @@ def compare(title: str, steps: Mapping[str, CompiledStep], rounds: int = 7) -> d
             f"{step.temporary_mib:10.0f}{step.compile_seconds:11.1f}",
             flush=True,
         )
-        if error is not None and not error < MAX_ERROR:
+        if error is not None and not error < (MAX_FP4_ERROR if "FP4" in name else MAX_ERROR):
             raise SystemExit(f"{name} does not compute what {first} does.")
     return times

@@ -35,11 +35,21 @@ set(cuda_roots ${cuda_wheels} "${CMAKE_CUDA_COMPILER_TOOLKIT_ROOT}")
 find_path(CUBLASLT_INCLUDE cublasLt.h HINTS ${cuda_roots} PATH_SUFFIXES include REQUIRED)
 find_library(CUBLASLT libcublasLt.so.13 HINTS ${cuda_roots} PATH_SUFFIXES lib lib64 REQUIRED)
 
+# CUTLASS's grouped GEMM uses instructions that only Hopper has.
+package_folders(cutlass_library cutlass_folders)
+find_path(CUTLASS_INCLUDE cutlass/cutlass.h HINTS ${cutlass_folders} PATH_SUFFIXES source/include REQUIRED)
+file(GLOB hopper_sources CONFIGURE_DEPENDS hopper/*.cu)
+add_library(hopper OBJECT ${hopper_sources})
+target_include_directories(hopper SYSTEM PRIVATE "${CUTLASS_INCLUDE}")
+target_compile_options(hopper PRIVATE --expt-relaxed-constexpr)
+set_target_properties(hopper PROPERTIES
+  CUDA_ARCHITECTURES 90a-real CUDA_VISIBILITY_PRESET hidden POSITION_INDEPENDENT_CODE ON)
+
 file(GLOB sources CONFIGURE_DEPENDS module.cc handlers/*.cc kernels/*.cu)
 nanobind_add_module(_cuda NOMINSIZE ${sources})
 target_include_directories(_cuda PRIVATE .)
 target_include_directories(_cuda SYSTEM PRIVATE
   "${XLA_FFI_INCLUDE}" "${CUBLASLT_INCLUDE}" ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
-target_link_libraries(_cuda PRIVATE "${CUBLASLT}")
+target_link_libraries(_cuda PRIVATE hopper "${CUBLASLT}")
 set_target_properties(_cuda PROPERTIES CUDA_RUNTIME_LIBRARY Static)
 install(TARGETS _cuda LIBRARY DESTINATION te_plugin)

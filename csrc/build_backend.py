@@ -31,6 +31,7 @@ _TOOLCHAIN = [
     "nvidia-cuda-crt==13.0.*",
     "nvidia-cuda-nvcc==13.0.*",
     "nvidia-cuda-runtime==13.0.*",
+    "nvidia-cutlass==4.2.*",
     "nvidia-nvvm==13.0.*",
 ]
 

@@ -19,10 +19,14 @@ nb::dict Stages(XLA_FFI_Handler* execute, XLA_FFI_Handler* initialize = nullptr)
 nb::dict Handlers() {
   nb::dict handlers;
   handlers["te_cast"] = Stages(te::kCast);
+  handlers["te_block_cast"] = Stages(te::kBlockCast);
+  handlers["te_transpose"] = Stages(te::kTranspose);
   handlers["te_activation"] = Stages(te::kActivation);
   handlers["te_norm_forward"] = Stages(te::kNormForward);
   handlers["te_norm_backward"] = Stages(te::kNormBackward);
   handlers["te_gemm"] = Stages(te::kGemm, te::kGemmInitialize);
+  handlers["te_concurrent_gemms"] = Stages(te::kConcurrentGemms, te::kGemmInitialize);
+  handlers["te_grouped_gemm"] = Stages(te::kGroupedGemm);
   handlers["te_softmax"] = Stages(te::kSoftmax);
   handlers["te_pack"] = Stages(te::kPack);
   handlers["te_unpack"] = Stages(te::kUnpack);

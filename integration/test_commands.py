@@ -92,3 +92,12 @@ def test_a_config_with_only_the_first_releases_keys_still_serves(cli, tmp_path):
         "train: {steps: 1, batch_size: 1, learning_rate: 0.1, warmup_share: 0, seed: 0}\n"
     )
     assert "layer_0/down" in cli("explain", "--config-path", tmp_path, "--config-name=old").out
+
+
+def test_the_monitor_reports_every_n_steps_and_changes_no_loss(train, unbroken, tmp_path, capsys):
+    train(tmp_path, "te.recipe=DelayedScaling", "train.monitor_every=15")
+    assert toy.losses(tmp_path) == toy.losses(unbroken("DelayedScaling"))
+    assert sorted(path.name for path in (tmp_path / "monitor").iterdir()) == ["15.txt", "30.txt"]
+    report = (tmp_path / "monitor" / "30.txt").read_text()
+    assert all(word in report for word in ("layer_0/down", "grad", "recipe: BF16"))
+    assert "Step 30: the worst layer is layer_0/" in capsys.readouterr().out

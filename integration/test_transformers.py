@@ -126,6 +126,7 @@ def test_the_package_names_none_of_these_models():
     assert [name for name in ("gpt", "bert", "llama", "gemma") if name in source] == []
 
 
+@pytest.mark.slow
 def test_pretrained_distilgpt2_keeps_its_perplexity_and_fine_tunes():
     hub = pytest.importorskip("huggingface_hub")
     from safetensors.numpy import load_file

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     )
     from te_plugin.recipe import register_recipe
     from te_plugin.registry import register_backend, register_layer
+    from te_plugin.surgery.monitoring import monitor
     from te_plugin.surgery.report import explain
     from te_plugin.surgery.scales import init_scales, with_scales
     from te_plugin.surgery.swapping import build, swap, swap_function
@@ -35,6 +36,7 @@ _HOMES = {
     "is_fp8_supported": "probes",
     "is_mxfp8_supported": "probes",
     "is_nvfp4_supported": "probes",
+    "monitor": "surgery.monitoring",
     "register_backend": "registry",
     "register_layer": "registry",
     "register_recipe": "recipe",
@@ -56,6 +58,7 @@ __all__ = [
     "is_fp8_supported",
     "is_mxfp8_supported",
     "is_nvfp4_supported",
+    "monitor",
     "ops",
     "recipe",
     "register_backend",

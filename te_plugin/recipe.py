@@ -6,9 +6,20 @@ import typing
 from collections.abc import Sequence
 
 from te_plugin import registry
+from te_plugin.casts import E2M1, E4M3, E5M2, E8M0, WHOLE, Blocks, Cast, Casts, History
 from te_plugin.errors import UsageError, check_choice, suggestion
 
-__all__ = ["BF16", "DelayedScaling", "Float8CurrentScaling", "Format", "from_name"]
+__all__ = [
+    "BF16",
+    "DelayedScaling",
+    "Float8BlockScaling",
+    "Float8CurrentScaling",
+    "Float8RowwiseScaling",
+    "Format",
+    "MXFP8BlockScaling",
+    "NVFP4BlockScaling",
+    "from_name",
+]
 
 
 class Format(enum.Enum):
@@ -16,30 +27,6 @@ class Format(enum.Enum):
 
     E4M3 = "E4M3"
     HYBRID = "HYBRID"
-
-
-@dataclasses.dataclass(frozen=True)
-class History:
-    """A scale that is taken from the amaxes of earlier steps."""
-
-    length: int
-    margin: int
-    most_recent: bool
-
-
-@dataclasses.dataclass(frozen=True)
-class Cast:
-    """The format and the scale rule of one operand."""
-
-    dtype: str
-    power_of_two: bool = False
-    history: History | None = None
-
-
-class Casts(typing.NamedTuple):
-    input: Cast
-    kernel: Cast
-    grad: Cast
 
 
 class FastAccumulation(typing.NamedTuple):
@@ -51,8 +38,6 @@ class FastAccumulation(typing.NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Recipe:
     """A recipe is named after its class. One without casts quantizes nothing."""
-
-    requires: typing.ClassVar[registry.Requirements] = registry.Requirements()
 
     @property
     def name(self) -> str:
@@ -74,8 +59,9 @@ class Recipe:
         if not valid:
             raise UsageError(f"{self.name}.{field} is {getattr(self, field)!r}. Give {expected}.")
 
-    def _require_bool(self, field: str) -> None:
-        self._require(field, isinstance(getattr(self, field), bool), "true or false")
+    def _require_bool(self, *fields: str) -> None:
+        for field in fields:
+            self._require(field, isinstance(getattr(self, field), bool), "true or false")
 
     def _require_int(self, field: str, low: int, high: int) -> None:
         value = getattr(self, field)
@@ -115,13 +101,8 @@ class BF16(Recipe):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _PerTensor(Recipe):
-    """`accumulation` is "fast", "split", or one of them each for fprop, dgrad and wgrad."""
-
-    requires = registry.Requirements(compute_capability=(8, 9))
-
+class _Float8(Recipe):
     fp8_format: Format | str = Format.HYBRID
-    accumulation: str | Sequence[str] = ("fast", "split", "split")
 
     def __post_init__(self) -> None:
         if not isinstance(self.fp8_format, Format):
@@ -129,6 +110,21 @@ class _PerTensor(Recipe):
             self._require("fp8_format", name != "E5M2", "HYBRID: no GEMM takes E5M2 by E5M2")
             check_choice(f"{self.name}.fp8_format", name, Format.__members__)
             object.__setattr__(self, "fp8_format", Format[name])
+
+    def _casts(self, **rule: typing.Any) -> Casts:
+        forward = Cast(E4M3, **rule)
+        backward = Cast(E5M2, **rule) if self.fp8_format is Format.HYBRID else forward
+        return Casts(forward, forward, backward)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Accumulating(_Float8):
+    """`accumulation` is "fast", "split", or one of them each for fprop, dgrad and wgrad."""
+
+    accumulation: str | Sequence[str] = ("fast", "split", "split")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
         given = self.accumulation
         modes = tuple(given) if isinstance(given, list | tuple) else (given,) * 3
         self._require(
@@ -142,15 +138,10 @@ class _PerTensor(Recipe):
     def fast_accumulation(self) -> FastAccumulation:
         return FastAccumulation(*(mode == "fast" for mode in self.accumulation))
 
-    def _casts(self, **rule: typing.Any) -> Casts:
-        forward = Cast("float8_e4m3fn", **rule)
-        backward = Cast("float8_e5m2", **rule) if self.fp8_format is Format.HYBRID else forward
-        return Casts(forward, forward, backward)
-
 
 @register_recipe
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Float8CurrentScaling(_PerTensor):
+class Float8CurrentScaling(_Accumulating):
     """One scale for each tensor, from its own amax."""
 
     use_power_2_scales: bool = False
@@ -166,7 +157,7 @@ class Float8CurrentScaling(_PerTensor):
 
 @register_recipe
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class DelayedScaling(_PerTensor):
+class DelayedScaling(_Accumulating):
     """One scale for each tensor, from the amaxes of earlier steps. Needs `te.with_scales`."""
 
     margin: int = 0
@@ -185,6 +176,87 @@ class DelayedScaling(_PerTensor):
     def casts(self) -> Casts:
         most_recent = self.amax_compute_algo == "most_recent"
         return self._casts(history=History(self.amax_history_len, self.margin, most_recent))
+
+
+@register_recipe
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Float8RowwiseScaling(_Accumulating):
+    """A power-of-two scale for each whole vector along each GEMM's contraction."""
+
+    fp8_format: Format | str = Format.E4M3
+
+    @property
+    def casts(self) -> Casts:
+        return self._casts(power_of_two=True, blocks=Blocks(WHOLE))
+
+
+@register_recipe
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Float8BlockScaling(_Float8):
+    """A scale for each 1 x 128 block (dim 1) or 128 x 128 tile (dim 2) of each operand."""
+
+    fp8_format: Format | str = Format.E4M3
+    use_f32_scales: bool = False
+    x_block_scaling_dim: int = 1
+    w_block_scaling_dim: int = 2
+    grad_block_scaling_dim: int = 1
+
+    _DIMS = ("x_block_scaling_dim", "w_block_scaling_dim", "grad_block_scaling_dim")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require_bool("use_f32_scales")
+        for field in self._DIMS:
+            self._require_int(field, 1, 2)
+        if len(tiled := [field for field in self._DIMS if getattr(self, field) == 2]) > 1:
+            raise UsageError(
+                f"{self.name} has {' and '.join(tiled)} at 2, and no GEMM takes tiles by tiles. "
+                "Set all but one of them to 1."
+            )
+
+    @property
+    def casts(self) -> Casts:
+        plain = self._casts(power_of_two=not self.use_f32_scales)
+        blocks = (Blocks(128, square=getattr(self, field) == 2) for field in self._DIMS)
+        return Casts(
+            *(dataclasses.replace(c, blocks=b) for c, b in zip(plain, blocks, strict=True))
+        )
+
+
+@register_recipe
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MXFP8BlockScaling(_Float8):
+    """An E8M0 scale for each 32 elements."""
+
+    fp8_format: Format | str = Format.E4M3
+
+    @property
+    def casts(self) -> Casts:
+        return self._casts(blocks=Blocks(32, scale_dtype=E8M0))
+
+
+@register_recipe
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class NVFP4BlockScaling(Recipe):
+    """E2M1 elements, with an E4M3 scale for each 16 and a float32 one for the tensor."""
+
+    disable_rht: bool = False
+    disable_stochastic_rounding: bool = False
+    disable_2d_quantization: bool = False
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        self._require_bool("disable_rht", "disable_stochastic_rounding", "disable_2d_quantization")
+        self._require_int("seed", 0, 2**32 - 1)
+
+    @property
+    def casts(self) -> Casts:
+        x = Cast(E2M1, blocks=Blocks(16, scale_dtype=E4M3), hadamard=not self.disable_rht)
+        return Casts(
+            x,
+            Cast(E2M1, blocks=Blocks(16, not self.disable_2d_quantization, E4M3)),
+            dataclasses.replace(x, seed=None if self.disable_stochastic_rounding else self.seed),
+        )
 
 
 def from_name(name: str) -> Recipe:

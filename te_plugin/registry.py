@@ -37,6 +37,7 @@ class Requirements:
     cudnn: "Version | None" = None
     jax: "Version | None" = None
     extension: bool = False
+    only_that_generation: bool = False
 
     @classmethod
     def of(cls, minimums: Mapping[str, Any] | None) -> "Requirements":
@@ -56,17 +57,31 @@ class Requirements:
             # A GPU that is too old comes first: no reinstall would mend that.
             if self.extension and not machine.extension_loaded:
                 return machine.extension_problem
+        newest, wanted = max(machine.compute_capabilities, default=()), self.compute_capability
+        if self.only_that_generation and wanted and newest[:1] > wanted[:1]:
+            return (
+                f"only compute capability {dotted(wanted)} has it, and {dotted(newest)} was found"
+            )
         return None
 
 
 @dataclasses.dataclass(frozen=True)
 class Backend:
-    """One implementation of an op. `declines` gives a reason for a call that it cannot take."""
+    """One implementation of an op.
+
+    `declines` gives a reason for a call that it cannot take, and `emulates` for one that it takes
+    without the hardware that the call was meant for.
+    """
 
     name: str
     run: Callable[..., Any]
     requires: Requirements = Requirements()
     declines: Callable[..., str | None] = lambda *_, **__: None
+    emulates: Callable[..., str | None] = lambda *_, **__: None
+
+    @property
+    def built_in(self) -> bool:
+        return self.name in ("cuda", REFERENCE)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,6 +107,11 @@ def add_backend(op: str, backend: Backend, *, first: bool = False) -> None:
     known.sort(key=lambda other: other.name == REFERENCE)
 
 
+def _has_blocks(*_: Any, casts: Any = ()) -> str | None:
+    blocked = any(rule.blocks for rule in casts)
+    return "a registered GEMM takes one scale for each tensor" if blocked else None
+
+
 def register_backend(
     op: str, name: str, fn: Callable[..., Any], *, requires: Mapping[str, Any] | None = None
 ) -> None:
@@ -103,7 +123,7 @@ def register_backend(
     check_choice("op to register a back end for", op, ["gemm"])
     if name in ("auto", "cuda", "stock", REFERENCE):
         raise UsageError(f"The back end name {name!r} is built in. Choose another.")
-    add_backend(op, Backend(name, fn, Requirements.of(requires)), first=True)
+    add_backend(op, Backend(name, fn, Requirements.of(requires), _has_blocks), first=True)
 
 
 def register_layer(

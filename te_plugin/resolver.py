@@ -8,7 +8,7 @@ import jax
 
 from te_plugin import probes, registry
 from te_plugin.errors import UsageError, check_choice
-from te_plugin.registry import REFERENCE, Backend, Requirements
+from te_plugin.registry import REFERENCE, Backend
 
 
 class FallbackWarning(UserWarning):
@@ -17,7 +17,7 @@ class FallbackWarning(UserWarning):
 
 @dataclasses.dataclass(frozen=True)
 class Choice:
-    """`refusal` says why no kernel was chosen, unless the reference was asked for."""
+    """`refusal` says why the call does not run natively, unless the reference was asked for."""
 
     backend: str
     refusal: str | None = None
@@ -37,13 +37,8 @@ def machine() -> probes.Capabilities:
     return found
 
 
-def resolve(
-    op: str, wanted: str, *operands: Any, requires: Requirements | None = None, **facts: Any
-) -> Choice:
-    """The best back end for `op` on these operands, or the `wanted` one, or an error.
-
-    `requires` is what the recipe needs to run on anything but the reference.
-    """
+def resolve(op: str, wanted: str, *operands: Any, **facts: Any) -> Choice:
+    """The best back end for `op` on these operands, or the `wanted` one, or an error."""
     registry.load_plugins()
     check_choice("back end", wanted, registry.backend_names())
     known = registry.backends[op]
@@ -52,14 +47,9 @@ def resolve(
     for backend in named or known:
         if backend.name == REFERENCE:
             break
-        here = machine()
-        refusal = (
-            (requires and backend.requires.extension and requires.unmet(here))
-            or backend.requires.unmet(here)
-            or backend.declines(*operands, **facts)
-        )
+        refusal = backend.requires.unmet(machine()) or backend.declines(*operands, **facts)
         if not refusal:
-            return Choice(backend.name)
+            return Choice(backend.name, backend.emulates(*operands, **facts))
         if named:
             raise UsageError(
                 f"The back end {wanted!r} cannot run {op} here: {refusal}. "
@@ -88,6 +78,7 @@ def report_emulation(recipe: str, choice: Choice, fallback: str) -> None:
     if choice.refusal is None:
         return
     problem = f"{recipe} cannot run natively: {choice.refusal}."
+    how = "in plain JAX" if choice.backend == REFERENCE else "on bfloat16 GEMMs"
     if fallback == "error":
-        raise UsageError(f"{problem} With fallback=warn it would be emulated in plain JAX.")
-    warn_once(f"{problem} It is emulated in plain JAX, with the same numerics and no speed-up.")
+        raise UsageError(f"{problem} With fallback=warn it would be emulated {how}.")
+    warn_once(f"{problem} It is emulated {how}, with the same numerics and no speed-up.")

@@ -3,11 +3,17 @@ import re
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import te_plugin as te
 
 CURRENT = "Float8CurrentScaling"
+BLOCKED = ["Float8RowwiseScaling", "Float8BlockScaling", "MXFP8BlockScaling", "NVFP4BlockScaling"]
 DTYPES = [jnp.bfloat16, jnp.float16, jnp.float32]
+
+
+def each_slow(*values):
+    return [pytest.param(value, marks=pytest.mark.slow) for value in values]
 
 
 def normal(seed, *shape, dtype=jnp.float32, scale=1.0):

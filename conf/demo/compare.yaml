@@ -7,6 +7,10 @@ compare:
   recipes: # [] trains nothing, and draws what out_dir holds
     - Float8CurrentScaling
     - DelayedScaling
+    - Float8RowwiseScaling
+    - Float8BlockScaling
+    - MXFP8BlockScaling
+    - NVFP4BlockScaling
 
 data:
   held_out: 0.05

@@ -14,6 +14,7 @@ train:
   warmup_share: 0.1
   seed: 0
   checkpoint_every: 500 # and at the last step; 0 for never
+  monitor_every: 0 # steps between reports of the numerics monitor; 0 for never
   resume: false # true goes on from a checkpoint that has another recipe or other settings
 
 mesh: # -1 on one axis takes the devices that the others leave

@@ -1,149 +1,17 @@
-// FP8 GEMMs on cuBLASLt: out[M, N] = lhs[M, K] rhs[N, K]^T + bias[N] + addend[M, N].
-//
-// cuBLASLt is column-major, so its A is our rhs and its B our lhs, in the TN layout FP8 requires.
+// Handlers for one GEMM, and for several that run side by side.
 
-#include <cublasLt.h>
-
-#include <array>
 #include <map>
 #include <mutex>
 
-#include "gemm_tiles.h"
-#include "handlers.h"
+#include "cublaslt.h"
 
 namespace te {
 namespace {
 
-#define TE_TRY(call) \
-  if (const cublasStatus_t status = (call); status != CUBLAS_STATUS_SUCCESS) return status
-
-cudaDataType CudaType(const Buffer& buffer) {
-  switch (buffer.element_type()) {
-    case ffi::F8E4M3FN:
-      return CUDA_R_8F_E4M3;
-    case ffi::F8E5M2:
-      return CUDA_R_8F_E5M2;
-    case ffi::BF16:
-      return CUDA_R_16BF;
-    case ffi::F16:
-      return CUDA_R_16F;
-    default:
-      return CUDA_R_32F;
-  }
-}
-
-struct Problem {
-  Buffer lhs, rhs, lhs_scale, rhs_scale, bias, addend, out, workspace;
-  bool fast_accumulation;
-
-  int64_t m() const { return lhs.dimensions()[0]; }
-  int64_t n() const { return rhs.dimensions()[0]; }
-  int64_t k() const { return lhs.dimensions()[1]; }
-
-  using Key = std::array<int64_t, 11>;
-  Key key(int device) const {
-    return {device,
-            m(),
-            n(),
-            k(),
-            CudaType(lhs),
-            CudaType(rhs),
-            CudaType(out),
-            Data(bias) != nullptr,
-            Data(addend) != nullptr,
-            static_cast<int64_t>(workspace.size_bytes()),
-            fast_accumulation};
-  }
-};
-
-// They hold this call's pointers, so they live on its stack and threads share none.
-struct Descriptors {
-  cublasLtMatmulDescOpaque_t matmul;
-  cublasLtMatrixLayoutOpaque_t a, b, d;
-
-  template <class T>
-  cublasStatus_t Set(cublasLtMatmulDescAttributes_t attribute, T value) {
-    return cublasLtMatmulDescSetAttribute(&matmul, attribute, &value, sizeof(value));
-  }
-
-  cublasStatus_t Describe(const Problem& p) {
-    TE_TRY(cublasLtMatmulDescInit(&matmul, CUBLAS_COMPUTE_32F, CUDA_R_32F));
-    TE_TRY(Set(CUBLASLT_MATMUL_DESC_TRANSA, CUBLAS_OP_T));
-    TE_TRY(Set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, Data(p.rhs_scale)));
-    TE_TRY(Set(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, Data(p.lhs_scale)));
-    TE_TRY(Set<int8_t>(CUBLASLT_MATMUL_DESC_FAST_ACCUM, p.fast_accumulation));
-    if (Data(p.bias)) {
-      TE_TRY(Set(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS));
-      TE_TRY(Set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, Data(p.bias)));
-      TE_TRY(Set(CUBLASLT_MATMUL_DESC_BIAS_DATA_TYPE, CudaType(p.bias)));
-    }
-    TE_TRY(cublasLtMatrixLayoutInit(&a, CudaType(p.rhs), p.k(), p.n(), p.k()));
-    TE_TRY(cublasLtMatrixLayoutInit(&b, CudaType(p.lhs), p.k(), p.m(), p.k()));
-    return cublasLtMatrixLayoutInit(&d, CudaType(p.out), p.n(), p.m(), p.n());
-  }
-};
-
-// A handle for each device and an algorithm for each problem, kept until the process ends.
-class Plans {
- public:
-  static Plans& Shared() {
-    static Plans* plans = new Plans;
-    return *plans;
-  }
-
-  cublasStatus_t Handle(int device, cublasLtHandle_t& handle) {
-    const std::lock_guard lock(mutex_);
-    if (!handles_[device]) TE_TRY(cublasLtCreate(&handles_[device]));
-    handle = handles_[device];
-    return CUBLAS_STATUS_SUCCESS;
-  }
-
-  cublasStatus_t Algorithm(int device, cublasLtHandle_t handle, const Problem& problem,
-                           Descriptors& of, cublasLtMatmulAlgo_t& algorithm) {
-    const std::lock_guard lock(mutex_);
-    const Problem::Key key = problem.key(device);
-    if (!algorithms_.count(key)) {
-      cublasLtMatmulPreferenceOpaque_t preference;
-      const uint64_t workspace = problem.workspace.size_bytes();
-      TE_TRY(cublasLtMatmulPreferenceInit(&preference));
-      TE_TRY(cublasLtMatmulPreferenceSetAttribute(
-          &preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, &workspace, sizeof(workspace)));
-      cublasLtMatmulHeuristicResult_t best, checked;
-      int found = 0;
-      TE_TRY(cublasLtMatmulAlgoGetHeuristic(handle, &of.matmul, &of.a, &of.b, &of.d, &of.d,
-                                            &preference, 1, &best, &found));
-      if (found == 0) return CUBLAS_STATUS_NOT_SUPPORTED;
-      const auto variant =
-          LowPowerVariant(best.algo, device, problem.m(), problem.n(), problem.k());
-      const bool use_variant =
-          problem.fast_accumulation && variant &&
-          cublasLtMatmulAlgoCheck(handle, &of.matmul, &of.a, &of.b, &of.d, &of.d, &*variant,
-                                  &checked) == CUBLAS_STATUS_SUCCESS &&
-          checked.workspaceSize <= workspace;
-      algorithms_[key] = use_variant ? *variant : best.algo;
-    }
-    algorithm = algorithms_[key];
-    return CUBLAS_STATUS_SUCCESS;
-  }
-
- private:
-  std::mutex mutex_;
-  std::map<int, cublasLtHandle_t> handles_;
-  std::map<Problem::Key, cublasLtMatmulAlgo_t> algorithms_;
-};
-
-cublasStatus_t Run(int device, const Problem& p, cudaStream_t stream) {
-  cublasLtHandle_t handle;
-  Descriptors of;
-  cublasLtMatmulAlgo_t algorithm;
-  TE_TRY(Plans::Shared().Handle(device, handle));
-  TE_TRY(of.Describe(p));
-  TE_TRY(Plans::Shared().Algorithm(device, handle, p, of, algorithm));
-  const float alpha = 1.f, beta = Data(p.addend) ? 1.f : 0.f;
-  return cublasLtMatmul(handle, &of.matmul, &alpha, Data(p.rhs), &of.a, Data(p.lhs), &of.b, &beta,
-                        Data(p.addend) ? Data(p.addend) : Data(p.out), &of.d, Data(p.out), &of.d,
-                        &algorithm, Data(p.workspace), p.workspace.size_bytes(), stream);
-}
+// The buffers of a Problem, in its order. The results are each problem's output, then a workspace.
+constexpr size_t kOperands = 7;
+constexpr size_t kMaxLanes = 4;
+using Modes = ffi::Span<const int32_t>;
 
 ffi::Error Failed(const std::string& what, cublasStatus_t status) {
   return ffi::Error::Internal("te_plugin: cuBLASLt could not " + what + ": " +
@@ -151,27 +19,100 @@ ffi::Error Failed(const std::string& what, cublasStatus_t status) {
                               ". Run `te-plugin doctor`, or set te.backend=reference.");
 }
 
-// Creating a handle allocates, so it happens before XLA records any command buffer.
 ffi::Error Initialize(int32_t device, ffi::RemainingArgs, ffi::RemainingRets, ffi::Dictionary) {
-  cublasLtHandle_t handle;
-  const cublasStatus_t status = Plans::Shared().Handle(device, handle);
+  const cublasStatus_t status = StartCublasLt(device);
   return status == CUBLAS_STATUS_SUCCESS ? ffi::Error::Success() : Failed("start", status);
 }
 
-ffi::Error Gemm(cudaStream_t stream, int32_t device, Buffer lhs, Buffer rhs, Buffer lhs_scale,
-                Buffer rhs_scale, Buffer bias, Buffer addend, Output out, Output workspace,
-                bool fast_accumulation) {
-  if (!IsMatrix(lhs, 16) || !IsMatrix(rhs, 16) || !IsMatrix(*out, 16) ||
-      lhs.dimensions()[1] != rhs.dimensions()[1]) {
-    return Invalid("a GEMM takes [M, K] and [N, K], with K and N multiples of 16");
+// Problem i goes to stream i % lanes, and uses that row of the workspace.
+ffi::Error Enqueue(const cudaStream_t* streams, int32_t device, ffi::RemainingArgs& operands,
+                   ffi::RemainingRets& results, Modes modes, bool fast_accumulation) {
+  const size_t count = modes.size() / 2;
+  if (operands.size() != kOperands * count || results.size() != count + 1) {
+    return Invalid("the GEMMs' buffers do not match their number");
   }
-  const Problem problem = {lhs,    rhs,  lhs_scale,  rhs_scale,        bias,
-                           addend, *out, *workspace, fast_accumulation};
-  const cublasStatus_t status = Run(device, problem, stream);
-  if (status == CUBLAS_STATUS_SUCCESS) return ffi::Error::Success();
-  return Failed("run a GEMM of M=" + std::to_string(problem.m()) +
-                    " N=" + std::to_string(problem.n()) + " K=" + std::to_string(problem.k()),
-                status);
+  const Buffer workspace = Result(results, count);
+  if (!IsMatrix(workspace, 256) ||
+      size_t(workspace.dimensions()[0]) != std::min(count, kMaxLanes)) {
+    return Invalid("the workspace needs a row for each lane");
+  }
+  const size_t bytes = workspace.dimensions()[1];
+  for (size_t i = 0; i < count; ++i) {
+    const auto operand = [&](size_t j) { return Operand(operands, i * kOperands + j); };
+    const Problem p = {operand(0),
+                       operand(1),
+                       operand(2),
+                       operand(3),
+                       operand(4),
+                       operand(5),
+                       operand(6),
+                       Result(results, i),
+                       modes[2 * i],
+                       modes[2 * i + 1],
+                       fast_accumulation,
+                       Data<char>(workspace) + i % kMaxLanes * bytes,
+                       bytes};
+    if (!IsMatrix(p.lhs, 16) || !IsMatrix(p.rhs, 16) || !IsMatrix(p.out, 16) ||
+        p.lhs.dimensions()[1] != p.rhs.dimensions()[1]) {
+      return Invalid("a GEMM takes [M, K] and [N, K], with K and N multiples of 16");
+    }
+    const cublasStatus_t status = RunGemm(device, p, streams[i % kMaxLanes]);
+    if (status == CUBLAS_STATUS_SUCCESS) continue;
+    return Failed("run a GEMM of M=" + std::to_string(p.m()) + " N=" + std::to_string(p.n()) +
+                      " K=" + std::to_string(p.k()),
+                  status);
+  }
+  return ffi::Error::Success();
+}
+
+ffi::Error Gemm(cudaStream_t stream, int32_t device, ffi::RemainingArgs operands,
+                ffi::RemainingRets results, Modes modes, bool fast_accumulation) {
+  if (modes.size() != 2) return Invalid("te_gemm takes one problem");
+  return Enqueue(&stream, device, operands, results, modes, fast_accumulation);
+}
+
+// A device's side streams, kept until the process ends.
+struct Lanes {
+  cudaStream_t streams[kMaxLanes];
+  cudaEvent_t event = nullptr;
+
+  cudaError_t Create() {
+    for (cudaStream_t& stream : streams) {
+      if (const auto error = cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking))
+        return error;
+    }
+    return cudaEventCreateWithFlags(&event, cudaEventDisableTiming);
+  }
+
+  cudaError_t Order(cudaStream_t first, cudaStream_t then) const {
+    const cudaError_t error = cudaEventRecord(event, first);
+    return error ? error : cudaStreamWaitEvent(then, event);
+  }
+};
+
+ffi::Error ConcurrentGemms(cudaStream_t stream, int32_t device, ffi::RemainingArgs operands,
+                           ffi::RemainingRets results, Modes modes, bool fast_accumulation) {
+  static std::mutex mutex;
+  static auto& by_device = *new std::map<int, Lanes>;
+  const std::lock_guard lock(mutex);
+  Lanes& lanes = by_device[device];
+  cudaError_t error = lanes.event ? cudaSuccess : lanes.Create();
+  for (cudaStream_t lane : lanes.streams) error = error ? error : lanes.Order(stream, lane);
+  if (error) return Checked("concurrent GEMMs", error);
+  const ffi::Error outcome =
+      Enqueue(lanes.streams, device, operands, results, modes, fast_accumulation);
+  for (cudaStream_t lane : lanes.streams) error = error ? error : lanes.Order(lane, stream);
+  return outcome.success() ? Checked("concurrent GEMMs", error) : outcome;
+}
+
+auto BindGemms() {
+  return ffi::Ffi::Bind()
+      .Ctx<Stream>()
+      .Ctx<ffi::DeviceOrdinal>()
+      .RemainingArgs()
+      .RemainingRets()
+      .Attr<Modes>("scale_modes")
+      .Attr<bool>("fast_accumulation");
 }
 
 }  // namespace
@@ -182,19 +123,8 @@ TE_DEFINE_HANDLER(kGemmInitialize, Initialize,
                       .RemainingArgs()
                       .RemainingRets()
                       .Attrs());
-
-TE_DEFINE_HANDLER(kGemm, Gemm,
-                  ffi::Ffi::Bind()
-                      .Ctx<Stream>()
-                      .Ctx<ffi::DeviceOrdinal>()
-                      .Arg<Buffer>()
-                      .Arg<Buffer>()
-                      .Arg<Buffer>()
-                      .Arg<Buffer>()
-                      .Arg<Buffer>()
-                      .Arg<Buffer>()
-                      .Ret<Buffer>()
-                      .Ret<Buffer>()
-                      .Attr<bool>("fast_accumulation"));
+TE_DEFINE_HANDLER(kGemm, Gemm, BindGemms());
+// Not for command buffers: recording one would capture the side streams, which threads share.
+XLA_FFI_DEFINE_HANDLER_SYMBOL(kConcurrentGemms, ConcurrentGemms, BindGemms());
 
 }  // namespace te

@@ -14,11 +14,15 @@ using Output = ffi::Result<ffi::AnyBuffer>;
 using Stream = ffi::PlatformStream<cudaStream_t>;
 
 XLA_FFI_DECLARE_HANDLER_SYMBOL(kCast);
+XLA_FFI_DECLARE_HANDLER_SYMBOL(kBlockCast);
+XLA_FFI_DECLARE_HANDLER_SYMBOL(kTranspose);
 XLA_FFI_DECLARE_HANDLER_SYMBOL(kActivation);
 XLA_FFI_DECLARE_HANDLER_SYMBOL(kNormForward);
 XLA_FFI_DECLARE_HANDLER_SYMBOL(kNormBackward);
 XLA_FFI_DECLARE_HANDLER_SYMBOL(kGemmInitialize);
 XLA_FFI_DECLARE_HANDLER_SYMBOL(kGemm);
+XLA_FFI_DECLARE_HANDLER_SYMBOL(kConcurrentGemms);
+XLA_FFI_DECLARE_HANDLER_SYMBOL(kGroupedGemm);
 XLA_FFI_DECLARE_HANDLER_SYMBOL(kSoftmax);
 XLA_FFI_DECLARE_HANDLER_SYMBOL(kPack);
 XLA_FFI_DECLARE_HANDLER_SYMBOL(kUnpack);
@@ -31,6 +35,9 @@ template <class T = void>
 T* Data(const Buffer& buffer) {
   return buffer.element_count() ? static_cast<T*>(buffer.untyped_data()) : nullptr;
 }
+
+inline Buffer Operand(ffi::RemainingArgs& operands, size_t i) { return *operands.get<Buffer>(i); }
+inline Buffer Result(ffi::RemainingRets& results, size_t i) { return **results.get<Buffer>(i); }
 
 inline bool IsFloat(const Buffer& buffer) {
   const ffi::DataType type = buffer.element_type();

@@ -37,6 +37,7 @@ struct Source {
   int64_t rows, cols;
   const void* inputs[kMaxInputs];
   const float *mean, *rstd, *gamma, *beta;  // Norms only; all but rstd may be null.
+  const uint8_t* keep;  // With no prologue: rows where it is 0 read as zero. May be null.
 };
 
 // Where one matrix of a source goes. Null outputs are skipped.
@@ -45,7 +46,7 @@ struct CastTarget {
   float* partial_amax;        // [kAmaxSlots]
   uint8_t* rowwise;           // [rows, cols]
   uint8_t* columnwise;        // [cols, columnwise_pitch]
-  float* scale_inv;
+  float* scale_inv;           // Null, to measure and not cast.
   float* amax;
   float* partial_sums;  // [row tiles, cols]
   float* column_sum;    // [cols]
@@ -57,6 +58,45 @@ struct CastArgs {
   int64_t columnwise_pitch;
   bool e5m2, power_of_two;
   bool measured;  // partial_amax is already filled.
+};
+
+enum class ScaleFormat : int32_t { kF32, kE8M0, kE4M3 };
+
+// How a matrix is cut into blocks that each have a scale. See Cast in te_plugin/recipe.py.
+struct BlockRule {
+  int32_t length;            // Along the contraction: 16, 32 or 128, or 0 for whole vectors.
+  bool square;               // Whether a block is as many vectors wide. Lengths 16 and 128 only.
+  ScaleFormat scale_format;  // E4M3 scales mean E2M1 elements, which are stored as E4M3.
+  bool e5m2, power_of_two, hadamard, stochastic;
+};
+
+// One layout of a block cast, which is skipped if it has no `data` and no `amax`.
+struct BlockLayout {
+  uint8_t* data;
+  void* scales;  // float32 [blocks, vectors], or bytes [vectors, blocks].
+  float* amax;   // [vectors] for whole vectors, and [1] under E4M3 scales.
+};
+
+struct BlockCastArgs {
+  Source source;
+  BlockRule rule;
+  struct {
+    BlockLayout rowwise, columnwise;
+    const uint32_t* key;  // Of stochastic rounding.
+    float *partial_sums, *column_sum;
+  } targets[kMaxOutputs];
+  int64_t columnwise_pitch;
+  bool measure;  // Writes each amax and nothing else. Otherwise each is read.
+};
+
+// Turns the rows of each group of a byte matrix [rows, cols] into columns of [cols, pitch].
+// With null `starts` all rows are one group, and go to column 0.
+struct TransposeArgs {
+  const uint8_t* from;
+  uint8_t* to;
+  int64_t rows, cols, pitch, groups;
+  const int32_t *starts, *ends;
+  const int32_t* places;  // Each group's first column: the running sum of sizes rounded up to 128.
 };
 
 struct NormForwardArgs {
@@ -105,6 +145,8 @@ struct Segment {
 };
 
 cudaError_t LaunchCast(const CastArgs& args, cudaStream_t stream);
+cudaError_t LaunchBlockCast(const BlockCastArgs& args, cudaStream_t stream);
+cudaError_t LaunchTranspose(const TransposeArgs& args, cudaStream_t stream);
 cudaError_t LaunchActivation(const Source& source, void* const (&outputs)[kMaxOutputs],
                              cudaStream_t stream);
 cudaError_t LaunchNormForward(const NormForwardArgs& args, cudaStream_t stream);

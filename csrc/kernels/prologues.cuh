@@ -1,5 +1,5 @@
 // Prologues compute a source's values from its inputs, eight columns at a time.
-// They mirror te_plugin/ops/sources.py.
+// They mirror te_plugin/numerics/sources.py.
 #pragma once
 
 #include "common.cuh"
@@ -71,9 +71,9 @@ struct Unchanged {
   static constexpr int kInputs = 1, kOutputs = 1;
 
   __device__ Unchanged(const Source&, int64_t) {}
-  __device__ void operator()(const Source&, int64_t, const Vec<T> (&in)[1],
+  __device__ void operator()(const Source& source, int64_t row, const Vec<T> (&in)[1],
                              Floats (&out)[1]) const {
-    in[0].Unpack(out[0]);
+    (source.keep && !__ldg(source.keep + row) ? Vec<T>{} : in[0]).Unpack(out[0]);
   }
 };
 

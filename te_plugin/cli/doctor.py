@@ -7,20 +7,24 @@ from rich.text import Text
 
 import te_plugin.ops  # noqa: F401  (registers the back ends)
 from te_plugin import probes, registry, resolver
-from te_plugin.recipe import Float8CurrentScaling, Recipe, auto, from_name
-from te_plugin.registry import dotted
+from te_plugin.recipe import Recipe, auto, from_name
+from te_plugin.registry import REFERENCE, dotted
+
+
+def _outcome(choice: resolver.Choice, instead: str = "emulated in plain JAX") -> str:
+    if choice.refusal:
+        emulated = instead if choice.backend == REFERENCE else "emulated on bfloat16 GEMMs"
+        return f"{emulated}: {choice.refusal}"
+    untested = choice.backend == "cuda" and probes.capabilities().compute_capability != (9, 0)
+    return f"native, on {choice.backend}" + (" (never run on this kind of GPU)" if untested else "")
 
 
 def _status(recipe: Recipe) -> str:
-    automatic = isinstance(recipe, auto)
-    if recipe.casts is None and not automatic:
+    if isinstance(recipe, auto):
+        return _outcome(resolver.resolve("gemm", "auto"), "quantizes nothing")
+    if recipe.casts is None:
         return "native"
-    requires = (Float8CurrentScaling if automatic else recipe).requires
-    choice = resolver.resolve("gemm", "auto", requires=requires)
-    if choice.refusal:
-        return f"{'quantizes nothing' if automatic else 'emulated in plain JAX'}: {choice.refusal}"
-    untested = choice.backend == "cuda" and probes.capabilities().compute_capability != (9, 0)
-    return f"native, on {choice.backend}" + (" (never run on this kind of GPU)" if untested else "")
+    return _outcome(resolver.resolve("gemm", "auto", casts=recipe.casts))
 
 
 def _attention_status() -> str:
@@ -43,7 +47,10 @@ def doctor() -> None:
             "XLA_FLAGS": machine.xla_flags or "not set",
             "CUDA extension": machine.extension_problem or "loaded",
         },
-        "Attention": {"flash attention": _attention_status()},
+        "Kernels": {
+            "flash attention": _attention_status(),
+            "grouped GEMM": _outcome(resolver.resolve("grouped_gemm", "auto"), "not used"),
+        },
         "Recipes": {name: _status(from_name(name)) for name in registry.recipes},
     }
     console = Console(width=None if Console().is_terminal else 250)

@@ -30,6 +30,7 @@ _WHOLE_NUMBERS = {
     "train.batch_size": (1, _MOST),
     "train.seed": (0, 2**32 - 1),
     "train.checkpoint_every": (0, _MOST),
+    "train.monitor_every": (0, _MOST),
 }
 
 

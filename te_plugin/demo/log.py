@@ -9,7 +9,8 @@ from typing import Any
 from rich import progress
 from rich.console import Console
 
-from te_plugin.demo import cluster, run_folder
+from te_plugin.demo import cluster, files, run_folder
+from te_plugin.surgery.monitoring import Findings
 
 _NAMED_SKIPS = 10
 
@@ -22,6 +23,18 @@ def say(message: str) -> None:
 def warn(message: str) -> None:
     if cluster.is_first():
         print(f"warning: {message}", file=sys.stderr, flush=True)
+
+
+def findings(folder: Path, step: int, found: Findings) -> None:
+    if cluster.is_first():
+        path = folder / "monitor" / f"{step}.txt"
+        files.replace(path, f"{found}\n".encode())
+        worst = (
+            f"the worst layer is {found.layers[0].path}"
+            if found.layers
+            else "no layer is quantized"
+        )
+        say(f"Step {step}: {worst}: {path}")
 
 
 class StepLog:

@@ -13,6 +13,7 @@ import te_plugin as te
 from te_plugin.demo import memory
 from te_plugin.demo.job import Job, next_byte_loss
 from te_plugin.demo.layout import BATCH_AXES, Layout
+from te_plugin.surgery.monitoring import Findings, Monitor
 
 # "params", "optimizer" and "scales", as plain dicts: checkpoints outlive optax's classes.
 State = dict[str, Any]
@@ -113,6 +114,15 @@ class Stepper:
             ).compile()
         needs: Any = self._compiled.memory_analysis()
         memory.require(needs.argument_size_in_bytes + needs.temp_size_in_bytes)
+
+    @functools.cached_property
+    def _monitor(self) -> Monitor:
+        """As `te.monitor`, but compiled once."""
+        return Monitor(te.with_scales(jax.grad(self.loss)))
+
+    def monitor(self, state: State, batch: jax.Array) -> Findings:
+        with self._layout.in_force():
+            return self._monitor(state["scales"], state["params"], batch)
 
     def __call__(
         self, state: State, batch: jax.Array, learn: bool = True

@@ -99,16 +99,25 @@ class _Run:
         last, every, size, seed = train.steps, train.checkpoint_every, train.batch_size, train.seed
         early = done + math.ceil((last - done) / 10)
         pending: collections.deque[tuple[int, jax.Array, jax.Array]] = collections.deque()
+
+        def record_all_but(count: int, sync: bool = False) -> None:
+            while len(pending) > count:
+                number, loss, finite = pending.popleft()
+                steps.record(number, float(loss), bool(finite), sync)
+
         for step in range(done + 1, last + 1):
             starts = data.random_starts(self.training_size, size, self.job.window, seed, step - 1)
-            state, loss, finite = stepper(state, self.batch(starts))
+            batch = self.batch(starts)
+            if train.monitor_every and step % train.monitor_every == 0:
+                record_all_but(0)
+                log.findings(self.folder, step, stepper.monitor(state, batch))
+                steps.restart_clock()
+            state, loss, finite = stepper(state, batch)
             pending.append((step, loss, finite))
             saves = bool(every) and (step % every == 0 or step == last)
             pauses = saves or step in (early, last)
             # Each loss is read once the next step is under way, so the device never waits.
-            while len(pending) > (0 if pauses else 1):
-                number, loss, finite = pending.popleft()
-                steps.record(number, float(loss), bool(finite), sync=saves)
+            record_all_but(0 if pauses else 1, sync=saves)
             if step == early:
                 jax.block_until_ready(state)
                 readings.append({"step": step, **memory.reading()})
@@ -186,7 +195,7 @@ def train(cfg: DictConfig, out_dir: Path, records: Mapping[str, str] | None = No
     with cluster.together():
         run = _Run(cfg, folder)
     shared = {**run.settings, "mesh": dict(cfg.mesh), "te.backend": cfg.te.backend}
-    shared["train.checkpoint_every"] = cfg.train.checkpoint_every
+    shared |= {f"train.{key}": cfg.train[key] for key in ("checkpoint_every", "monitor_every")}
     cluster.require_same(shared, "Give each the same config and text.")
     with contextlib.ExitStack() as held, memory.explaining_exhaustion():
         with cluster.together():

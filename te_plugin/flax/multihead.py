@@ -46,7 +46,7 @@ def is_adapted(scope: str | None, part: str) -> bool:
 
 def _rows(x: Any, start: jax.Array, queries: int, keys: int) -> Any:
     """Of a mask or bias with a row for every place in the cache, the rows of this step."""
-    whole = jnp.ndim(x) >= 2 and x.shape[-2] == keys
+    whole = x is not None and x.ndim >= 2 and x.shape[-2] == keys
     return lax.dynamic_slice_in_dim(x, start, queries, x.ndim - 2) if whole else x
 
 

@@ -41,7 +41,7 @@ _ATTENTION_FIELDS = (
 
 
 class TransformerLayerType(enum.Enum):
-    """A DECODER has cross-attention after its self-attention. A GPT block is a causal ENCODER."""
+    """A DECODER has cross-attention after its self-attention. A decoder-only model has ENCODERs."""
 
     ENCODER = "encoder"
     DECODER = "decoder"

@@ -12,6 +12,7 @@ from jax.custom_batching import sequential_vmap
 
 from te_plugin import probes, registry
 from te_plugin.numerics.visibility import Visibility, by_query
+from te_plugin.sharding.meshes import partly_manual
 
 _DETERMINISM_FLAGS = ("xla_gpu_deterministic_ops", "xla_gpu_exclude_nondeterministic_ops")
 
@@ -32,8 +33,7 @@ def _declines(query: Any, key: Any, value: Any, *, biased: bool) -> str | None:
     for flag in _DETERMINISM_FLAGS:
         if machine.xla_flag(flag) in (True, "1"):
             return f"XLA_FLAGS has --{flag}, and cuDNN's backward pass may add in any order"
-    mesh = query.sharding.mesh
-    return "flash attention is not used on a mesh" if mesh.size > 1 or mesh.manual_axes else None
+    return partly_manual(query)
 
 
 def _looped_under_vmap(fn: Callable[..., jax.Array]) -> Callable[..., jax.Array]:

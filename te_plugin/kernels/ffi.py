@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.typing import DTypeLike
 
 from te_plugin import extension, registry
+from te_plugin.sharding.meshes import partly_manual, vary, varying_axes
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -24,29 +24,21 @@ def dtype_code(dtype: DTypeLike) -> np.int32:
     return np.int32(FLOATS.index(jnp.dtype(dtype)))
 
 
-def split_across_devices(*operands: Any) -> str | None:
-    """A refusal for operands that XLA's partitioner would gather before every call."""
-    meshes = [aval.sharding.mesh for aval in operands if not aval.sharding.mesh.empty]
-    for mesh in meshes or [jax.sharding.get_abstract_mesh()] * bool(operands):
-        if any(size > 1 and axis not in mesh.manual_axes for axis, size in mesh.shape.items()):
-            return "the kernels take one device's arrays; call the model inside jax.shard_map"
-    return None
-
-
 def kernel(
     op: str,
     declines: Callable[..., str | None] = lambda *_, **__: None,
-    **minimums: tuple[int, ...],
+    emulates: Callable[..., str | None] = lambda *_, **__: None,
+    **minimums: Any,
 ) -> Callable[[_F], _F]:
     """Registers the decorated function as the "cuda" back end of `op`."""
     minimums = {"compute_capability": (8, 0), "cuda": (13, 0), "jax": (0, 10, 2), **minimums}
 
     def refusal(*operands: Any, **facts: Any) -> str | None:
-        return split_across_devices(*operands) or declines(*operands, **facts)
+        return partly_manual(*operands) or declines(*operands, **facts)
 
     def register(run: _F) -> _F:
         requires = registry.Requirements(**minimums, extension=True)
-        registry.add_backend(op, registry.Backend("cuda", run, requires, refusal))
+        registry.add_backend(op, registry.Backend("cuda", run, requires, refusal, emulates))
         return run
 
     return register
@@ -62,16 +54,6 @@ def register_handlers() -> None:
 def result(shape: Sequence[int], dtype: DTypeLike, wanted: bool = True) -> jax.ShapeDtypeStruct:
     """A kernel skips a result that is empty."""
     return jax.ShapeDtypeStruct(tuple(shape) if wanted else (0,), dtype)
-
-
-def varying_axes(*arrays: Any) -> frozenset[Any]:
-    """The axes of an enclosing shard_map along which any of the arrays differs."""
-    return frozenset().union(*(jax.typeof(x).manual_axis_type.varying for x in arrays))
-
-
-def vary(x: jax.Array, axes: frozenset[Any]) -> jax.Array:
-    missing = axes - varying_axes(x)
-    return lax.pcast(x, tuple(sorted(missing, key=str)), to="varying") if missing else x
 
 
 def call(

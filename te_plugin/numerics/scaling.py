@@ -1,4 +1,4 @@
-"""Per-tensor scale arithmetic, and the cast. The CUDA kernels give the same bits."""
+"""Scale arithmetic, and the cast. The CUDA kernels give the same bits."""
 
 import jax
 import jax.numpy as jnp
@@ -6,7 +6,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from te_plugin.recipe import Cast, History
+from te_plugin.casts import Cast, History
 
 _FLOAT_MAX_BITS = 0x7F7FFFFF
 _EXPONENT_BITS = 0x7F800000
@@ -27,12 +27,25 @@ def largest(dtype: DTypeLike) -> float:
 
 @jax.jit
 def divide(a: ArrayLike, b: ArrayLike) -> jax.Array:
-    """min(a / b, FLT_MAX) for positive a and b, correctly rounded.
+    """min(a / b, FLT_MAX) for a normal a and b from 0, correctly rounded.
 
-    It is long division on the mantissas, because XLA's float division is approximate on GPUs.
-    A subnormal b must overflow the quotient, as it does under a format's maximum.
+    XLA's float division is approximate on GPUs. CPUs flush a subnormal quotient to zero.
     """
+
+    def exact(a: jax.Array, b: jax.Array) -> jax.Array:
+        # Going through bits keeps XLA from merging this with a neighbouring division.
+        return from_bits(jnp.minimum(to_bits(a / b) & 0x7FFFFFFF, _FLOAT_MAX_BITS))
+
+    a, b = jnp.broadcast_arrays(jnp.asarray(a, jnp.float32), jnp.asarray(b, jnp.float32))
+    return lax.platform_dependent(a, b, cpu=exact, default=long_divide)
+
+
+def long_divide(a: jax.Array, b: jax.Array) -> jax.Array:
+    """`divide`, by long division on the mantissas."""
     a_bits, b_bits = to_bits(a), to_bits(b)
+    # A subnormal b is shifted up until it has its leading bit, and its exponent goes below 1.
+    shift = jnp.maximum(lax.clz(b_bits) - 8, 0)
+    b_bits = jnp.where(shift > 0, (b_bits << shift) - (shift << 23), b_bits)
     top, bottom = ((bits & 0x7FFFFF | 0x800000).astype(jnp.uint32) for bits in (a_bits, b_bits))
     borrow = top < bottom
     exponent = (a_bits >> 23) - (b_bits >> 23) + 127 - borrow
@@ -45,7 +58,8 @@ def divide(a: ArrayLike, b: ArrayLike) -> jax.Array:
     excess = jnp.clip(2 - exponent, 1, 26)
     mantissa = ((quotient.astype(jnp.int32) >> (excess - 1)) + 1) >> 1
     bits = (jnp.clip(exponent - 1, 0, 253) << 23) + mantissa
-    return from_bits(jnp.where(exponent > 254, _FLOAT_MAX_BITS, jnp.minimum(bits, _FLOAT_MAX_BITS)))
+    overflows = (exponent > 254) | (to_bits(b) == 0)
+    return from_bits(jnp.where(overflows, _FLOAT_MAX_BITS, jnp.minimum(bits, _FLOAT_MAX_BITS)))
 
 
 def amax(x: jax.Array, axis: int | tuple[int, ...] | None = None) -> jax.Array:
@@ -57,8 +71,12 @@ def _finite_and_positive(magnitude: jax.Array) -> jax.Array:
     return (to_bits(magnitude) > 0) & (to_bits(magnitude) <= _FLOAT_MAX_BITS)
 
 
+def scale_to(limit: float, magnitude: jax.Array) -> jax.Array:
+    return jnp.where(_finite_and_positive(magnitude), divide(limit, magnitude), 1.0)
+
+
 def current_scale(magnitude: jax.Array, rule: Cast) -> jax.Array:
-    scale = jnp.where(_finite_and_positive(magnitude), divide(largest(rule.dtype), magnitude), 1.0)
+    scale = scale_to(largest(rule.dtype), magnitude)
     return from_bits(to_bits(scale) & _EXPONENT_BITS) if rule.power_of_two else scale
 
 
@@ -68,7 +86,9 @@ def encode(x: jax.Array, scale: jax.Array, dtype: DTypeLike) -> jax.Array:
     rounded = jnp.clip(x * scale, -limit, limit).astype(dtype)
     # Going through bytes also stops XLA from cancelling this conversion against a later one.
     data = jnp.where(
-        jnp.isfinite(x), lax.bitcast_convert_type(rounded, jnp.uint8), np.uint8(_NAN_BYTE)
+        jnp.isfinite(x) & ~jnp.isnan(scale),
+        lax.bitcast_convert_type(rounded, jnp.uint8),
+        np.uint8(_NAN_BYTE),
     )
     return lax.bitcast_convert_type(data, dtype)
 

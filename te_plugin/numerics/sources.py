@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from te_plugin.numerics.scaled_tensor import static
+from te_plugin.numerics.pytrees import static
 
 
 def _gelu(x: jax.Array) -> jax.Array:
@@ -44,14 +44,17 @@ def rounded(x: jax.Array, dtype: DTypeLike) -> jax.Array:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Plain:
+    """An array. Rows where `keep` is false read as zero, whatever they hold."""
+
     x: jax.Array
+    keep: jax.Array | None = None
 
     @property
     def dtype(self) -> DTypeLike:
         return self.x.dtype
 
     def values(self) -> tuple[jax.Array, ...]:
-        return (self.x,)
+        return (self.x if self.keep is None else jnp.where(self.keep[..., None], self.x, 0),)
 
 
 @jax.tree_util.register_dataclass

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from te_plugin.numerics.scaled_tensor import static
+from te_plugin.numerics.pytrees import static
 
 
 @jax.tree_util.register_dataclass

@@ -7,13 +7,19 @@ import jax
 from te_plugin import resolver
 from te_plugin.errors import UsageError, check_choice
 from te_plugin.numerics.sources import Activated
+from te_plugin.ops.dimensions import of_source, rows_of
 from te_plugin.ops.dispatch import float_array, op
 from te_plugin.ops.markers import reverse_only
+from te_plugin.sharding.wrapper import Layout
 
 _NAMES = ("gelu", "gelu_erf", "quick_gelu", "silu", "relu", "squared_relu")
 
 
-@op("activation")
+def _layout(out: tuple[jax.Array, ...], source: Activated) -> Layout:
+    return Layout({"input": of_source(source)}, tuple(map(rows_of, out)))
+
+
+@op("activation", _layout)
 def activate(source: Activated) -> tuple[jax.Array, ...]:
     return source.values()
 

@@ -12,6 +12,9 @@ from te_plugin.numerics.visibility import Visibility, by_query
 from te_plugin.ops.dispatch import float_array
 from te_plugin.ops.markers import reverse_only
 from te_plugin.registry import REFERENCE
+from te_plugin.sharding import meshes
+from te_plugin.sharding.shards import Shards
+from te_plugin.sharding.wrapper import Caller, Layout, sharded
 
 
 def _reference(
@@ -44,7 +47,49 @@ def attend(backend: str, *arrays: Any, scale: float) -> jax.Array:
     """Takes query, key, value, bias, a Visibility and dropout's mask."""
     if backend == REFERENCE or arrays[0].size == 0:
         return _reference(*arrays, scale=scale)
-    return resolver.implementation("attention", backend).run(*reverse_only(arrays), scale=scale)
+    run = functools.partial(resolver.implementation("attention", backend).run, scale=scale)
+    axes = meshes.varying_axes(*jax.tree.leaves(arrays))
+    arrays = reverse_only(jax.tree.map(lambda x: meshes.vary(x, axes), arrays))
+    if not meshes.spans_devices(arrays):
+        return run(*arrays)
+    spec = jax.typeof(arrays[0]).sharding.spec
+    return meshes.with_auto_axes(functools.partial(_on_mesh, run), arrays, lambda: spec)
+
+
+def _names(x: Any, scores: bool = False) -> Any:
+    """Only the batch and the heads are split."""
+    names = ("b", "h", "_", "_") if scores else ("b", "_", "h", "_")
+    return " ".join(name if size > 1 else "_" for name, size in zip(names, x.shape, strict=True))
+
+
+def _operands(arrays: Any) -> dict[str, Any]:
+    names = [*map(_names, arrays[:3]), *jax.tree.map(lambda x: _names(x, True), arrays[3:])]
+    return dict(zip(("query", "key", "value", "bias", "mask", "dropout"), names, strict=True))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _on_mesh(run: Any, *arrays: Any) -> jax.Array:
+    layout = Layout(_operands(arrays), _names(arrays[0]))
+    return sharded(lambda _, *arrays: run(*arrays), lambda _: layout, Caller(), *arrays)
+
+
+def _on_mesh_backward(run: Any, arrays: Any, dy: jax.Array) -> tuple[Any, ...]:
+    """It repeats the forward pass, because what cuDNN saves has no layout that we could name."""
+    operands = _operands(arrays)
+    names = tuple(operands.values())[:4]
+
+    def local(shards: Shards, *given: Any) -> Any:
+        grads = jax.vjp(lambda *floats: run(*floats, *given[4:6]), *given[:4])[1](given[6])
+        return tuple(
+            shards.sum(grad, [name for name in "bh" if name not in (own or "")])
+            for grad, own in zip(grads, names, strict=True)
+        )
+
+    layout = Layout(operands | {"grad": names[0]}, names)
+    return *sharded(local, lambda _: layout, Caller(), *arrays, dy), None, None
+
+
+_on_mesh.defvjp(lambda run, *arrays: (_on_mesh(run, *arrays), arrays), _on_mesh_backward)
 
 
 def _check_shapes(query: jax.Array, key: jax.Array, value: jax.Array) -> None:

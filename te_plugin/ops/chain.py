@@ -6,6 +6,7 @@ and its gradient are computed inside the next cast and never stored.
 
 import dataclasses
 import functools
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -14,13 +15,14 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jax.typing import DTypeLike
 
-from te_plugin.kernels.ffi import vary, varying_axes
 from te_plugin.numerics.sources import Activated, Normalized, Plain, Source
 from te_plugin.ops.activations import activate
+from te_plugin.ops.casting import ends_with_a_block
 from te_plugin.ops.markers import reverse_only
 from te_plugin.ops.norms import norm_backward, norm_forward
 from te_plugin.ops.stage import Needs, Owed, Saved, Stage, Weights
 from te_plugin.registry import REFERENCE
+from te_plugin.sharding.meshes import spans_devices, vary, varying_axes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,6 +72,11 @@ class Chain:
     skips: frozenset[tuple[int, int]] = frozenset()
 
     def __call__(self, operands: Operands) -> Outputs:
+        tokens = operands.inputs[0].shape[:-1]
+        rules = [rule for stage in self.stages for rule in stage.caster.recipe.casts or ()]
+        if not ends_with_a_block(tokens, rules):
+            outputs = self(_with_flat_tokens(operands))
+            return jax.tree.map(lambda y: y.reshape(*tokens, y.shape[-1]), outputs)
         axes = varying_axes(*jax.tree.leaves(operands))
 
         def prepare(x: jax.Array) -> jax.Array:
@@ -80,12 +87,33 @@ class Chain:
 
         weights = tuple(tuple(w._replace(bias=wide(w.bias)) for w in ws) for ws in operands.weights)
         operands = Operands(operands.inputs, weights, wide(operands.gamma), wide(operands.beta))
-        return _run(self, reverse_only(jax.tree.map(prepare, operands)))
+        return _run(self._placed(operands), reverse_only(jax.tree.map(prepare, operands)))
+
+    def _placed(self, operands: Operands) -> "Chain":
+        """Tells each stage how an enclosing shard_map splits its operands."""
+        stages, upstream = [], list(operands.inputs)
+        for stage, weights in zip(self.stages, operands.weights, strict=True):
+            kernels = [w.kernel for w in weights]
+            stages.append(
+                dataclasses.replace(stage, caster=stage.caster.splitting(upstream, kernels))
+            )
+            upstream += kernels
+        return dataclasses.replace(self, stages=tuple(stages))
 
     def reads(self, stage: int) -> tuple[int, ...]:
         """The outputs of `stage` that the next stage swallows."""
         following = self.prologues[stage + 1] if stage + 1 < len(self.stages) else None
         return following.reads if isinstance(following, Activation) else ()
+
+
+def _with_flat_tokens(operands: Operands) -> Operands:
+    def flat(x: jax.Array | None) -> jax.Array | None:
+        return None if x is None else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+    weights = tuple(
+        tuple(w._replace(residual=flat(w.residual)) for w in ws) for ws in operands.weights
+    )
+    return operands._replace(inputs=tuple(map(flat, operands.inputs)), weights=weights)
 
 
 @jax.tree_util.register_static
@@ -112,7 +140,7 @@ def _forward(chain: Chain, operands: Operands, perturbed: Operands) -> tuple[Out
         if isinstance(prologue, Norm):
             passed = inputs[0]
             source, normalized = norm_forward(
-                stage.backend,
+                stage.caster.backend,
                 passed,
                 operands.gamma,
                 operands.beta,
@@ -120,7 +148,9 @@ def _forward(chain: Chain, operands: Operands, perturbed: Operands) -> tuple[Out
                 epsilon=prologue.epsilon,
                 dtype=stage.dtype,
                 write=prologue.exported,
-                measure=not stage.recipe.stateful,
+                measure=not any(
+                    rule.history or rule.blocks for rule in stage.caster.recipe.casts or ()
+                ),
             )
             # The op returns copies of these, which a scan would save beside the originals.
             source = dataclasses.replace(source, x=passed, gamma=operands.gamma, beta=operands.beta)
@@ -171,7 +201,7 @@ def _backward(chain: Chain, residuals: Any, cotangents: Outputs) -> tuple[Operan
     if isinstance(source, Normalized):
         dinputs = (skipped,)
         if dx is not None:
-            dx, dgamma, dbeta = norm_backward(chain.stages[0].backend, source, dx, skipped)
+            dx, dgamma, dbeta = norm_backward(chain.stages[0].caster.backend, source, dx, skipped)
             dinputs = (dx,)
     elif pending is not None:
         # No cast of ours follows, and XLA can fuse plain JAX with whatever does.
@@ -190,10 +220,11 @@ def _backward(chain: Chain, residuals: Any, cotangents: Outputs) -> tuple[Operan
 def _weight_gradients(chain: Chain, dinputs: Any, owed: list[Owed]) -> tuple[Any, Any]:
     """Runs them after the chain's other work, when its 16-bit tensors are dead, and no later.
 
-    XLA would put them off to the end of the step, and keep their operands until then.
+    XLA would put them off to the end of the step, and keep their operands until then. On a
+    mesh it is left to, since a barrier would make it gather those operands a second time.
     """
-    on_reference = all(stage.backend == REFERENCE for stage in chain.stages)
-    in_order: Any = (lambda arrays: arrays) if on_reference else lax.optimization_barrier
+    free = spans_devices(owed) or all(stage.caster.backend == REFERENCE for stage in chain.stages)
+    in_order: Any = (lambda arrays: arrays) if free else lax.optimization_barrier
     dinputs, owed = in_order((dinputs, owed))
     return in_order((dinputs, list(map(Stage.weight_gradients, chain.stages, owed))))
 

@@ -2,12 +2,15 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 
+from te_plugin.errors import UsageError
+
 Axes = tuple[int, ...]
+Dims = tuple[Sequence[int], Sequence[int]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,3 +109,22 @@ class Contraction:
             project = jax.vmap(project)
         y = project(self.input_matrix(x), self.kernel_matrix(kernel))
         return y.reshape(*self.batch, *self.tokens, *self.features)
+
+
+def checked_contraction(lhs: tuple[int, ...], rhs: tuple[int, ...], dims: Dims) -> Contraction:
+    sides = []
+    for shape, axes in zip((lhs, rhs), dims, strict=True):
+        rank = len(shape)
+        if not all(-rank <= a < rank for a in axes) or len({a % rank for a in axes}) != len(axes):
+            raise UsageError(
+                f"Cannot contract the axes {tuple(axes)} of the shape {shape}. "
+                f"Give distinct axes from {-rank} to {rank - 1}."
+            )
+        sides.append(Side(shape, tuple(a % rank for a in axes)))
+    left, right = (side.sizes(side.contracted) for side in sides)
+    if left != right:
+        raise UsageError(
+            f"The contracted sizes differ: {left} of {lhs}, and {right} of {rhs}. "
+            "Check contracting_dims."
+        )
+    return Contraction.of(*sides)

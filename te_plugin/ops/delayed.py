@@ -14,12 +14,10 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
+from te_plugin.casts import Cast
 from te_plugin.errors import UsageError
 from te_plugin.numerics import scaling
-from te_plugin.numerics.scaled_tensor import Quantized, Wanted
-from te_plugin.numerics.sources import Source
-from te_plugin.ops.casting import cast
-from te_plugin.recipe import Cast
+from te_plugin.numerics.quantized import Quantized
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,29 +79,13 @@ batching.primitive_batchers[record_amax_p] = _record_batch
 Reader = tuple[Place, Any]
 
 
-def cast_operand(
-    backend: str,
-    source: Source,
-    operand: str,
-    rule: Cast,
-    outputs: Sequence[tuple[Wanted, Sequence[Reader]]],
-) -> tuple[Quantized, ...]:
-    """Casts each output of a source once, for all the projections that read it."""
-    wanted = tuple(want for want, _ in outputs)
-    if rule.history is None:
-        return cast(backend, source, (None,) * len(outputs), rule=rule, wanted=wanted)
-    # Readers of one tensor record the same amaxes, so the first one's scale serves them all.
-    scales = tuple(
-        read_scale_p.bind(layer, site=Site(place, operand, rule, backend))
-        for _, ((place, layer), *_) in outputs
-    )
-    results = []
-    for done, (_, readers) in zip(
-        cast(backend, source, scales, rule=rule, wanted=wanted), outputs, strict=True
-    ):
-        scale_inv = done.scale_inv
-        for place, layer in readers:
-            site = Site(place, operand, rule, backend)
-            scale_inv = record_amax_p.bind(scale_inv, done.amax, layer, site=site)
-        results.append(done._replace(scale_inv=scale_inv))
-    return tuple(results)
+def recorded(done: Quantized, sites: Sequence[tuple[Site, Any]]) -> Quantized:
+    """The same cast, whose amax is recorded for each site and layer as long as it is used."""
+    layouts = done.rowwise, done.columnwise
+    if not any(layouts):
+        return done
+    scale_inv = (done.rowwise or done.columnwise).scale_inv
+    for site, layer in sites:
+        scale_inv = record_amax_p.bind(scale_inv, done.amax, layer, site=site)
+    rowwise, columnwise = (x and dataclasses.replace(x, scale_inv=scale_inv) for x in layouts)
+    return done._replace(rowwise=rowwise, columnwise=columnwise)

@@ -9,17 +9,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from te_plugin.casts import History
 from te_plugin.numerics import scaling
+from te_plugin.ops.dimensions import on_every_device
 from te_plugin.ops.dispatch import op
-from te_plugin.recipe import History
 
 
-@op("pack")
+@op("pack", on_every_device)
 def pack(parts: Sequence[jax.Array]) -> jax.Array:
     return jnp.concatenate([part.ravel() for part in parts])
 
 
-@op("unpack")
+@op("unpack", on_every_device)
 def unpack(whole: jax.Array, *, shapes: tuple[tuple[int, ...], ...]) -> list[jax.Array]:
     ends = list(itertools.accumulate(map(math.prod, shapes)))
     parts = jnp.split(whole, ends[:-1])

@@ -13,6 +13,7 @@ from te_plugin.errors import UsageError
 from te_plugin.ops.dispatch import float_array, op
 from te_plugin.ops.markers import reverse_only
 from te_plugin.registry import REFERENCE
+from te_plugin.sharding.wrapper import Layout
 
 
 class SoftmaxType(enum.Enum):
@@ -21,7 +22,15 @@ class SoftmaxType(enum.Enum):
     SCALED_UPPER_TRIANG_MASKED = "scaled_upper_triang_masked"
 
 
-@op("softmax_forward")
+def _layout(_: Any, logits: jax.Array, other: Any, *, causal: bool, **__: Any) -> Layout:
+    """A causal mask needs each query's place, so its queries stay whole."""
+    names = ["b", "h", "_" if causal else "q", "_"]
+    shape = logits.shape if other is None else other.shape
+    shared = (name if size > 1 else "_" for name, size in zip(names, shape, strict=True))
+    return Layout({"logits": " ".join(names), "mask or grad": " ".join(shared)}, " ".join(names))
+
+
+@op("softmax_forward", _layout)
 def softmax_forward(
     logits: jax.Array, hidden: jax.Array | None, *, scale: float, causal: bool
 ) -> jax.Array:
@@ -35,7 +44,7 @@ def softmax_forward(
     return jnp.where(blind, 0.0, jax.nn.softmax(jnp.where(blind, 0.0, x))).astype(logits.dtype)
 
 
-@op("softmax_backward")
+@op("softmax_backward", _layout)
 def softmax_backward(y: jax.Array, dy: jax.Array, *, scale: float, causal: bool) -> jax.Array:
     del causal
     weights, grad = y.astype(jnp.float32), dy.astype(jnp.float32)

@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 import jax
 from jax.typing import DTypeLike
 
-from te_plugin.numerics.scaled_tensor import Quantized, ScaledTensor, Wanted
+from te_plugin.numerics.quantized import Quantized, Wanted
+from te_plugin.numerics.scaled_tensor import Operand
 from te_plugin.numerics.sources import Plain, Source
-from te_plugin.ops.delayed import Place, Reader, cast_operand
+from te_plugin.ops.caster import Caster, salt_of
+from te_plugin.ops.delayed import Place, Reader
 from te_plugin.ops.matmul import as_dot_result, scaled_matmul
-from te_plugin.recipe import Recipe
 from te_plugin.registry import REFERENCE
+from te_plugin.sharding.meshes import is_on_mesh, spans_devices
 
 # Applies the sharding constraints that the model put on a tensor which fusion has swallowed.
 Pin = Callable[[jax.Array], jax.Array]
@@ -52,21 +54,23 @@ class Needs(NamedTuple):
 class Saved(NamedTuple):
     """The quantized operands, laid out for the backward GEMMs. The input itself is not kept."""
 
-    input: ScaledTensor | None
-    kernels: tuple[ScaledTensor | None, ...]
+    input: Operand | None
+    kernels: tuple[Operand | None, ...]
     layers: tuple[Any, ...]
+    salt: Any
 
 
 class Owed(NamedTuple):
     """The operands of a stage's weight-gradient GEMMs, and its bias gradients."""
 
-    input: ScaledTensor | None
-    cotangents: list[ScaledTensor | None]
+    input: Operand | None
+    cotangents: list[Operand | None]
     biases: list[jax.Array | None]
 
 
 def _pinned(done: Quantized, pin: Pin) -> Quantized:
-    return done if done.rowwise is None else done._replace(rowwise=pin(done.rowwise))
+    rowwise = done.rowwise and dataclasses.replace(done.rowwise, data=pin(done.rowwise.data))
+    return done._replace(rowwise=rowwise)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,16 +78,25 @@ class Stage:
     """`dtype` is that of the input as the stock matmuls saw it."""
 
     projections: tuple[Projection, ...]
-    recipe: Recipe
-    backend: str
+    caster: Caster
     dtype: DTypeLike
     pin: Pin = unpinned
 
     def _cast(
-        self, source: Source, operand: str, outputs: Sequence[tuple[Wanted, Sequence[Reader]]]
+        self,
+        source: Source,
+        operand: str,
+        outputs: Sequence[tuple[Wanted, Sequence[Reader]]],
+        salt: Any = None,
+        transposed: bool = False,
     ) -> tuple[Quantized, ...]:
-        rule = getattr(self.recipe.casts, operand)
-        return cast_operand(self.backend, source, operand, rule, outputs)
+        """On a mesh, one layout stands for both where it can, and so is gathered once."""
+        if getattr(self.caster.recipe.casts, operand).symmetric and spans_devices(source):
+            outputs = [
+                (Wanted(want.rowwise or want.columnwise, False, want.column_sum), readers)
+                for want, readers in outputs
+            ]
+        return self.caster(source, operand, outputs, salt, transposed=transposed)
 
     def _readers(self, layers: Sequence[Any]) -> list[Reader]:
         return [
@@ -91,28 +104,39 @@ class Stage:
             for projection, layer in zip(self.projections, layers, strict=True)
         ]
 
-    def _gemm(self, which: str, *arrays: Any, out_dtype: DTypeLike) -> jax.Array:
-        fast = getattr(self.recipe.fast_accumulation, which)
-        return scaled_matmul(self.backend, *arrays, out_dtype=out_dtype, fast_accumulation=fast)
+    def _gemm(
+        self, which: str, *arrays: Any, out_dtype: DTypeLike, swapped: bool = False
+    ) -> jax.Array:
+        return scaled_matmul(
+            self.caster.backend,
+            *arrays,
+            out_dtype=out_dtype,
+            fast_accumulation=getattr(self.caster.recipe.fast_accumulation, which),
+            caller=self.caster.caller_of(which, swapped),
+        )
 
     def forward(
         self, source: Source, weights: Sequence[Weights], needs: Needs
     ) -> tuple[list[jax.Array], Saved]:
         layers = tuple(w.layer for w in weights)
-        readers = self._readers(layers)
-        wanted = Wanted(rowwise=True, columnwise=any(need.kernel for need in needs.weights))
-        (x,) = self._cast(source, "input", [(wanted, readers)])
-        lhs = _pinned(x, self.pin).operand(self.dtype, columnwise=False)
-        outputs, kernels = [], []
+        readers, trained = self._readers(layers), any(need.kernel for need in needs.weights)
+        (x,) = self._cast(source, "input", [(Wanted(True, trained), readers)])
+        x = _pinned(x, self.pin)
+        outputs, kernels, used = [], [], [x.rowwise]
         for projection, w, reader in zip(self.projections, weights, readers, strict=True):
             flipped = projection.transposed
             wanted = Wanted(rowwise=flipped or needs.input, columnwise=not flipped or needs.input)
-            (kernel,) = self._cast(Plain(w.kernel), "kernel", [(wanted, [reader])])
-            rhs = kernel.operand(w.kernel.dtype, columnwise=not flipped)
-            y = self._gemm("fprop", lhs, rhs, w.bias, w.residual, out_dtype=projection.out_dtype)
-            outputs.append(projection.pin(y if self.backend == REFERENCE else as_dot_result(y)))
-            kernels.append(kernel.operand(w.kernel.dtype, columnwise=flipped))
-        return outputs, Saved(x.operand(self.dtype, columnwise=True), tuple(kernels), layers)
+            (kernel,) = self._cast(Plain(w.kernel), "kernel", [(wanted, [reader])], None, flipped)
+            used.append(kernel.operand(columnwise=not flipped))
+            y = self._gemm(
+                "fprop", x.rowwise, used[-1], w.bias, w.residual, out_dtype=projection.out_dtype
+            )
+            y = projection.pin(y)
+            is_dot = self.caster.backend == REFERENCE and not is_on_mesh(y)
+            outputs.append(y if is_dot else as_dot_result(y))
+            kernels.append(kernel.operand(columnwise=flipped) if needs.input else None)
+        kept = x.operand(columnwise=True) if trained else None
+        return outputs, Saved(kept, tuple(kernels), layers, salt_of(used))
 
     def backward(
         self,
@@ -136,20 +160,22 @@ class Stage:
             if not any(map(any, wanted)):
                 continue
             outputs = [(want, [readers[i]]) for want, i in zip(wanted, members, strict=True)]
-            for i, dy in zip(members, self._cast(source, "grad", outputs), strict=True):
+            for i, dy in zip(members, self._cast(source, "grad", outputs, saved.salt), strict=True):
+                dy = _pinned(dy, self.projections[i].pin)
                 if needs.input:
-                    lhs = _pinned(dy, self.projections[i].pin).operand(dtype, columnwise=False)
-                    dx = self._gemm("dgrad", lhs, saved.kernels[i], None, dx, out_dtype=dtype)
-                owed.cotangents[i], owed.biases[i] = (
-                    dy.operand(dtype, columnwise=True),
-                    dy.column_sum,
-                )
+                    dx = self._gemm(
+                        "dgrad", dy.rowwise, saved.kernels[i], None, dx, out_dtype=dtype
+                    )
+                if needs.weights[i].kernel:
+                    owed.cotangents[i] = dy.operand(columnwise=True)
+                owed.biases[i] = dy.column_sum
         return None if dx is None else self.pin(dx), owed
 
     def weight_gradients(self, owed: Owed) -> tuple[Weights, ...]:
-        def kernel(projection: Projection, dy: ScaledTensor) -> jax.Array:
-            lhs, rhs = (dy, owed.input) if projection.transposed else (owed.input, dy)
-            return self._gemm("wgrad", lhs, rhs, None, None, out_dtype=projection.kernel_dtype)
+        def kernel(projection: Projection, dy: Operand) -> jax.Array:
+            swapped, dtype = projection.transposed, projection.kernel_dtype
+            lhs, rhs = (dy, owed.input) if swapped else (owed.input, dy)
+            return self._gemm("wgrad", lhs, rhs, None, None, out_dtype=dtype, swapped=swapped)
 
         parts = zip(self.projections, owed.cotangents, owed.biases, strict=True)
         return tuple(Weights(dy and kernel(projection, dy), bias) for projection, dy, bias in parts)

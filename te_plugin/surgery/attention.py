@@ -19,7 +19,7 @@ from te_plugin.surgery.patterns import axes
 from te_plugin.surgery.patterns.attention import NotAttentionError, match_attention, scores_behind
 from te_plugin.surgery.patterns.softmax import SoftmaxMatch, match_softmax
 from te_plugin.surgery.policy import Verdict
-from te_plugin.surgery.splice import with_auto_axes
+from te_plugin.surgery.splice import typed_like
 from te_plugin.surgery.weights import Weights
 
 # Below these a row leaves most of a warp idle, or the launch is all that there is to gain.
@@ -53,7 +53,7 @@ def _replace(graph: Graph, output: Value, inputs: list[Value], compute: Callable
     last = output.producer
     assert last is not None
     node = Node("te_attention", last.eqn, list(inputs), [output], last.callers)
-    node.replacement = lambda args, _: with_auto_axes(lambda *args: [compute(args)], args, [output])
+    node.replacement = lambda args, _: typed_like([output], lambda *args: [compute(args)], args)
     graph.merge([last], node)
 
 
@@ -93,7 +93,9 @@ def _use_fused_softmax(graph: Graph, softmax: SoftmaxMatch) -> bool:
         return False
 
     def compute(args: Sequence[Any]) -> Any:
-        return softmaxes.softmax(args[0].reshape(1, 1, -1, shape[-1])).reshape(shape)
+        # Attention's own four axes are kept, with their shardings.
+        logits = args[0] if len(shape) == 4 else args[0].reshape(-1, 1, *shape[-2:])
+        return softmaxes.softmax(logits).reshape(shape)
 
     _replace(graph, softmax.output, [logits], compute)
     return True
@@ -129,4 +131,5 @@ def rewrite(
             yield Found(node, path, policy.leave(sealed or "the recipe is none"))
         else:
             yield Found(node, path, _swap(graph, softmax, settings))
-    graph.prune()
+    if graph.changed:
+        graph.prune()

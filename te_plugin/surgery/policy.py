@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from jax import lax
 
 from te_plugin import resolver
-from te_plugin.config import Settings
+from te_plugin.config import Rule, Settings
 from te_plugin.ops.contraction import Contraction
 from te_plugin.recipe import Recipe, auto, none
 from te_plugin.registry import REFERENCE
@@ -20,6 +20,8 @@ from te_plugin.surgery.weights import Weights, is_view
 _MIN_WIDTH = {True: 768, False: 1280}
 _MIN_TOKENS = 1024
 _MIN_FLOPS = 2**35
+
+ASKS_FOR_HIGHEST = "it asks for precision=HIGHEST; name it in a rule to quantize it"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,16 +79,25 @@ def _joins_residual(matmul: Matmul) -> bool:
     return False
 
 
-def _asks_for_highest(matmul: Matmul) -> bool:
-    precision = matmul.node.params["precision"]
+def asks_for_highest(node: Node) -> bool:
+    precision = node.params["precision"]
     return isinstance(precision, tuple) and lax.Precision.HIGHEST in precision
+
+
+def source_of(rule: Rule | None) -> str:
+    return f"the rule {rule.match!r}" if rule else "the recipe"
+
+
+def named(recipe: Recipe, choice: resolver.Choice, why: str, settings: Settings) -> Verdict:
+    resolver.report_emulation(recipe.name, choice, settings.fallback)
+    emulated = f"; emulated, as {choice.cause}" if choice.refusal else ""
+    return Verdict(recipe, choice.backend, f"named by {why}{emulated}")
 
 
 def decide(matmul: Matmul, settings: Settings, weights: Weights, followed: bool) -> Verdict:
     path = matmul.weight.path
     rule, recipe = settings.rule_for(path), settings.recipe_for(path)
-    why = f"the rule {rule.match!r}" if rule else "the recipe"
-    automatic = isinstance(recipe, auto)
+    why, automatic = source_of(rule), isinstance(recipe, auto)
     if recipe.casts is None and not automatic:
         return leave(f"{why} quantizes nothing", recipe)
     if obstacle := matmul.obstacle():
@@ -96,16 +107,14 @@ def decide(matmul: Matmul, settings: Settings, weights: Weights, followed: bool)
     if not rule or automatic:
         if path in weights.lookup_tables or path.rsplit("/", 1)[-1] == "embedding":
             return leave("its weight is also a lookup table; name it in a rule to quantize it")
-        if _asks_for_highest(matmul):
-            return leave("it asks for precision=HIGHEST; name it in a rule to quantize it")
+        if asks_for_highest(matmul.node):
+            return leave(ASKS_FOR_HIGHEST)
 
     chosen = settings.auto_recipe if automatic else recipe
     avals = (value.aval for value in matmul.node.inputs)
-    choice = resolver.resolve("gemm", settings.backend, *avals, requires=chosen.requires)
+    choice = resolver.resolve("gemm", settings.backend, *avals, casts=chosen.casts)
     if not automatic:
-        resolver.report_emulation(recipe.name, choice, settings.fallback)
-        emulated = f"; emulated, as {choice.cause}" if choice.refusal else ""
-        return Verdict(recipe, choice.backend, f"named by {why}{emulated}")
+        return named(recipe, choice, why, settings)
     if choice.backend == REFERENCE:
         return leave(f"auto never emulates: {choice.cause or 'the back end is reference'}")
     if not followed and not _joins_residual(matmul):

@@ -1,6 +1,7 @@
 """The report. The pass marks its choices in the traced program, and `explain` reads them back."""
 
 import dataclasses
+import functools
 import io
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -13,8 +14,8 @@ from rich.table import Table
 from rich.text import Text
 
 from te_plugin.ops.markers import marker
-from te_plugin.surgery import control_flow
-from te_plugin.surgery.tracing import trace_abstractly
+from te_plugin.surgery import control_flow, placements
+from te_plugin.surgery.tracing import on_arrays
 
 STOCK = "stock"
 
@@ -35,6 +36,7 @@ class Layer:
 class Entry:
     layer: Layer
     flops: int = 0
+    quantized: bool = False
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -60,12 +62,33 @@ def _calls(jaxpr: Any) -> Iterator[_Call]:
             yield from _calls(inner)
 
 
+def as_text(renderable: Any) -> str:
+    text = io.StringIO()
+    Console(file=text, width=200, force_jupyter=False).print(renderable)
+    return "\n".join(line.rstrip() for line in text.getvalue().splitlines()).strip("\n")
+
+
+def _specs_table(specs: placements.Specs) -> Table:
+    table = Table("path", "operand", "spec", "scale", "amax", box=box.SIMPLE_HEAD, pad_edge=False)
+    for path, roles in specs.items():
+        for operand in (role for role in roles if " " not in role):
+            own = (str(roles[operand + part]) for part in ("", " scale", " amax"))
+            table.add_row(*map(Text, (path or ".", operand, *own)))
+    return table
+
+
 @dataclasses.dataclass(frozen=True, repr=False)
 class Report:
     """`quantized_flops_share` is the share of the projections' FLOPs that is quantized."""
 
     layers: tuple[Layer, ...]
     quantized_flops_share: float
+    _find_specs: Callable[[], placements.Specs] = dataclasses.field(default=dict, compare=False)
+
+    @functools.cached_property
+    def shardings(self) -> placements.Specs:
+        """On a mesh, each quantized layer's specs by role. Finding them compiles the call."""
+        return self._find_specs()
 
     def __rich__(self) -> Any:
         if not self.layers:
@@ -79,19 +102,19 @@ class Report:
             cells = (layer.path or ".", layer.kind, layer.recipe, layer.backend)
             table.add_row(*map(Text, (*cells, ", ".join(layer.fused_with), layer.reason)))
         share = f"{self.quantized_flops_share:.1%} of the projections' FLOPs are quantized."
-        return Group(table, Text(share))
+        return Group(table, Text(share), *[_specs_table(self.shardings)] * bool(self.shardings))
 
     def __repr__(self) -> str:
-        text = io.StringIO()
-        Console(file=text, width=200, force_jupyter=False).print(self)
-        return "\n".join(line.rstrip() for line in text.getvalue().splitlines()).strip("\n")
+        return as_text(self)
 
 
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """Traces `fn(*args, **kwargs)`, running nothing, and reports on the swapped models it calls."""
-    calls = dict.fromkeys(_calls(trace_abstractly(fn, *args, **kwargs)))
+    run, arrays = on_arrays(fn, args, kwargs)
+    calls = dict.fromkeys(_calls(jax.make_jaxpr(run)(*arrays)))
     entries = [(call.name, entry) for call in calls for entry in call.entries]
     distinct = dict.fromkeys((name, entry.layer) for name, entry in entries)
     total = sum(entry.flops for _, entry in entries)
-    quantized = sum(entry.flops for _, entry in entries if entry.layer.backend != STOCK)
-    return Report(tuple(layer for _, layer in distinct), quantized / total if total else 0.0)
+    quantized = sum(entry.flops for _, entry in entries if entry.quantized)
+    layers, share = tuple(layer for _, layer in distinct), quantized / total if total else 0.0
+    return Report(layers, share, placements.finder(run, arrays) if quantized else dict)

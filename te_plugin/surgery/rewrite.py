@@ -9,7 +9,7 @@ from jax.extend.core import jaxpr_as_fun
 
 from te_plugin.config import Settings
 from te_plugin.recipe import auto
-from te_plugin.surgery import attention, control_flow, fusion, policy, report
+from te_plugin.surgery import attention, control_flow, experts, fusion, policy, report
 from te_plugin.surgery.fusion import Group
 from te_plugin.surgery.graph import Graph, Node, Origin
 from te_plugin.surgery.patterns.activation import ActivationMatch
@@ -24,7 +24,6 @@ from te_plugin.surgery.weights import Weights
 # Primitives that multiply by a weight in a way that the pass does not take.
 _UNSUPPORTED = {
     "conv_general_dilated": ("conv", "convolutions are not quantized"),
-    "ragged_dot_general": ("ragged_dot", "grouped matmuls are not quantized"),
     "pallas_call": ("kernel", "it goes into a Pallas kernel"),
     "ffi_call": ("kernel", "it goes into a foreign kernel"),
 }
@@ -55,6 +54,7 @@ class _Pass:
         self._weights = Weights(graph, paths)
         self._order = {node: i for i, node in enumerate(_all_nodes(graph))}
         self._matmuls = {n: m for n in self._order if (m := match_matmul(n, self._weights))}
+        self._ragged = {n: r for n in self._order if (r := experts.match(n, self._weights))}
         self._entries: dict[Node, Entry] = {}
         self._visit(graph, escaping=False, repeats=1, sealed=None)
 
@@ -66,7 +66,7 @@ class _Pass:
         """`sealed` is the reason why nothing in this graph may change."""
         for found in attention.rewrite(graph, self._settings, self._weights, sealed):
             self._note(found.node, found.path, "attention", found.verdict, ())
-        followed = policy.followed_values(graph, self._matmuls, escaping)
+        followed = policy.followed_values(graph, {*self._matmuls, *self._ragged}, escaping)
         verdicts: dict[Matmul, Verdict] = {}
         for node in graph.nodes:
             self._note_unsupported(node)
@@ -91,6 +91,16 @@ class _Pass:
                 )
         self._note_norms(graph)
         self._rewrite(graph, verdicts, repeats)
+        self._rewrite_experts(graph, repeats, sealed)
+
+    def _rewrite_experts(self, graph: Graph, repeats: int, sealed: str | None) -> None:
+        for ragged in [self._ragged[node] for node in graph.nodes if node in self._ragged]:
+            verdict = policy.leave(sealed) if sealed else experts.decide(ragged, self._settings)
+            self._note(
+                ragged.node, ragged.weight.path, "ragged_dot", verdict, (), ragged.flops * repeats
+            )
+            if verdict.backend != STOCK:
+                experts.replace(graph, ragged, verdict, self._settings, self._swap.owner)
 
     def _rewrite(self, graph: Graph, verdicts: dict[Matmul, Verdict], repeats: int) -> None:
         groups = fusion.group_by_input({m: v for m, v in verdicts.items() if v.backend != STOCK})
@@ -108,7 +118,7 @@ class _Pass:
         for chain in fusion.chains(groups):
             if unfused := fusion.attach_norm(chain[0], self._settings, self._weights):
                 self._note_norm(unfused[0], policy.leave(f"not fused, as {unfused[1]}"))
-            splice = Splice(graph, chain, self._settings.name, self._swap.owner)
+            splice = Splice(graph, chain, self._settings, self._swap.owner)
             self._note_chain(splice, repeats)
             splice.apply()
             splices.append(splice)
@@ -129,13 +139,14 @@ class _Pass:
         layer = Layer(
             path, kind, verdict.recipe.name, verdict.backend, tuple(fused_with), verdict.reason
         )
-        self._entries[node] = Entry(layer, flops)
+        self._entries[node] = Entry(
+            layer, flops if isinstance(flops, int) else 0, verdict.recipe.casts is not None
+        )
 
     def _note_matmul(
         self, matmul: Matmul, verdict: Verdict, fused_with: Sequence[str], repeats: int
     ) -> None:
         flops = matmul.view.flops * repeats
-        flops = flops if isinstance(flops, int) else 0
         self._note(matmul.node, matmul.weight.path, "dense", verdict, fused_with, flops)
 
     def _note_norm(

@@ -13,11 +13,11 @@ from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 
 from te_plugin import resolver
 from te_plugin.errors import UsageError
-from te_plugin.kernels.ffi import vary
 from te_plugin.numerics import scaling
 from te_plugin.ops.delayed import Site, read_scale_p, record_amax_p
 from te_plugin.ops.histories import Tracked, advance_all
 from te_plugin.registry import REFERENCE
+from te_plugin.sharding.meshes import manual_axes, ordered, vary
 from te_plugin.surgery import control_flow, private
 from te_plugin.surgery.tracing import PureCall, StructureChangedError, trace, trace_abstractly
 
@@ -75,10 +75,6 @@ class _Sites:
         return self._known[id(jaxpr)][1]
 
 
-def _manual_axes() -> frozenset[Any]:
-    return frozenset(jax.sharding.get_abstract_mesh().manual_axes)
-
-
 def _here(x: jax.Array) -> jax.Array:
     """x with the current mesh's axis types. Chains treat an Explicit mesh as an Auto one."""
     mesh, own = jax.sharding.get_abstract_mesh(), jax.typeof(x).sharding.mesh
@@ -88,7 +84,7 @@ def _here(x: jax.Array) -> jax.Array:
 
 
 def _across_devices(amaxes: Amaxes, axes: Iterable[Any]) -> Amaxes:
-    names, amaxes = tuple(sorted(axes, key=str)), jax.tree.map(_here, amaxes)
+    names, amaxes = ordered(axes), jax.tree.map(_here, amaxes)
     return lax.pmax(amaxes, names) if names else amaxes
 
 
@@ -123,7 +119,7 @@ class _Threader:
         if eqn.primitive is record_amax_p:
             ((key, site),) = sites.items()
             carried, amax, layer = args
-            bits = vary(scaling.to_bits(amax), _manual_axes())[None]
+            bits = vary(scaling.to_bits(amax), manual_axes())[None]
             if site.place.stack:
                 bits = jnp.where(jnp.arange(math.prod(site.place.stack)) == _here(layer), bits, 0)
             amaxes[key] = jnp.maximum(_here(amaxes[key]), bits) if key in amaxes else bits
@@ -139,10 +135,10 @@ class _Threader:
                 f"te.with_scales cannot carry amaxes out of {name}. Give the layers inside it "
                 "Float8CurrentScaling with a rule."
             )
-        outer_axes = _manual_axes()
+        outer_axes = manual_axes()
 
         def run_body(number: int, args: Sequence[Any], carried: Amaxes, _: Any) -> Any:
-            axes = _manual_axes()
+            axes = manual_axes()
             carried = {key: vary(bits, axes) for key, bits in carried.items()}
             outputs, carried = self.run(bodies[number].jaxpr, args, carried)
             return outputs, _across_devices(carried, axes - outer_axes)
@@ -250,7 +246,7 @@ def with_scales(step: Callable[..., Any]) -> Callable[..., tuple[Any, Scales]]:
         outputs, amaxes = threader.run(traced.jaxpr, [], {})
         result, changes = traced.rebuild(outputs)
         call.write_back(changes)
-        return result, _advanced(scales, states, sites, _across_devices(amaxes, _manual_axes()))
+        return result, _advanced(scales, states, sites, _across_devices(amaxes, manual_axes()))
 
     # jax.jit would take the signature of `step` for that of `scaled`.
     del scaled.__wrapped__

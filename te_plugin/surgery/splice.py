@@ -6,9 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from te_plugin.config import Settings
 from te_plugin.ops import chain as ops
-from te_plugin.ops.delayed import Place
+from te_plugin.ops.caster import Caster
 from te_plugin.ops.stage import Projection, Stage, Weights
+from te_plugin.sharding.meshes import with_auto_axes
 from te_plugin.surgery.fusion import Group
 from te_plugin.surgery.graph import Graph, Node, Steps, Value, only_feeds
 from te_plugin.surgery.patterns.activation import ActivationMatch
@@ -16,33 +18,20 @@ from te_plugin.surgery.patterns.matmul import IN_PLACE, Matmul, other_operand, p
 from te_plugin.surgery.patterns.norm import NormMatch
 
 
-def _layer_index(matmul: Matmul, steps: Steps) -> Any:
-    index = None
-    for scan in matmul.weight.scans:
-        index = steps[scan] if index is None else index * scan.params["length"] + steps[scan]
-    return index
-
-
-def with_auto_axes(
-    run: Callable[..., Sequence[Any]], args: Sequence[Any], outputs: Sequence[Value]
-) -> Sequence[Any]:
-    """On an Explicit mesh, lets XLA shard the inside of `run`, and types the outputs."""
-    meshes = [jax.typeof(x).sharding.mesh for x in args]
-    mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
-    if mesh is None:
-        return run(*args)
-    shardings = [jax.NamedSharding(mesh, value.aval.sharding.spec) for value in outputs]
-    with jax.sharding.use_abstract_mesh(mesh):
-        return jax.sharding.auto_axes(run, axes=mesh.explicit_axes, out_sharding=shardings)(*args)
+def typed_like(
+    outputs: Sequence[Value], run: Callable[..., list[Any]], args: Sequence[Any]
+) -> list[Any]:
+    """`run(*args)`, with the shardings that an Explicit mesh gave the outputs it stands for."""
+    return with_auto_axes(run, args, lambda: [value.aval.sharding.spec for value in outputs])
 
 
 class Splice:
     """One chain's place in its graph. `residuals` has the projections that absorbed one."""
 
     def __init__(
-        self, graph: Graph, groups: list[Group], name: str | None, owner: Hashable
+        self, graph: Graph, groups: list[Group], settings: Settings, owner: Hashable
     ) -> None:
-        self._graph, self.groups, self._name, self._owner = graph, groups, name, owner
+        self._graph, self.groups, self._settings, self._owner = graph, groups, settings, owner
         head = groups[0]
         self._norm = head.prologue if isinstance(head.prologue, NormMatch) else None
         self._inputs: tuple[Value, ...] = (head.first.x,)
@@ -100,9 +89,8 @@ class Splice:
 
     def _stage(self, group: Group) -> Stage:
         def projection(matmul: Matmul) -> Projection:
-            stack = tuple(scan.params["length"] for scan in matmul.weight.scans)
             return Projection(
-                Place(self._name, matmul.weight.path, stack, self._owner),
+                matmul.weight.place(self._settings.name, self._owner),
                 matmul.epilogue.output.dtype,
                 matmul.stored_kernel.dtype,
                 matmul.view.transposed,
@@ -112,8 +100,7 @@ class Splice:
         views = [v.producer for v in upstream(group.first.x)[-2::-1] if v.producer]
         return Stage(
             tuple(map(projection, group.matmuls)),
-            group.verdict.recipe,
-            group.verdict.backend,
+            Caster(group.verdict.recipe, group.verdict.backend, self._settings.fallback == "error"),
             group.first.x.dtype,
             pin_of(views if group.prologue else []),
         )
@@ -157,8 +144,8 @@ class Splice:
         }
         outputs = [*results.values(), *filter(None, (self._exported, self._passed))]
 
-        def compute(steps: Steps, *args: Any) -> list[Any]:
-            out = self._call(chain, jax.tree.unflatten(structure, args), steps)
+        def compute(steps: Steps, operands: ops.Operands) -> list[Any]:
+            out = self._call(chain, operands, steps)
             arrays = [
                 m.as_output(out.projected[numbered[m][0]][numbered[m][1]], v)
                 for m, v in results.items()
@@ -167,12 +154,24 @@ class Splice:
             return arrays + [array.reshape(value.shape) for array, value in extras if value]
 
         def run(args: Sequence[Any], steps: Steps) -> Sequence[Any]:
-            return with_auto_axes(lambda *args: compute(steps, *args), args, outputs)
+            operands = self._with_kernels_read(jax.tree.unflatten(structure, args))
+            return typed_like(outputs, lambda given: compute(steps, given), [operands])
 
         dot = self._matmuls[0].node
         node = Node("te_chain", dot.eqn, inputs, outputs, dot.callers, replacement=run)
         self._graph.merge(self._members | set(self.residuals.values()), node)
         return node
+
+    def _with_kernels_read(self, given: ops.Operands) -> ops.Operands:
+        """The stock code's views of a kernel must be redone on the mesh they were traced on."""
+        weights = tuple(
+            tuple(
+                w._replace(kernel=matmul.read_kernel(w.kernel))
+                for matmul, w in zip(group.matmuls, arrays, strict=True)
+            )
+            for group, arrays in zip(self.groups, given.weights, strict=True)
+        )
+        return given._replace(weights=weights)
 
     def _call(self, chain: ops.Chain, given: ops.Operands, steps: Steps) -> ops.Outputs:
         head = self.groups[0].first
@@ -180,12 +179,12 @@ class Splice:
 
         def weights(matmul: Matmul, given: Weights) -> Weights:
             return Weights(
-                matmul.view.kernel_matrix(matmul.read_kernel(given.kernel)),
+                matmul.view.kernel_matrix(given.kernel),
                 None if given.bias is None else given.bias.ravel(),
                 None
                 if given.residual is None
                 else given.residual.reshape(*view.tokens, matmul.view.n),
-                _layer_index(matmul, steps),
+                matmul.weight.layer(steps),
             )
 
         operands = ops.Operands(

@@ -28,8 +28,8 @@ _M = TypeVar("_M")
 def _request(config: Config, name: str | None) -> Swap:
     settings = parse(config, name)
     if settings.backend not in ("auto", "reference"):
-        op = "gemm" if settings.recipe.casts else "cast"
-        resolver.resolve(op, settings.backend, requires=settings.recipe.requires)
+        casts = settings.recipe.casts or ()
+        resolver.resolve("gemm" if casts else "cast", settings.backend, casts=casts)
     return Swap(settings, uuid.uuid4() if settings.stateful else None)
 
 

@@ -116,20 +116,28 @@ class PureCall:
             nnx.update(self._objects, changes)
 
 
-def trace_abstractly(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> ClosedJaxpr:
-    """The program of a call. It runs nothing, changes nothing, and takes ShapeDtypeStructs."""
+def on_arrays(
+    fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[Callable[..., list[Any]], list[Any]]:
+    """A call as a function from arrays to arrays that changes nothing, and its arguments."""
     if inspect.ismethod(fn):
         args, fn = (fn.__self__, *args), fn.__func__
     objects, with_objects = partition((fn, args, kwargs), is_nnx_object, is_nnx_object)
     graph, state = nnx.split(objects, graph=True)
     arrays, with_arrays = partition((with_objects([_Slot()] * len(objects)), state), is_array)
 
-    def call(*arrays: Any) -> None:
+    def call(*arrays: Any) -> list[Any]:
         with_slots, state = with_arrays(arrays)
         _, fill = partition(with_slots, lambda leaf: isinstance(leaf, _Slot))
         fn, args, kwargs = fill(nnx.merge(graph, state, copy=True))
-        fn(*args, **kwargs)
+        return [x for x in jax.tree.leaves(fn(*args, **kwargs)) if isinstance(x, jax.core.Tracer)]
 
+    return call, arrays
+
+
+def trace_abstractly(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> ClosedJaxpr:
+    """The program of a call. It runs nothing, changes nothing, and takes ShapeDtypeStructs."""
+    call, arrays = on_arrays(fn, args, kwargs)
     return jax.make_jaxpr(call)(*arrays)
 
 

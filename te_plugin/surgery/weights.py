@@ -3,14 +3,15 @@
 import collections
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
 
 from te_plugin.kernels.ffi import FLOATS
+from te_plugin.ops.delayed import Place
 from te_plugin.surgery import control_flow
-from te_plugin.surgery.graph import Graph, Node, Origin, Value
+from te_plugin.surgery.graph import Graph, Node, Origin, Steps, Value
 
 _STANDARD_LEAVES = ("kernel", "weight", "w", "scale")
 
@@ -44,6 +45,16 @@ class Weight:
     path: str
     scans: tuple[Node, ...] = ()
     altered_by: str | None = None
+
+    def place(self, name: str | None, owner: Hashable) -> Place:
+        return Place(name, self.path, tuple(scan.params["length"] for scan in self.scans), owner)
+
+    def layer(self, steps: Steps) -> Any:
+        """Its index in the flattened stack, if it is scanned."""
+        index = None
+        for scan in self.scans:
+            index = steps[scan] if index is None else index * scan.params["length"] + steps[scan]
+        return index
 
 
 def is_view(node: Node) -> bool:

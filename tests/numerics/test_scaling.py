@@ -1,9 +1,10 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from te_plugin.casts import Cast, History
 from te_plugin.numerics import scaling
-from te_plugin.recipe import Cast, History
 
 import oracle
 from helpers import assert_identical
@@ -11,12 +12,18 @@ from helpers import assert_identical
 
 @pytest.mark.parametrize("numerator", [1.0, 448.0, 57344.0])
 def test_division_is_correctly_rounded_over_the_whole_range(numerator):
-    bits = np.random.default_rng(0).integers(0x00800000, 0x7F800000, 200_000, np.int32)
-    edges = np.float32([*2.0 ** np.arange(-126, 128), oracle.FLOAT_MAX, 448, 57344])
+    bits = np.random.default_rng(0).integers(0, 0x7F800000, 200_000, np.int32)
+    edges = np.float32(
+        [*2.0 ** np.arange(-126, 128), 0, 2.0**-149, 2.0**-127, oracle.FLOAT_MAX, 448, 57344]
+    )
     divisors = np.concatenate([bits.view(np.float32), edges])
     with np.errstate(all="ignore"):
         expected = np.minimum(np.float32(numerator) / divisors, oracle.FLOAT_MAX)
-    assert_identical(scaling.divide(numerator, divisors), expected)
+    by_hand = jax.jit(scaling.long_divide)(jnp.full_like(divisors, numerator), divisors)
+    assert_identical(by_hand, expected)
+    # CPUs flush subnormal numbers.
+    normal = np.minimum(divisors, expected) >= 2.0**-126
+    assert_identical(scaling.divide(numerator, divisors[normal]), expected[normal])
 
 
 @pytest.mark.parametrize(

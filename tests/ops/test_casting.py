@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 import te_plugin as te
-from te_plugin.numerics.scaled_tensor import Wanted
+from te_plugin.casts import Cast
+from te_plugin.numerics.quantized import Given, Wanted
 from te_plugin.numerics.sources import ACTIVATIONS, Activated, Plain
 from te_plugin.ops.casting import cast
 from te_plugin.ops.norms import norm_forward
-from te_plugin.recipe import Cast
 
 import oracle
 from helpers import DTYPES, assert_close, assert_identical, normal
@@ -74,9 +74,11 @@ def test_any_split_of_axes(backend, flatten_axis):
 @pytest.mark.parametrize(("stored", "used"), [(0.0, None), (1000.0, 1000.0)])
 def test_a_stored_scale_is_used_unless_it_is_zero(backend, stored, used):
     x = normal(0, 700, 520, dtype=jnp.bfloat16)
-    (done,) = cast(backend, Plain(x), (jnp.float32(stored),), rule=E4M3, wanted=(EVERYTHING,))
+    (done,) = cast(
+        backend, Plain(x), (Given(jnp.float32(stored)),), rule=E4M3, wanted=(EVERYTHING,)
+    )
     expected = oracle.cast(x, used or oracle.scale_of(x, oracle.E4M3), oracle.E4M3)
-    assert_identical(done.rowwise, expected)
+    assert_identical(done.rowwise.data, expected)
     assert np.isfinite(expected.astype(np.float32)).all()
     assert done.amax == np.abs(np.float32(x)).max()
     assert_close(done.column_sum, np.float64(x).sum(0), 1e-5)
@@ -84,15 +86,15 @@ def test_a_stored_scale_is_used_unless_it_is_zero(backend, stored, used):
 
 def check_fused(backend, source, count=1):
     """Against the plain definition: a last-place difference may flip a few roundings."""
-    scales = (jnp.float32(0),) * count
+    scales = (Given(jnp.float32(0)),) * count
     results = cast(backend, source, scales, rule=E4M3, wanted=(EVERYTHING,) * count)
     for done, values in zip(results, jax.jit(type(source).values)(source), strict=True):
         values = np.asarray(values).astype(np.float32)
         assert_close(done.amax, np.abs(values).max(), 2**-7)
         expected = oracle.cast(values, oracle.scale_of(done.amax, oracle.E4M3), oracle.E4M3)
-        assert_close(done.rowwise, expected, 3e-3)
-        assert np.abs(np.float32(done.rowwise)).max() == 448
-        assert_identical(done.columnwise, np.moveaxis(np.asarray(done.rowwise), -1, 0))
+        assert_close(done.rowwise.data, expected, 3e-3)
+        assert np.abs(np.float32(done.rowwise.data)).max() == 448
+        assert_identical(done.columnwise.data, np.moveaxis(np.asarray(done.rowwise.data), -1, 0))
         assert_close(done.column_sum, values.sum((0, 1)), 1e-3)
 
 

@@ -7,7 +7,7 @@ import te_plugin as te
 from te_plugin.ops import SoftmaxType
 from te_plugin.probes import posing_as
 
-from helpers import assert_close, cuda_calls, normal, pulled_back, with_gradients
+from helpers import assert_close, cuda_calls, each_slow, normal, pulled_back, with_gradients
 from machines import A100, CPU, H100
 
 MASKED, CAUSAL = SoftmaxType.SCALED_MASKED, SoftmaxType.SCALED_UPPER_TRIANG_MASKED
@@ -42,7 +42,7 @@ def check(backend, kind, dtype, batch, q, k, heads, mask_batch):
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 @pytest.mark.parametrize("kind", SoftmaxType)
 @pytest.mark.parametrize(
-    "size", [(8, 16, 16, 16), (8, 512, 512, 16), (2, 8, 16384, 8), (3, 37, 1021, 5)]
+    "size", [(8, 16, 16, 16), *each_slow((8, 512, 512, 16)), (2, 8, 16384, 8), (3, 37, 1021, 5)]
 )
 def test_values_and_gradients(backend, size, kind, dtype):
     check(backend, kind, dtype, *size, mask_batch=size[0])

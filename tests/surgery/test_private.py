@@ -14,7 +14,7 @@ from te_plugin.surgery import control_flow, private
 
 def test_no_other_file_uses_a_private_name():
     names = r"\._src\b|get_bind_params|\.source_info\b|\.ctx\b|flax\.core import lift"
-    forbidden = rf"{names}|\b(?!self\b)\w+\._(?!replace|fields)[a-z]"
+    forbidden = rf"{names}|\b(?!self\b)\w+\._(?!replace|fields|asdict|exit)[a-z]"
     for path in Path(te_plugin.__file__).parent.rglob("*.py"):
         found = [
             m[0]

@@ -1,0 +1,96 @@
+"""What is known about the mesh while tracing."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+
+Axes = tuple[Any, ...]
+
+
+def ordered(axes: Iterable[Any]) -> Axes:
+    return tuple(sorted(axes, key=str))
+
+
+def mesh_of(*avals: Any) -> Any:
+    meshes = (aval.sharding.mesh for aval in avals)
+    return next((mesh for mesh in meshes if not mesh.empty), jax.sharding.get_abstract_mesh())
+
+
+def partitions(mesh: Any) -> bool:
+    """Whether XLA has an axis of this mesh to split arrays along."""
+    return any(size > 1 and axis not in mesh.manual_axes for axis, size in mesh.shape.items())
+
+
+def is_on_mesh(tree: Any) -> bool:
+    return not mesh_of(*map(jax.typeof, jax.tree.leaves(tree))).empty
+
+
+def spans_devices(tree: Any) -> bool:
+    return partitions(mesh_of(*map(jax.typeof, jax.tree.leaves(tree))))
+
+
+def partly_manual(*avals: Any) -> str | None:
+    """A refusal for the one kind of mesh on which XLA would gather a kernel's operands."""
+    mesh = mesh_of(*avals)
+    if avals and mesh.manual_axes and partitions(mesh):
+        return "the shard_map around it leaves some axes to XLA; make them all manual, or none"
+    return None
+
+
+def manual_axes() -> frozenset[Any]:
+    return frozenset(jax.sharding.get_abstract_mesh().manual_axes)
+
+
+def varying_axes(*arrays: Any) -> frozenset[Any]:
+    """The axes of an enclosing shard_map along which any of the arrays is typed as differing."""
+    return frozenset().union(*(jax.typeof(x).manual_axis_type.varying for x in arrays))
+
+
+def splitting_axes(*arrays: Any) -> frozenset[Any]:
+    """The manual axes along which the arrays may differ: all of them, under check_vma=False."""
+    sizes = jax.sharding.get_abstract_mesh().shape
+    axes = frozenset(axis for axis in manual_axes() if sizes[axis] > 1)
+    typed = not axes or varying_axes(lax.axis_index(ordered(axes)))
+    return axes & varying_axes(*arrays) if typed else axes
+
+
+def vary(x: jax.Array, axes: frozenset[Any]) -> jax.Array:
+    missing = axes - varying_axes(x)
+    return lax.pcast(x, ordered(missing), to="varying") if missing else x
+
+
+def with_auto_axes(run: Callable[..., Any], args: Sequence[Any], specs: Callable[[], Any]) -> Any:
+    """`run(*args)`. On an Explicit mesh XLA shards its inside, and the results get `specs()`."""
+    mesh = mesh_of(*map(jax.typeof, jax.tree.leaves(args)))
+    if not mesh.explicit_axes:
+        return run(*args)
+    shardings = jax.tree.map(lambda spec: jax.NamedSharding(mesh, spec), specs())
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.sharding.auto_axes(run, axes=mesh.explicit_axes, out_sharding=shardings)(*args)
+
+
+_NO_MESH = jax.sharding.AbstractMesh((), ())
+_off_mesh_p = Primitive("te_off_mesh")
+_off_mesh_p.def_abstract_eval(lambda x: x.update(sharding=jax.NamedSharding(_NO_MESH, jax.P())))
+mlir.register_lowering(_off_mesh_p, lambda _, x: [x])
+
+
+def off_mesh(run: Callable[..., Any], arrays: Sequence[Any]) -> Any:
+    """`run(*arrays)` for one device's arrays, which JAX types as on whatever mesh is in force."""
+    arrays = list(map(_off_mesh_p.bind, arrays))
+    with jax.sharding.use_abstract_mesh(_NO_MESH):
+        return run(*arrays)
+
+
+def axes_by_dim(spec: Any, ndim: int) -> tuple[Axes, ...]:
+    """A PartitionSpec with a tuple of axes for every dimension."""
+    parts = (*spec, *[None] * (ndim - len(spec)))
+    return tuple(() if p is None else p if isinstance(p, tuple) else (p,) for p in parts)
+
+
+def as_spec(dims: Iterable[Axes]) -> Any:
+    return jax.P(*(axes[0] if len(axes) == 1 else axes or None for axes in dims))

@@ -1,0 +1,53 @@
+"""One device's view of a call: the mesh axes that split each dimension, and their collectives."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from te_plugin.sharding.meshes import Axes
+
+
+def max_magnitude(tree: Any, axes: Axes) -> Any:
+    """The maximum of float32 magnitudes over devices. Comparing bits keeps a NaN."""
+    if not axes or not jax.tree.leaves(tree):
+        return tree
+    bits = jax.tree.map(lambda x: lax.bitcast_convert_type(x, jnp.int32), tree)
+    return jax.tree.map(lambda x: lax.bitcast_convert_type(x, jnp.float32), lax.pmax(bits, axes))
+
+
+@dataclasses.dataclass(frozen=True)
+class Shards:
+    """With no entries there is one device, and every collective does nothing.
+
+    `scattered` has the further axes that split a dimension in the results of a sum.
+    """
+
+    split: Mapping[str, Axes] = dataclasses.field(default_factory=dict)
+    scattered: Mapping[str, Axes] = dataclasses.field(default_factory=dict)
+
+    def axes(self, names: Sequence[str]) -> Axes:
+        return tuple(axis for name in names for axis in self.split.get(name, ()))
+
+    def max(self, tree: Any, names: Sequence[str]) -> Any:
+        return max_magnitude(tree, self.axes(names))
+
+    def sum(self, tree: Any, names: Sequence[str], dims: Sequence[str] = ()) -> Any:
+        """Adds over the shards of `names`. `dims` names the dimensions that may be scattered."""
+        axes = self.axes(names)
+        for dim, name in enumerate(dims):
+            if further := self.scattered.get(name):
+                tree = lax.psum_scatter(tree, further, scatter_dimension=dim, tiled=True)
+                axes = tuple(axis for axis in axes if axis not in further)
+        return lax.psum(tree, axes) if axes else tree
+
+    def index(self, names: Sequence[str]) -> Any:
+        axes = self.axes(names)
+        return lax.axis_index(axes) if axes else 0
+
+    def count(self, names: Sequence[str]) -> int:
+        axes = self.axes(names)
+        return lax.axis_size(axes) if axes else 1

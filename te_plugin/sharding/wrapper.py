@@ -1,0 +1,189 @@
+"""The one sharding wrapper. XLA's partitioner asks it how to split a call, at compile time."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.custom_batching import custom_vmap
+from jax.experimental.custom_partitioning import (
+    ArrayMapping,
+    CompoundFactor,
+    SdyShardingRule,
+    custom_partitioning,
+)
+
+from te_plugin import probes, resolver
+from te_plugin.errors import UsageError
+from te_plugin.sharding import meshes
+from te_plugin.sharding.plans import Leaf, Placement, Plan, Signature, placement_of, plan
+from te_plugin.sharding.shards import Shards
+
+# local(shards, *arrays) computes one device's share of the results.
+Local = Callable[..., Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """Names the dimensions of a call, as einsum does: "t k" for a matrix, "_" for one kept whole.
+
+    `operands` maps each argument's role to its names, and `results` has theirs; where the value is
+    a pytree so are the names. The first argument leads, or if it is a `product`, the first two.
+    `units` and `repair` are those of a Signature.
+    """
+
+    operands: Mapping[str, Any]
+    results: Any
+    product: bool = False
+    units: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    repair: str = "It needs that dimension whole. Shard another."
+
+
+@dataclasses.dataclass(frozen=True)
+class Caller:
+    """The caller's words for the leading arguments, and whether a forced gather is an error."""
+
+    roles: tuple[str, ...] = ()
+    strict: bool = False
+
+
+def _leaves(role: str, tree: Any, names: Any) -> list[Leaf]:
+    found = []
+
+    def note(path: Any, x: Any, labels: str) -> None:
+        if x is not None:
+            field = jax.tree_util.keystr(path, simple=True, separator=" ")
+            part = next((word for word in ("amax", "scale", "key") if word in field), None)
+            found.append(
+                Leaf(
+                    f"{role} {part}" if part and part != role else role,
+                    x.shape,
+                    tuple(labels.split()),
+                )
+            )
+
+    jax.tree.map_with_path(note, tree, names, is_leaf=lambda x: x is None)
+    return found
+
+
+def _signature(layout: Layout, caller: Caller, arrays: Sequence[Any], results: Any) -> Signature:
+    roles = [*caller.roles, *list(layout.operands)[len(caller.roles) :]]
+    groups = list(map(_leaves, roles, arrays, layout.operands.values()))
+    return Signature(
+        tuple(leaf for group in groups for leaf in group),
+        tuple(_leaves("result", results, layout.results)),
+        (0, len(groups[0])) if layout.product else (0,),
+        layout.units,
+        layout.repair,
+    )
+
+
+def _rule(signature: Signature) -> SdyShardingRule:
+    """For Shardy, a dimension is a factor that it shares, times one that stays on a device."""
+    sizes: dict[str, int] = {}
+    whole: set[str] = set()
+
+    def factors(size: int, name: str) -> Any:
+        pieces, own = signature.pieces(name), f"own{len(sizes)}"
+        if pieces == 1:
+            sizes[own] = size
+            whole.add(own)
+            return own
+        sizes[name] = pieces
+        if pieces == size:
+            whole.add(name)
+            return name
+        sizes[own] = size // pieces
+        return CompoundFactor(name, own)
+
+    operands, results = (
+        tuple(ArrayMapping(*map(factors, leaf.shape, leaf.names)) for leaf in leaves)
+        for leaves in (signature.operands, signature.results)
+    )
+    stated: dict[str, Any] = {name: size for name, size in sizes.items() if name not in whole}
+    return SdyShardingRule(operands, results, **stated)
+
+
+def _planned(signature: Signature, strict: bool, mesh: Any, *placed: Sequence[Placement]) -> Plan:
+    chosen = plan(signature, mesh.shape, *placed)
+    if chosen.problem and strict:
+        raise UsageError(f"{chosen.problem} With fallback=warn it would be gathered.")
+    if chosen.problem:
+        resolver.warn_once(f"{chosen.problem} Until then it is gathered along that axis.")
+    return chosen
+
+
+def _mesh_for(array: Any, abstract: Any) -> Any:
+    count = array.sharding.num_devices
+    devices = np.array(list(array.sharding.devices_indices_map((count,) * array.ndim)))
+    shape = abstract.shape if abstract.size == count else {"devices": count}
+    return jax.sharding.Mesh(devices.reshape(*shape.values()), tuple(shape))
+
+
+def _partitioned(local: Local, signature: Signature, strict: bool) -> Callable[..., list[Any]]:
+    """`local` takes and returns flat lists."""
+    # Partitioning comes after the context that the call was traced in has closed.
+    machine, traced_on = probes.capabilities(), jax.sharding.get_abstract_mesh()
+
+    def partition(mesh: Any, operands: Any, results: Any) -> Any:
+        # JAX knows no mesh if none of the program's arguments was placed on one.
+        mesh = _mesh_for(results[0], traced_on) if mesh.empty else mesh
+        placed = (
+            [placement_of(x.sharding, mesh, x.ndim) for x in xs] for xs in (operands, results)
+        )
+        chosen = _planned(signature, strict, mesh, *placed)
+
+        def on_device(*arrays: Any) -> list[Any]:
+            with probes.posing_as(machine):
+                return meshes.off_mesh(functools.partial(local, chosen.shards), arrays)
+
+        def shardings(leaves: Sequence[Leaf]) -> list[Any]:
+            return [jax.NamedSharding(mesh, chosen.spec(leaf)) for leaf in leaves]
+
+        return mesh, on_device, shardings(signature.results), tuple(shardings(signature.operands))
+
+    whole = custom_partitioning(lambda *arrays: local(Shards(), *arrays))
+    whole.def_partition(
+        partition, decode_shardings=False, sharding_rule=lambda *_: _rule(signature)
+    )
+
+    def batch(size: int, mapped: Sequence[bool], *arrays: Any) -> tuple[list[Any], list[bool]]:
+        def each(shards: Shards, *arrays: Any) -> list[Any]:
+            axes = tuple(0 if is_mapped else None for is_mapped in mapped)
+            return jax.vmap(functools.partial(local, shards), axes)(*arrays)
+
+        results = _partitioned(each, signature.batched(size, mapped), strict)(*arrays)
+        return results, [True] * len(results)
+
+    batchable = custom_vmap(lambda *arrays: whole(*arrays))
+    batchable.def_vmap(batch)
+    return batchable
+
+
+def sharded(local: Local, layout: Callable[[Any], Layout], caller: Caller, *arrays: Any) -> Any:
+    """Runs `local` on each device's share of the arrays. `layout` takes the results' shapes."""
+    leaves, structure = jax.tree.flatten(arrays)
+    avals = list(map(jax.typeof, leaves))
+    mesh = meshes.mesh_of(*avals)
+    # Under jit's in_shardings nothing shows the mesh yet, so any several devices may be one.
+    if mesh.manual_axes or (mesh.empty and jax.device_count() == 1):
+        return local(Shards(), *arrays)
+
+    whole = jax.jit(functools.partial(local, Shards()))
+    bare = (jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals)
+    results = jax.eval_shape(whole, *jax.tree.unflatten(structure, bare))
+    signature = _signature(layout(results), caller, arrays, results)
+
+    def flat(shards: Shards, *leaves: Any) -> list[Any]:
+        run = functools.partial(local, shards) if shards.split else whole
+        return jax.tree.leaves(run(*jax.tree.unflatten(structure, leaves)))
+
+    def typed_specs() -> list[Any]:
+        placed = [meshes.axes_by_dim(aval.sharding.spec, aval.ndim) for aval in avals]
+        return list(map(plan(signature, mesh.shape, placed).spec, signature.results))
+
+    run = _partitioned(flat, signature, caller.strict)
+    outputs = meshes.with_auto_axes(run, leaves, typed_specs)
+    return jax.tree.unflatten(jax.tree.structure(results), outputs)
