@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.26)
 project(te_plugin LANGUAGES NONE)
 
 # csrc/build_backend.py decides whether to build, and puts the CUDA wheels in the environment.
-set(TE_PLUGIN_ARCHITECTURES "80-real;89-real;90a-real;100" CACHE STRING "GPUs to compile for")
+set(TE_PLUGIN_ARCHITECTURES "80-real,89-real,90a-real,100" CACHE STRING "GPUs to compile for")
 
 enable_language(CXX)
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
@@ -26,7 +26,7 @@ find_program(CMAKE_CUDA_COMPILER nvcc HINTS ${cuda_wheels} PATH_SUFFIXES bin REQ
 foreach(folder IN LISTS cuda_wheels)
   string(APPEND CMAKE_CUDA_FLAGS_INIT " -L${folder}/lib")
 endforeach()
-set(CMAKE_CUDA_ARCHITECTURES "${TE_PLUGIN_ARCHITECTURES}")
+string(REPLACE "," ";" CMAKE_CUDA_ARCHITECTURES "${TE_PLUGIN_ARCHITECTURES}")
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CUDA_STANDARD 17)
 enable_language(CUDA)

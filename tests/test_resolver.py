@@ -110,6 +110,9 @@ def test_a_registered_back_end_runs_where_its_requirements_hold(registries):
         assert layers_of(model.apply, variables, x)[""].backend == "doubled"
         assert_close(model.apply(variables, x), 2 * plain, 1e-3)
 
+    by_rows = te.swap(layer, "Float8RowwiseScaling")
+    assert layers_of(by_rows.apply, variables, x)[""].backend != "doubled"
+
     te.register_backend("gemm", "doubled", doubled, requires={"jax": (99,)})
     assert_close(te.swap(layer, CURRENT).apply(variables, x), plain, 1e-6)
     with pytest.raises(ValueError, match="JAX 99 is needed"):

@@ -70,13 +70,16 @@ def _layout(_: Any, lhs: Operand, rhs: Operand, bias: Any, addend: Any, **__: An
 def _local(
     device: Device, lhs: Operand, rhs: Operand, bias: Any, addend: Any, **options: Any
 ) -> jax.Array:
+    """Shards add their products in `sent_dtype`, which is by default the result's."""
+    dtype = options["out_dtype"]
+    sent = options.pop("sent_dtype", dtype)
     a, b = _unflipped(device, lhs), _unflipped(device, rhs)
     contracted = numbered("c", _ranks(a)[1])
     if not device.axes(contracted):
         return device.run("gemm", a, b, bias, addend, **options)
     dims = numbered("m", _ranks(a)[0]) + numbered("n", _ranks(b)[0])
-    out = device.sum(device.run("gemm", a, b, None, None, **options), contracted, dims)
-    return _finished(out, bias, addend, out.dtype)
+    share = device.run("gemm", a, b, None, None, **options | {"out_dtype": sent})
+    return _finished(device.sum(share, contracted, dims).astype(dtype), bias, addend, dtype)
 
 
 def _finished(out: jax.Array, bias: Any, addend: Any, dtype: DTypeLike) -> jax.Array:

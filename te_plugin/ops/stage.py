@@ -104,13 +104,11 @@ class Stage:
             for projection, layer in zip(self.projections, layers, strict=True)
         ]
 
-    def _gemm(
-        self, which: str, *arrays: Any, out_dtype: DTypeLike, swapped: bool = False
-    ) -> jax.Array:
+    def _gemm(self, which: str, *arrays: Any, swapped: bool = False, **dtypes: Any) -> jax.Array:
         return scaled_matmul(
             self.caster.backend,
             *arrays,
-            out_dtype=out_dtype,
+            **dtypes,
             fast_accumulation=getattr(self.caster.recipe.fast_accumulation, which),
             caller=self.caster.caller_of(which, swapped),
         )
@@ -163,9 +161,8 @@ class Stage:
             for i, dy in zip(members, self._cast(source, "grad", outputs, saved.salt), strict=True):
                 dy = _pinned(dy, self.projections[i].pin)
                 if needs.input:
-                    dx = self._gemm(
-                        "dgrad", dy.rowwise, saved.kernels[i], None, dx, out_dtype=dtype
-                    )
+                    operands = dy.rowwise, saved.kernels[i], None, dx
+                    dx = self._gemm("dgrad", *operands, out_dtype=dtype, sent_dtype=self.dtype)
                 if needs.weights[i].kernel:
                     owed.cotangents[i] = dy.operand(columnwise=True)
                 owed.biases[i] = dy.column_sum
@@ -175,7 +172,10 @@ class Stage:
         def kernel(projection: Projection, dy: Operand) -> jax.Array:
             swapped, dtype = projection.transposed, projection.kernel_dtype
             lhs, rhs = (dy, owed.input) if swapped else (owed.input, dy)
-            return self._gemm("wgrad", lhs, rhs, None, None, out_dtype=dtype, swapped=swapped)
+            # Shards add theirs in stock's dtype. It is widened only after XLA has sliced the sum.
+            sent = self.dtype if spans_devices(dy) else dtype
+            share = self._gemm("wgrad", lhs, rhs, None, None, out_dtype=sent, swapped=swapped)
+            return share.astype(dtype)
 
         parts = zip(self.projections, owed.cotangents, owed.biases, strict=True)
         return tuple(Weights(dy and kernel(projection, dy), bias) for projection, dy, bias in parts)

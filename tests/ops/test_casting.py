@@ -127,18 +127,19 @@ def test_norm_prologue(backend, dtype, rounded_to, centered, measure):
 
 
 @pytest.mark.gpu
-def test_more_than_two_billion_elements():
+@pytest.mark.parametrize("recipe", ["Float8CurrentScaling", "Float8BlockScaling"])
+def test_more_than_two_billion_elements(recipe):
     rows, cols = 2**17 + 16, 2**14
 
     @jax.jit
     def corners(block):
         x = jnp.zeros((rows, cols), jnp.bfloat16).at[-16:, -16:].set(block)
-        by_row, by_column = te.ops.quantize(x, layout="both", backend="cuda")
+        by_row, by_column = te.ops.quantize(x, recipe, layout="both", backend="cuda")
         return by_row.data[-16:, -16:], by_column.data[-16:, -16:].T
 
     block = normal(0, 16, 16, dtype=jnp.bfloat16)
-    expected = oracle.cast(block, oracle.scale_of(block, oracle.E4M3), oracle.E4M3)
-    assert_identical(corners(block), (expected, expected))
+    small = te.ops.quantize(block, recipe, layout="both", backend="reference")
+    assert_identical(corners(block), (small[0].data, small[1].data.T))
 
 
 @pytest.mark.parametrize(

@@ -166,6 +166,7 @@ def collectives_of(layout, recipe, folder):
     )
 
     def model(params, x):
+        params, x = jax.tree.map(jnp.bfloat16, (params, x))
         y = mlp(params, x, lambda h: lax.with_sharding_constraint(h, hidden))
         return lax.with_sharding_constraint(y, stream)
 
@@ -201,6 +202,7 @@ def test_gathers_are_8_bits_wide_and_no_collective_is_new(layout, recipe, tmp_pa
     # A reduce-scatter is what XLA later makes of an all-reduce and its slicing.
     sums = large(ours, "all-reduce", "reduce-scatter")
     assert len(sums) <= len(large(stock, "all-reduce"))
+    assert {c.dtype for c in sums} == {"bf16"}
     assert len(large(ours)) == len(gathers) + len(sums)
     # Six tensors are cast, and delayed scaling also reduces the amax that it records.
     amaxes = [c for c in ours if c.kind == "all-reduce" and c.dtype == "s32"]
