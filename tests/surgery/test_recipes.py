@@ -83,3 +83,17 @@ def test_a_new_recipe_is_one_class(registries, backend):
     for recipe, kept in (("Sixteens", True), (CURRENT, False)):
         y = jax.jit(te.swap_function(project, {"recipe": recipe, "backend": backend}))(params, x)
         assert (error(y[0, 0], jnp.dot(x[0, 0], params["up"], precision="highest")) < 0.1) == kept
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+@pytest.mark.parametrize("recipe", [CURRENT, *BLOCKED[:2]])
+def test_the_kernels_on_a_mesh_of_one_device(recipe, kind):
+    swapped = te.swap_function(layer, {"recipe": recipe, "backend": "cuda"})
+    step = jax.jit(jax.grad(lambda *args: jnp.square(swapped(*args)).sum(), (0, 1)))
+    params = jax.tree.map(lambda x: x[0], LAYER)
+    expected = step(params, X)
+    with jax.set_mesh(jax.make_mesh((1,), ("data",), (kind,))):
+        args = jax.device_put(params, jax.P()), jax.device_put(X, jax.P("data"))
+        assert "te_gemm" in step.lower(*args).compile().as_text()
+        assert_close(step(*args), expected, 1e-3)
