@@ -21,7 +21,10 @@ def test_the_examples_run(number, registries):
     exec(EXAMPLES[number], {"__name__": __name__})
 
 
-@pytest.mark.parametrize(("page", "timings"), [("quickstart.md", 3), ("flax.md", 0)])
+@pytest.mark.parametrize(
+    ("page", "timings"),
+    [("quickstart.md", 3), ("flax.md", 0), ("monitor.md", 0), ("distributed.md", 0)],
+)
 def test_the_pages_that_are_one_script_run(page, timings, capsys):
     script = "\n".join(examples(page))
     assert "assert " in script

@@ -30,7 +30,11 @@ def config(job, *overrides):
     ("job", "recipe", "overrides"),
     [
         ("images", "Float8CurrentScaling", ["train.steps=100", "train.batch_size=64"]),
-        ("encoder", "Float8CurrentScaling", ["train.steps=60", "train.batch_size=32"]),
+        (
+            "encoder",
+            "Float8CurrentScaling",
+            ["train.steps=120", "train.batch_size=32"],
+        ),
     ],
 )
 def test_a_short_run_learns_as_well_as_bf16(cached, job, recipe, overrides):

@@ -10,9 +10,10 @@ using E5M2 = cutlass::float_e5m2_t;
 using Store = cutlass::epilogue::PtrArrayTmaWarpSpecializedCooperative;
 using Fast = Tiling<128, 256, 128,
                     cutlass::gemm::KernelPtrArrayTmaWarpSpecializedCooperativeFP8FastAccum, Store>;
-// Split accumulation holds each sum twice, so its tile is half the size.
+// Split accumulation holds each sum twice, so its tile is half the size. Its clusters lie along the
+// columns, because a group's rows are rounded up to whole clusters.
 using Split =
-    Tiling<128, 128, 128, cutlass::gemm::KernelPtrArrayTmaWarpSpecializedCooperative, Store>;
+    Tiling<128, 128, 128, cutlass::gemm::KernelPtrArrayTmaWarpSpecializedCooperative, Store, 1, 2>;
 
 template <class A, class B>
 cudaError_t Launch(const GroupedGemmArgs& args, const Problems& problems, cudaStream_t stream) {

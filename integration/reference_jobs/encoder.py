@@ -6,7 +6,6 @@ Each of the largest subfolders of the data is a class, so the labels are derived
 import re
 import zlib
 from pathlib import Path
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -56,13 +55,7 @@ def load(folder: Path) -> tuple[fitting.Examples, fitting.Examples]:
     return training, test
 
 
-def _split(*axes: str | None) -> Any:
-    return nn.with_partitioning(nn.initializers.lecun_normal(), axes)
-
-
 class Encoder(nn.Module):
-    """The mesh axis "tp" splits the heads and the MLP."""
-
     classes: int
 
     @nn.compact
@@ -70,20 +63,20 @@ class Encoder(nn.Module):
         dtype, small = jnp.bfloat16, nn.initializers.normal(0.02)
         x = nn.Embed(_VOCABULARY, _WIDTH, embedding_init=small)(tokens)
         x = (x + self.param("positions", small, (_WORDS, _WIDTH))).astype(dtype)
-        x += nn.MultiHeadDotProductAttention(
-            _HEADS,
-            dtype=dtype,
-            kernel_init=_split("fsdp", "tp", None),
-            out_kernel_init=_split("tp", None, "fsdp"),
-        )(nn.LayerNorm(dtype=dtype)(x))
-        h = nn.LayerNorm(dtype=dtype)(x)
-        h = nn.gelu(nn.Dense(2 * _WIDTH, dtype=dtype, kernel_init=_split("fsdp", "tp"))(h))
-        x += nn.Dense(_WIDTH, dtype=dtype, kernel_init=_split("tp", "fsdp"))(h)
+        x += nn.MultiHeadDotProductAttention(_HEADS, dtype=dtype)(nn.LayerNorm(dtype=dtype)(x))
+        h = nn.gelu(nn.Dense(2 * _WIDTH, dtype=dtype, name="up")(nn.LayerNorm(dtype=dtype)(x)))
+        x += nn.Dense(_WIDTH, dtype=dtype, name="down")(h)
         pooled = nn.LayerNorm(dtype=dtype)(x).mean(1)
         return nn.Dense(self.classes, dtype=dtype)(pooled).astype(jnp.float32)
 
 
-TASK = fitting.Task(load, Encoder)
+# The mesh axis "tp" splits the heads and the MLP.
+_KERNEL_AXES = {
+    **dict.fromkeys(("query", "key", "value", "up"), ("fsdp", "tp")),
+    "out": ("tp", None, "fsdp"),
+    "down": ("tp", "fsdp"),
+}
+TASK = fitting.Task(load, Encoder, _KERNEL_AXES)
 
 if __name__ == "__main__":
     fitting.main(TASK, "encoder")

@@ -1,7 +1,7 @@
 """What the two jobs share: training a classifier on a mesh, and its accuracy on held-out data."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,10 +28,14 @@ class Examples(NamedTuple):
 
 
 class Task(NamedTuple):
-    """`load` gives the training and the test examples, and `model` takes the number of classes."""
+    """`load` gives the training and the test examples, and `model` takes the number of classes.
+
+    `kernel_axes` has the mesh axes that split the kernels of the layers that it names.
+    """
 
     load: Callable[[Path], tuple[Examples, Examples]]
     model: Callable[[int], nn.Module]
+    kernel_axes: Mapping[str, tuple[str | None, ...]] = {}
 
 
 class Score(NamedTuple):
@@ -45,18 +49,24 @@ def _rows(layout: Layout, array: np.ndarray, chosen: np.ndarray) -> jax.Array:
     return layout.batch((len(chosen), *array.shape[1:]), lambda rows: array[chosen[rows]])
 
 
-def _train(model: nn.Module, examples: Examples, layout: Layout, train: DictConfig) -> Any:
+def _initial(model: nn.Module, task: Task, inputs: np.ndarray, layout: Layout, seed: int) -> Any:
+    def sharding(path: Any, _: Any) -> Any:
+        *_, layer, leaf = (key.key for key in path)
+        return layout.sharding(*task.kernel_axes.get(layer, ()) if leaf == "kernel" else ())
+
+    def init() -> Any:
+        return model.init(jax.random.key(seed), inputs[:1])
+
+    return jax.jit(init, out_shardings=jax.tree.map_with_path(sharding, jax.eval_shape(init)))()
+
+
+def _train(
+    model: nn.Module, params: Any, examples: Examples, layout: Layout, train: DictConfig
+) -> Any:
     rate = optax.warmup_cosine_decay_schedule(
         0, train.learning_rate, train.steps // 10, train.steps
     )
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(rate))
-
-    def init() -> Any:
-        variables = model.init(jax.random.key(train.seed), examples.inputs[:1])
-        params = nn.unbox(variables)
-        if layout.mesh:
-            params = jax.lax.with_sharding_constraint(params, nn.get_partition_spec(variables))
-        return params
 
     @jax.jit
     def step(state: Any, inputs: jax.Array, labels: jax.Array) -> Any:
@@ -73,7 +83,6 @@ def _train(model: nn.Module, examples: Examples, layout: Layout, train: DictConf
         chosen = random.integers(len(examples.labels), size=train.batch_size)
         return [_rows(layout, array, chosen) for array in examples]
 
-    params = jax.jit(init)()
     state = params, optimizer.init(params)
     scales = te.init_scales(step, state, *batch(0))
     # Inputs that are placed as the outputs will be save compiling the step twice.
@@ -106,7 +115,9 @@ def fit(task: Task, cfg: DictConfig) -> Score:
         training, test = task.load(cache.find(str(cfg.data.cache), str(cfg.data.name)))
         model = te.swap(task.model(int(training.labels.max()) + 1), cfg.te)
     with layout.in_force():
-        accuracy = _accuracy(model, _train(model, training, layout, cfg.train), test, layout)
+        params = _initial(model, task, training.inputs, layout, cfg.train.seed)
+        params = _train(model, params, training, layout, cfg.train)
+        accuracy = _accuracy(model, params, test, layout)
     score = Score(accuracy, 100 * np.bincount(test.labels).max() / len(test.labels))
     log.say(
         f"{cfg.te.recipe}: accuracy {score.accuracy:.2f}% on {len(test.labels):,} held-out "

@@ -18,7 +18,8 @@ from jax.experimental.custom_partitioning import (
 from te_plugin import probes, resolver
 from te_plugin.errors import UsageError
 from te_plugin.sharding import meshes
-from te_plugin.sharding.plans import Leaf, Placement, Plan, Signature, placement_of, plan
+from te_plugin.sharding.lowering import whole_or_split
+from te_plugin.sharding.plans import Leaf, Signature, placement_of, plan
 from te_plugin.sharding.shards import Shards
 
 # local(shards, *arrays) computes one device's share of the results.
@@ -106,60 +107,78 @@ def _rule(signature: Signature) -> SdyShardingRule:
     return SdyShardingRule(operands, results, **stated)
 
 
-def _planned(signature: Signature, strict: bool, mesh: Any, *placed: Sequence[Placement]) -> Plan:
-    chosen = plan(signature, mesh.shape, *placed)
-    if chosen.problem and strict:
-        raise UsageError(f"{chosen.problem} With fallback=warn it would be gathered.")
-    if chosen.problem:
-        resolver.warn_once(f"{chosen.problem} Until then it is gathered along that axis.")
-    return chosen
+def _report_gather(strict: bool, problem: str) -> None:
+    if strict:
+        raise UsageError(f"{problem} With fallback=warn it would be gathered.")
+    resolver.warn_once(f"{problem} Until then it is gathered.")
 
 
-def _mesh_for(array: Any, abstract: Any) -> Any:
+def _prime_factors(number: int) -> list[int]:
+    smallest = next((n for n in range(2, number + 1) if number % n == 0), None)
+    return [*_prime_factors(number // smallest), smallest] if smallest else []
+
+
+def _mesh_for(array: Any, traced_on: Any) -> Any:
+    """The program's devices as the mesh of the trace, or else as one that refines most meshes."""
     count = array.sharding.num_devices
     devices = np.array(list(array.sharding.devices_indices_map((count,) * array.ndim)))
-    shape = abstract.shape if abstract.size == count else {"devices": count}
+    unnamed = {f"#{i}": size for i, size in enumerate(_prime_factors(count))}
+    shape = traced_on.shape if traced_on.size == count else unnamed
     return jax.sharding.Mesh(devices.reshape(*shape.values()), tuple(shape))
 
 
 def _partitioned(local: Local, signature: Signature, strict: bool) -> Callable[..., list[Any]]:
     """`local` takes and returns flat lists."""
     # Partitioning comes after the context that the call was traced in has closed.
-    machine, traced_on = probes.capabilities(), jax.sharding.get_abstract_mesh()
+    machine = probes.capabilities()
 
-    def partition(mesh: Any, operands: Any, results: Any) -> Any:
-        # JAX knows no mesh if none of the program's arguments was placed on one.
+    def run(shards: Shards, *arrays: Any) -> list[Any]:
+        with probes.posing_as(machine):
+            return local(shards, *arrays)
+
+    def partition(traced_on: Any, mesh: Any, operands: Any, results: Any) -> Any:
         mesh = _mesh_for(results[0], traced_on) if mesh.empty else mesh
         placed = (
             [placement_of(x.sharding, mesh, x.ndim) for x in xs] for xs in (operands, results)
         )
-        chosen = _planned(signature, strict, mesh, *placed)
+        chosen = plan(signature, mesh.shape, *placed)
+        if chosen.problem:
+            _report_gather(strict, chosen.problem)
 
         def on_device(*arrays: Any) -> list[Any]:
-            with probes.posing_as(machine):
-                return meshes.off_mesh(functools.partial(local, chosen.shards), arrays)
+            return meshes.off_mesh(functools.partial(run, chosen.shards), arrays)
 
         def shardings(leaves: Sequence[Leaf]) -> list[Any]:
             return [jax.NamedSharding(mesh, chosen.spec(leaf)) for leaf in leaves]
 
         return mesh, on_device, shardings(signature.results), tuple(shardings(signature.operands))
 
-    whole = custom_partitioning(lambda *arrays: local(Shards(), *arrays))
-    whole.def_partition(
-        partition, decode_shardings=False, sharding_rule=lambda *_: _rule(signature)
-    )
+    def refuse(obstacle: str) -> None:
+        _report_gather(strict, f"XLA cannot be told how to split a kernel's operand: {obstacle}.")
 
-    def batch(size: int, mapped: Sequence[bool], *arrays: Any) -> tuple[list[Any], list[bool]]:
+    @custom_vmap
+    def call(*arrays: Any) -> list[Any]:
+        def whole(*arrays: Any) -> list[Any]:
+            return run(Shards(), *arrays)
+
+        split = custom_partitioning(whole)
+        split.def_partition(
+            functools.partial(partition, meshes.mesh_of(*map(jax.typeof, arrays))),
+            decode_shardings=False,
+            sharding_rule=lambda *_: _rule(signature),
+        )
+        return whole_or_split(whole, split, refuse, arrays)
+
+    @call.def_vmap
+    def _(size: int, mapped: Sequence[bool], *arrays: Any) -> tuple[list[Any], list[bool]]:
         def each(shards: Shards, *arrays: Any) -> list[Any]:
             axes = tuple(0 if is_mapped else None for is_mapped in mapped)
-            return jax.vmap(functools.partial(local, shards), axes)(*arrays)
+            return jax.vmap(functools.partial(run, shards), axes)(*arrays)
 
         results = _partitioned(each, signature.batched(size, mapped), strict)(*arrays)
         return results, [True] * len(results)
 
-    batchable = custom_vmap(lambda *arrays: whole(*arrays))
-    batchable.def_vmap(batch)
-    return batchable
+    return call
 
 
 def sharded(local: Local, layout: Callable[[Any], Layout], caller: Caller, *arrays: Any) -> Any:

@@ -1,5 +1,8 @@
 """Swapped models on several CPU devices, and the collectives that XLA gives them."""
 
+import functools
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,7 +11,10 @@ from jax import P, lax
 from jax.sharding import AxisType, NamedSharding
 
 import te_plugin as te
+from te_plugin.demo.job import next_byte_loss
+from te_plugin.demo.model import Decoder
 from te_plugin.probes import posing_as
+from te_plugin.resolver import FallbackWarning
 
 import eight_devices
 from eight_devices import collectives, needs_eight, partitioned
@@ -141,10 +147,27 @@ def test_the_report_names_each_operand_with_its_spec(kind):
     assert te.explain(te.swap_function(mlp, CURRENT), PARAMS, X).shardings == {}
 
 
-def test_a_program_for_one_device_can_be_exported_where_there_are_several():
-    swapped = jax.jit(te.swap_function(mlp, CURRENT))
-    stored = jax.export.export(swapped)(PARAMS, X)
-    assert_close(stored.call(PARAMS, X), swapped(PARAMS, X), 1e-6)
+@pytest.mark.parametrize("program", ["exported", "on GSPMD", "with two meshes"])
+def test_programs_that_custom_partitioning_refuses_still_run(program, registries):
+    swapped = te.swap_function(mlp, {"recipe": CURRENT, "backend": "reference"})
+    expected, mesh = jax.jit(swapped)(PARAMS, X), mesh_of(AxisType.Auto)
+    args = placed(mesh)
+    if program == "exported":
+        with pytest.warns(FallbackWarning, match="inside jax.shard_map"):
+            actual = jax.export.export(jax.jit(swapped))(*args).call(*args)
+    elif program == "on GSPMD":
+        if "jax_use_shardy_partitioner" not in jax.config.values:
+            pytest.skip("this JAX has no GSPMD")
+        jax.config.update("jax_use_shardy_partitioner", False)
+        try:
+            with pytest.warns(FallbackWarning, match="jax_use_shardy_partitioner=True"):
+                actual = jax.jit(swapped)(*args)
+        finally:
+            jax.config.update("jax_use_shardy_partitioner", True)
+    else:
+        other = NamedSharding(jax.sharding.Mesh(mesh.devices.ravel(), "all"), P(None, "all"))
+        actual = jax.jit(swapped, out_shardings=other)(*args)
+    assert_close(actual, expected, 2e-3)
 
 
 WIDTH, WIDE, BATCH = 256, 512, ("dp", "fsdp")
@@ -207,3 +230,57 @@ def test_gathers_are_8_bits_wide_and_no_collective_is_new(layout, recipe, tmp_pa
     # Six tensors are cast, and delayed scaling also reduces the amax that it records.
     amaxes = [c for c in ours if c.kind == "all-reduce" and c.dtype == "s32"]
     assert len(amaxes) <= (6 if recipe == CURRENT else 12)
+
+
+def scanned(params, x):
+    def body(x, own):
+        return lax.with_sharding_constraint(mlp(own, x), P(BATCH, "tp")), None
+
+    return lax.scan(jax.checkpoint(body), x, params)[0]
+
+
+@pytest.mark.parametrize("recipe", ["DelayedScaling", *each_slow(CURRENT, *BLOCKED)])
+def test_a_scanned_model_with_every_kind_of_parallelism(recipe):
+    shapes = {"norm": (2, 256), "up": (2, 256, 256), "bias": (2, 256), "down": (2, 256, 256)}
+    params = {k: np.asarray(normal(i, *s)) / 16 for i, (k, s) in enumerate(shapes.items())}
+    specs = {"norm": P(), "up": P(None, "fsdp", "tp"), "bias": P(), "down": P(None, "tp", "fsdp")}
+    x, step = np.asarray(normal(9, 4, 256, 256)), step_of(te.swap_function(scanned, recipe))
+    results = []
+    for shape in (2, 2, 2), (1, 1, 1):
+        with jax.set_mesh(mesh := jax.make_mesh(shape, ("dp", "fsdp", "tp"), (AxisType.Auto,) * 3)):
+            results.append(run(step, *eight_devices.placed(mesh, (specs, P(BATCH)), (params, x))))
+    assert_close(*results, 0.2 if "FP4" in recipe else 0.01)
+
+
+@pytest.mark.parametrize("known_by", ["in_shardings", "set_mesh"])
+def test_no_kernel_of_the_demo_decoder_is_given_a_whole_batch(known_by, tmp_path):
+    model = te.swap(Decoder(1, 128, 256, 4, experts=2), CURRENT)
+    mesh, batch = mesh_of(AxisType.Auto), jax.ShapeDtypeStruct((12, 33), jnp.int32)
+    params = jax.eval_shape(model.init, jax.random.key(0), batch)["params"]
+    shardings = NamedSharding(mesh, P()), NamedSharding(mesh, P("data"))
+    step = jax.jit(jax.grad(functools.partial(next_byte_loss, model)), in_shardings=shardings)
+    with jax.set_mesh(mesh if known_by == "set_mesh" else None), posing_as(H100):
+        with mock.patch("te_plugin.surgery.attention.rewrite", return_value=()):
+            _, program = partitioned(step, params, batch, folder=tmp_path)
+    calls = [line for line in program.splitlines() if 'custom_call_target="te_' in line]
+    assert any("[96,128]" in line for line in calls)
+    assert not any("[384,128]" in line for line in calls)
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_flash_attention_is_swapped_in_on_a_mesh(flash, kind):
+    def attend(params, x):
+        q = (x @ params["q"].astype(x.dtype)).reshape(4, 32, 4, 16)
+        scores = jnp.where(jnp.tri(32, dtype=bool), jnp.einsum("bqhd,bkhd->bhqk", q, q) / 8, -1e9)
+        return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(scores), q + 1).astype(jnp.float32)
+
+    swapped = te.swap_function(attend, "BF16")
+    args = (
+        {"q": np.asarray(normal(0, 64, 64)) / 16},
+        np.asarray(normal(1, 4, 32, 64, dtype=jnp.bfloat16)),
+    )
+    with jax.set_mesh(mesh := mesh_of(kind)):
+        sharded = eight_devices.placed(mesh, (P(None, "model"), P("data")), args)
+        assert "flash attention, causal" in layers_of(swapped, *sharded)["attention"].reason
+        actual = jax.jit(step_of(swapped))(*sharded)
+    assert_close(actual, jax.jit(step_of(attend))(*args), 0.03)

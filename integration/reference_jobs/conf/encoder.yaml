@@ -9,4 +9,4 @@ data: # Debian's python3.11-doc
 train:
   steps: 300
   batch_size: 64
-  learning_rate: 3.0e-3
+  learning_rate: 1.0e-3
