@@ -1,7 +1,6 @@
 """Swapped models on several CPU devices, and the collectives that XLA gives them."""
 
 import functools
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -253,15 +252,16 @@ def test_a_scanned_model_with_every_kind_of_parallelism(recipe):
 
 
 @pytest.mark.parametrize("known_by", ["in_shardings", "set_mesh"])
-def test_no_kernel_of_the_demo_decoder_is_given_a_whole_batch(known_by, tmp_path):
+def test_no_kernel_of_the_demo_decoder_is_given_a_whole_batch(known_by, tmp_path, monkeypatch):
     model = te.swap(Decoder(1, 128, 256, 4, experts=2), CURRENT)
     mesh, batch = mesh_of(AxisType.Auto), jax.ShapeDtypeStruct((12, 33), jnp.int32)
     params = jax.eval_shape(model.init, jax.random.key(0), batch)["params"]
     shardings = NamedSharding(mesh, P()), NamedSharding(mesh, P("data"))
     step = jax.jit(jax.grad(functools.partial(next_byte_loss, model)), in_shardings=shardings)
+    # cuDNN cannot be traced without a GPU.
+    monkeypatch.setattr("te_plugin.surgery.attention.rewrite", lambda *_: ())
     with jax.set_mesh(mesh if known_by == "set_mesh" else None), posing_as(H100):
-        with mock.patch("te_plugin.surgery.attention.rewrite", return_value=()):
-            _, program = partitioned(step, params, batch, folder=tmp_path)
+        _, program = partitioned(step, params, batch, folder=tmp_path)
     calls = [line for line in program.splitlines() if 'custom_call_target="te_' in line]
     assert any("[96,128]" in line for line in calls)
     assert not any("[384,128]" in line for line in calls)
