@@ -174,6 +174,7 @@ def training(args: argparse.Namespace) -> None:
                 *size,
                 f"te.recipe={recipe}",
                 f"out_dir={folder}",
+                "train.checkpoint_every=0",
             ]
             subprocess.run([sys.executable, *command], check=True, stdout=sys.stderr)
             lines = list(map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines()))
