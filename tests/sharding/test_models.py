@@ -132,7 +132,7 @@ def test_a_kernel_that_is_reshaped_on_an_explicit_mesh():
     assert_close(actual, jax.jit(step_of(swapped))(params, X), 2e-3)
 
 
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("kind", [AxisType.Auto, *each_slow(AxisType.Explicit)])
 def test_the_report_names_each_operand_with_its_spec(kind):
     options = {"out_sharding": P("data")} if kind == AxisType.Explicit else {}
     swapped = te.swap_function(lambda params, x: mlp(params, x, **options), BLOCKED[0])

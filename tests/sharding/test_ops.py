@@ -82,7 +82,7 @@ def on_one_device(recipe):
     return jax.jit(pulled_back(functools.partial(te.ops.dense, recipe=recipe)))(*operands(recipe))
 
 
-@pytest.mark.parametrize("parallel", [*each_slow("data", "fsdp", "column"), "row", "sequence"])
+@pytest.mark.parametrize("parallel", [*each_slow("data", "fsdp", "column", "row"), "sequence"])
 @pytest.mark.parametrize("recipe", RECIPES, ids=name_of)
 def test_a_projection_and_its_gradients(recipe, parallel):
     """Equal bytes leave only the order of float32 sums to differ."""
