@@ -102,7 +102,11 @@ class Report:
             cells = (layer.path or ".", layer.kind, layer.recipe, layer.backend)
             table.add_row(*map(Text, (*cells, ", ".join(layer.fused_with), layer.reason)))
         share = f"{self.quantized_flops_share:.1%} of the projections' FLOPs are quantized."
-        return Group(table, Text(share), *[_specs_table(self.shardings)] * bool(self.shardings))
+        try:
+            specs: list[Any] = [_specs_table(self.shardings)] if self.shardings else []
+        except Exception as error:  # A call that can be traced may still not compile.
+            specs = [Text(f"No shardings, as the call does not compile: {error}")]
+        return Group(table, Text(share), *specs)
 
     def __repr__(self) -> str:
         return as_text(self)

@@ -146,6 +146,12 @@ def test_the_report_names_each_operand_with_its_spec(kind):
     assert te.explain(te.swap_function(mlp, CURRENT), PARAMS, X).shardings == {}
 
 
+def test_the_report_prints_for_a_step_that_cannot_be_compiled():
+    step = step_of(te.swap_function(mlp, "DelayedScaling"))
+    printed = str(te.explain(step, *placed(mesh_of(AxisType.Auto))))
+    assert "DelayedScaling" in printed and "does not compile" in printed
+
+
 @pytest.mark.parametrize("program", ["exported", "on GSPMD", "with two meshes"])
 def test_programs_that_custom_partitioning_refuses_still_run(program, registries):
     swapped = te.swap_function(mlp, {"recipe": CURRENT, "backend": "reference"})
