@@ -12,7 +12,7 @@ from te_plugin.sharding.plans import placement_of
 
 # By layer path, then by role.
 Specs = dict[str, dict[str, Any]]
-_QUICKLY = {"xla_backend_optimization_level": 0, "xla_gpu_autotune_level": 0}
+_QUICKLY: Any = {"xla_backend_optimization_level": 0, "xla_gpu_autotune_level": 0}
 
 
 def _abstracted(arrays: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:
