@@ -83,7 +83,7 @@ def on_one_device(recipe):
 
 
 @pytest.mark.parametrize("parallel", [*each_slow("data", "fsdp", "column", "row"), "sequence"])
-@pytest.mark.parametrize("recipe", RECIPES, ids=name_of)
+@pytest.mark.parametrize("recipe", [*RECIPES[:3], *each_slow(*RECIPES[3:])], ids=name_of)
 def test_a_projection_and_its_gradients(recipe, parallel):
     """Equal bytes leave only the order of float32 sums to differ."""
     kind = KINDS[(RECIPES.index(recipe) + list(PARALLEL).index(parallel)) % 2]
@@ -99,7 +99,7 @@ def test_a_projection_and_its_gradients(recipe, parallel):
     assert_close(actual, expected, 1e-6)
 
 
-@pytest.mark.parametrize("recipe", RECIPES, ids=name_of)
+@pytest.mark.parametrize("recipe", [*RECIPES[:2], *each_slow(*RECIPES[2:])], ids=name_of)
 def test_inside_shard_map(recipe):
     mesh, (x, kernel) = mesh_of(AxisType.Auto), operands(recipe)
     dense = functools.partial(te.ops.dense, recipe=recipe)
