@@ -8,7 +8,6 @@ import jax.numpy as jnp
 
 from te_plugin import resolver
 from te_plugin.config import Settings
-from te_plugin.kernels.ffi import FLOATS
 from te_plugin.ops.caster import Caster
 from te_plugin.ops.contraction import Contraction, Side
 from te_plugin.ops.experts import Experts
@@ -16,6 +15,7 @@ from te_plugin.recipe import BF16, auto, none
 from te_plugin.registry import REFERENCE
 from te_plugin.surgery import policy
 from te_plugin.surgery.graph import Graph, Node, Steps, Value
+from te_plugin.surgery.patterns.matmul import product_obstacle
 from te_plugin.surgery.policy import Verdict
 from te_plugin.surgery.splice import typed_like
 from te_plugin.surgery.weights import Weight, Weights, is_cast
@@ -58,13 +58,8 @@ class Ragged:
         return self.view.flops if self._kernel_axis else 0
 
     def obstacle(self) -> str | None:
-        values = (*self.node.inputs[:2], *self.node.outputs)
-        if odd := [value.dtype for value in values if value.dtype not in FLOATS]:
-            return f"it computes in {odd[0]}"
-        if not all(isinstance(size, int) for value in values for size in value.shape):
-            return "its shape is symbolic; export it with fixed shapes"
-        if self.weight.altered_by:
-            return f"its weight goes through {self.weight.altered_by} first"
+        if obstacle := product_obstacle(self.node, self.weight):
+            return obstacle
         if not self._kernel_axis or self.node.params["group_offset"] is not None:
             return "only groups of the rows of [tokens, K], by [experts, K, N], are taken"
         return None
@@ -130,4 +125,3 @@ def replace(
         [old],
         Node("te_experts", old.eqn, [x, stored, sizes], old.outputs, old.callers, replacement=run),
     )
-    graph.prune()

@@ -94,13 +94,16 @@ class _Pass:
         self._rewrite_experts(graph, repeats, sealed)
 
     def _rewrite_experts(self, graph: Graph, repeats: int, sealed: str | None) -> None:
-        for ragged in [self._ragged[node] for node in graph.nodes if node in self._ragged]:
+        found = [self._ragged[node] for node in graph.nodes if node in self._ragged]
+        for ragged in found:
             verdict = policy.leave(sealed) if sealed else experts.decide(ragged, self._settings)
             self._note(
                 ragged.node, ragged.weight.path, "ragged_dot", verdict, (), ragged.flops * repeats
             )
             if verdict.backend != STOCK:
                 experts.replace(graph, ragged, verdict, self._settings, self._swap.owner)
+        if found and graph.changed:
+            graph.prune()
 
     def _rewrite(self, graph: Graph, verdicts: dict[Matmul, Verdict], repeats: int) -> None:
         groups = fusion.group_by_input({m: v for m, v in verdicts.items() if v.backend != STOCK})

@@ -152,16 +152,23 @@ class Matmul:
 
     def obstacle(self) -> str | None:
         """Why this matmul cannot be quantized at all."""
-        values = (*self.node.inputs, *self.node.outputs)
-        if odd := [value.dtype for value in values if value.dtype not in FLOATS]:
-            return f"it computes in {odd[0]}"
-        if not all(isinstance(size, int) for value in values for size in value.shape):
-            return "its shape is symbolic; export it with fixed shapes"
-        if self.weight.altered_by:
-            return f"its weight goes through {self.weight.altered_by} first"
+        if obstacle := product_obstacle(self.node, self.weight):
+            return obstacle
         if not self.node.params["dimension_numbers"][0][0]:
             return "it is an outer product"
         return None
+
+
+def product_obstacle(node: Node, weight: Weight) -> str | None:
+    """Why a product of a node's first two inputs, of any kind, cannot be quantized."""
+    values = (*node.inputs[:2], *node.outputs)
+    if odd := [value.dtype for value in values if value.dtype not in FLOATS]:
+        return f"it computes in {odd[0]}"
+    if not all(isinstance(size, int) for value in values for size in value.shape):
+        return "its shape is symbolic; export it with fixed shapes"
+    if weight.altered_by:
+        return f"its weight goes through {weight.altered_by} first"
+    return None
 
 
 def other_operand(node: Node, value: Value) -> Value:
