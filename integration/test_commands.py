@@ -84,6 +84,14 @@ def test_yaml_that_cannot_be_read_is_named(cli, tmp_path, content, message):
     assert message in cli("explain", "--config-dir=.", "model=a", status=2).err
 
 
+def test_a_section_with_no_keys_has_its_defaults_unless_it_is_te(cli, tmp_path):
+    (tmp_path / "bare.yaml").write_text("defaults: [config, _self_]\ndata:\ntrain:\n  # seed: 1\n")
+    assert "layer_0/down" in cli("explain", "--config-dir=.", "--config-name=bare").out
+    (tmp_path / "no_te.yaml").write_text("defaults: [config, _self_]\nte:\n")
+    refusal = cli("train", "--config-dir=.", "--config-name=no_te", status=2).err
+    assert "te section is empty" in refusal
+
+
 def test_a_config_with_only_the_first_releases_keys_still_serves(cli, tmp_path):
     (tmp_path / "old.yaml").write_text(
         "defaults: [{te: default}, _self_]\n"

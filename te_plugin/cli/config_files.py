@@ -11,6 +11,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from te_plugin.config import conf_folder
 from te_plugin.demo.encodings import marked_encoding
+from te_plugin.errors import UsageError
 
 _FOLDER_FLAGS = ("--config-dir", "-cd", "--config-path", "-cp")
 _GROUP_DEPTH = 4
@@ -22,7 +23,15 @@ def with_defaults(cfg: DictConfig, name: str) -> DictConfig:
     files = (OmegaConf.load(demo / f"{file}.yaml") for file in ("config", name))
     merged: Any = OmegaConf.merge({"model": {"experts": 0, "experts_per_token": 2}}, *files)
     del merged["defaults"], merged["hydra"]
-    return OmegaConf.merge(merged, OmegaConf.to_container(cfg, resolve=True))  # type: ignore[return-value]
+    given: Any = OmegaConf.to_container(cfg, resolve=True)
+    if given.get("te") is None:
+        raise UsageError(
+            "The config's te section is empty. Put `te: default` in its defaults list, and remove "
+            "any `te:` line that has no keys under it."
+        )
+    # YAML reads a section whose keys are all commented out as null.
+    given = {key: value for key, value in given.items() if value is not None or key not in merged}
+    return OmegaConf.merge(merged, given)  # type: ignore[return-value]
 
 
 def _yaml_files(folder: Path) -> Iterator[Path]:
