@@ -118,14 +118,15 @@ class _Run:
             pauses = saves or step in (early, last)
             # Each loss is read once the next step is under way, so the device never waits.
             record_all_but(0 if pauses else 1, sync=saves)
-            if step == early:
+            if step in (early, last):
+                # Before saving, whose buffers are no part of training.
                 jax.block_until_ready(state)
-                readings.append({"step": step, **memory.reading()})
+                readings += [{"step": n, **memory.reading()} for n in (early, last) if n == step]
             if saves:
                 self.save(step, state)
             if pauses:
                 steps.restart_clock()
-        return jax.block_until_ready(state), readings
+        return state, readings or [{"step": last, **memory.reading()}]
 
     def held_out_loss(self, stepper: Stepper, state: State) -> float:
         """It uses `state` up. The windows are the same whatever the seed."""
@@ -183,7 +184,6 @@ def _go_on(run: _Run, start: run_folder.Start | None, records: Mapping[str, str]
             run.claim(start, records)
     with log.StepLog(run.folder, done, cfg.train.steps, run.job.tokens_per_step) as steps:
         state, readings = run.take_steps(stepper, state, done, steps)
-    readings.append({"step": cfg.train.steps, **memory.reading()})
     held_out = run.held_out_loss(stepper, state) if cfg.data.held_out else None
     return Outcome(steps.lines, held_out, readings, projections)
 
