@@ -3,14 +3,12 @@
 import argparse
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 import te_plugin as te
-from benchmarks.steps import BlockSteps, compare, random_pair
+from benchmarks.steps import BlockSteps, compare, halves, peers, random_pair
 from benchmarks.workloads import SIZES, LinenBlock, ModuleBlock
 from te_plugin.demo.timing import CompiledStep, interleaved_ms, relative_error
 from te_plugin.ops import SoftmaxType
@@ -48,27 +46,26 @@ def attention(args: argparse.Namespace) -> None:
         print(f"{'':24}{tokens:8}{step.temporary_mib:10.0f}", flush=True)
 
 
-def _halves(fn: Callable[..., Any], logits: jax.Array, mask: Any, dy: jax.Array) -> Any:
-    """They are compiled apart, as a model's other layers would keep them."""
-    forward = jax.jit(lambda logits, mask: jax.vjp(lambda x: fn(x, mask), logits))
-    backward = jax.jit(lambda pull_back, dy: pull_back(dy))
-    return lambda: backward(forward(logits, mask)[1], dy)
-
-
 def softmax(args: argparse.Namespace) -> None:
     """The kernels against the same op in plain JAX, which also saves only its output."""
     shapes = [(32, 16, 512, 512), (2, 32, 2048, 2048), (4, 8, 256, 16384)]
-    print(f"\n{'softmax, ms':30}{'keys':>6}{'XLA':>8}{'kernel':>8}{'error':>8}")
+    ours = functools.partial(te.ops.softmax, scale_factor=0.125)
+    contenders = {"XLA": functools.partial(ours, backend="reference"), "kernel": ours}
+    contenders |= peers(args.peers, "SOFTMAX_PEERS")
+    titles = "".join(f"{title:>8}" for title in [*contenders, "error"])
+    print(f"\n{'softmax, ms':30}{'keys':>6}{titles}")
     for shape in [(2, 2, 16, 16)] if args.rehearse else shapes:
         logits, dy = random_pair(*shape)
         hidden = jax.random.bernoulli(jax.random.key(0), shape=(shape[0], 1, *shape[2:]))
         for kind in SoftmaxType:
+            if kind is SoftmaxType.SCALED_UPPER_TRIANG_MASKED and shape[2] != shape[3]:
+                continue
             mask = hidden.astype(jnp.uint8) if kind is SoftmaxType.SCALED_MASKED else None
-            op = functools.partial(te.ops.softmax, scale_factor=0.125, softmax_type=kind)
             runs = {
-                backend: _halves(functools.partial(op, backend=backend), logits, mask, dy)
-                for backend in ("reference", "auto")
+                name: halves(functools.partial(fn, softmax_type=kind), [logits], mask, dy)
+                for name, fn in contenders.items()
             }
-            times, error = interleaved_ms(runs), relative_error(runs["auto"](), runs["reference"]())
-            figures = f"{times['reference']:8.2f}{times['auto']:8.2f}{error:8.4f}"
-            print(f"  {kind.name:28}{shape[3]:6}{figures}", flush=True)
+            times, exact = interleaved_ms(runs), runs["XLA"]()
+            error = max(float(relative_error(run(), exact)) for run in runs.values())
+            figures = "".join(f"{ms:8.2f}" for ms in times.values())
+            print(f"  {kind.name:28}{shape[3]:6}{figures}{error:8.4f}", flush=True)

@@ -2,7 +2,6 @@
 
 import argparse
 import functools
-import runpy
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import te_plugin as te
-from benchmarks.steps import MAX_ERROR, RECIPES, random_pair
+from benchmarks.kernel_times import print_kinds
+from benchmarks.steps import MAX_ERROR, RECIPES, halves, peers, random_pair
 from te_plugin.demo.timing import interleaved_ms, relative_error
 
 Projection = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
@@ -22,18 +22,6 @@ def _swapped(config: Any) -> Projection:
     return lambda x, kernel, sizes: swapped({"w": kernel}, x, sizes)
 
 
-def _step(project: Projection, x: Any, kernel: Any, sizes: Any, dy: Any) -> Callable[[], Any]:
-    """The two halves are compiled apart, as a model's other layers would keep them."""
-    forward = jax.jit(lambda x, w, sizes: jax.vjp(lambda *xw: project(xw[0], xw[1], sizes), x, w))
-    backward = jax.jit(lambda pull_back, dy: pull_back(dy))
-
-    def step() -> Any:
-        y, pull_back = forward(x, kernel, sizes)
-        return y, *backward(pull_back, dy)
-
-    return step
-
-
 def experts(args: argparse.Namespace) -> None:
     """A swapped `ragged_dot`, beside one dense matmul of the same FLOPs."""
     tokens, k, n = (256, 32, 64) if args.rehearse else (65536, 2048, 4096)
@@ -42,14 +30,14 @@ def experts(args: argparse.Namespace) -> None:
         "one dense matmul": lambda x, kernel, _: x @ kernel[0],
         "BF16": _swapped("BF16"),
         **{name: _swapped(RECIPES[name]) for name in ("current", "current fast", "block")},
-        **(runpy.run_path(args.peers).get("EXPERT_PEERS", {}) if args.peers else {}),
+        **peers(args.peers, "EXPERT_PEERS"),
     }
     x, dy = random_pair(tokens, k)[0], random_pair(tokens, n)[1]
     for count in (8, 64):
         rng = np.random.default_rng(0)
         sizes = jnp.array(rng.multinomial(tokens, rng.dirichlet([4.0] * count)), jnp.int32)
         kernel = random_pair(count, k, n)[1]
-        steps = {name: _step(fn, x, kernel, sizes, dy) for name, fn in contenders.items()}
+        steps = {name: halves(fn, (x, kernel), sizes, dy) for name, fn in contenders.items()}
         exact = steps.pop("plain JAX")()
         times = interleaved_ms(steps, steps=10)
         print(f"\n{f'{count} experts':24}{'ms':>8}{'error':>8}")
@@ -59,3 +47,5 @@ def experts(args: argparse.Namespace) -> None:
             print(f"  {name:22}{times[name]:8.3f}{f'{error:.3f}' * comparable:>8}", flush=True)
             if comparable and not error < MAX_ERROR:
                 raise SystemExit(f"{name} does not compute what ragged_dot does.")
+        for name in ("BF16", "current"):
+            print_kinds(name, steps[name])

@@ -9,7 +9,6 @@ import argparse
 import functools
 import importlib.util
 import json
-import runpy
 import statistics
 import subprocess
 import sys
@@ -25,7 +24,8 @@ from flax import linen as nn
 import te_plugin as te
 from benchmarks.attention import attention, softmax
 from benchmarks.experts import experts
-from benchmarks.steps import RECIPES, BlockSteps, compare, random_pair
+from benchmarks.kernel_times import print_kinds
+from benchmarks.steps import RECIPES, BlockSteps, compare, peers, random_pair
 from benchmarks.workloads import SIZES
 from te_plugin.casts import Cast
 from te_plugin.demo.job import best_attention, next_byte_loss
@@ -49,7 +49,7 @@ def _qwix(model: nn.Module) -> nn.Module:
 
 def blocks(args: argparse.Namespace) -> None:
     """The block under each recipe and written each way, beside its peers."""
-    peers = runpy.run_path(args.peers)["PEERS"] if args.peers else {}
+    others, profiled = peers(args.peers, "PEERS"), {}
     for name in ["tiny"] if args.rehearse else args.sizes.split(","):
         block = BlockSteps(SIZES[name])
         steps = {"flash": block.linen(block.stock)}
@@ -58,8 +58,14 @@ def blocks(args: argparse.Namespace) -> None:
         steps["delayed fast, einsum"] = block.plain(RECIPES["delayed fast"])
         if args.qwix:
             steps["qwix"] = block.linen(_qwix(block.stock))
-        steps |= {label: block.foreign(make(name)) for label, make in peers.items()}
+        steps |= {label: block.foreign(make(name)) for label, make in others.items()}
         compare(name, steps)
+        for label in ("delayed fast", "current fast", *others):
+            profiled[f"{name}, {label}"] = steps[label]
+    # Last, so that no block is timed with the profiler's hooks in place.
+    print()
+    for title, step in profiled.items():
+        print_kinds(title, step)
 
 
 def meshes(args: argparse.Namespace) -> None:
@@ -212,8 +218,9 @@ def main() -> None:
     parser.add_argument("--deep", action="store_true", help="also trace 320 layers")
     parser.add_argument(
         "--peers",
-        help="a Python file with PEERS = {label: size name -> Linen block}\n"
-        "and EXPERT_PEERS = {label: a function like ragged_dot}",
+        help="a Python file with PEERS = {label: size name -> Linen block},\n"
+        "EXPERT_PEERS = {label: a function like ragged_dot} and\n"
+        "SOFTMAX_PEERS = {label: a function of (logits, mask, softmax_type), scaled by 1/8}",
     )
     args = parser.parse_args()
     if unknown := set(args.sections) - set(SECTIONS):

@@ -1,6 +1,7 @@
 """Forward-and-backward steps for the workloads, and a table of their times."""
 
 import functools
+import runpy
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -41,6 +42,23 @@ def step_of(apply: Callable[..., Any], params: Any, x: jax.Array, dy: jax.Array)
         return y, *pull_back(dy)
 
     return CompiledStep(step, params, x, dy)
+
+
+def halves(fn: Callable[..., Any], inputs: Any, fixed: Any, dy: jax.Array) -> Callable[[], Any]:
+    """`fn(*inputs, fixed)` and its gradients, compiled apart, as other layers would keep them."""
+    forward = jax.jit(lambda inputs, fixed: jax.vjp(lambda *xs: fn(*xs, fixed), *inputs))
+    backward = jax.jit(lambda pull_back, dy: pull_back(dy))
+
+    def step() -> Any:
+        y, pull_back = forward(inputs, fixed)
+        return y, *backward(pull_back, dy)
+
+    return step
+
+
+def peers(path: str | None, name: str) -> dict[str, Any]:
+    """The contenders that the file of `--peers` has under this name."""
+    return runpy.run_path(path).get(name, {}) if path else {}
 
 
 class BlockSteps:
