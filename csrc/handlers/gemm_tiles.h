@@ -2,7 +2,7 @@
 //
 // Its heuristic picks the kernel that is fastest at a fixed clock. In training the card is at its
 // power limit, where the kernels whose two warp groups take turns do more work per joule.
-// docs/performance.md has the measurements.
+// docs/architecture.md has the measurements.
 #pragma once
 
 #include <cublasLt.h>

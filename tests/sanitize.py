@@ -1,0 +1,75 @@
+"""Runs the GPU tests under compute-sanitizer. Other arguments select tests, as pytest's do."""
+
+import argparse
+import itertools
+import os
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+PYTEST = [sys.executable, "-m", "pytest", "-m", "gpu"]
+SANITIZER = [
+    "compute-sanitizer",
+    *("--error-exitcode", "99"),
+    # XLA starts a compiler for each program, and none of those uses the GPU.
+    *("--target-processes", "application-only"),
+    # The CUDA libraries probe the driver with calls that are meant to fail.
+    *("--report-api-errors", "no"),
+    # The extension's own kernels, and those that it has from CUTLASS.
+    *("--kernel-name", "kns=_ZN2te"),
+    *("--kernel-name", "kns=_ZN7cutlass13device_kernel"),
+]
+CLEAN = {"memcheck": "ERROR SUMMARY: 0 errors", "racecheck": "SUMMARY: 0 hazards"}
+TOO_LARGE_FOR_RACECHECK = "test_more_than_two_billion_elements"
+TESTS_IN_A_PROCESS = 25
+
+
+def collect(selection):
+    listing = subprocess.run(
+        [*PYTEST, "--collect-only", "-q", *selection], capture_output=True, text=True
+    )
+    if listing.returncode:
+        sys.exit(listing.stdout + listing.stderr)
+    return [line for line in listing.stdout.splitlines() if "::" in line]
+
+
+def is_clean(tool, tests, log):
+    if tool == "racecheck":
+        tests = [test for test in tests if TOO_LARGE_FOR_RACECHECK not in test]
+    if not tests:
+        return True
+    # In XLA's pool, an access past one array would land in another, and go unseen.
+    env = {**os.environ, "XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
+    with log.open("w") as file:
+        command = [*SANITIZER, "--tool", tool, *PYTEST, "-v", *tests]
+        status = subprocess.run(command, env=env, stdout=file, stderr=file).returncode
+    output = log.read_text(errors="replace")
+    clean = status == 0 and CLEAN[tool] in output
+    verdict = "clean" if clean else f"NOT CLEAN (status {status})"
+    print(f"{log}: {output.count(' PASSED')} of {len(tests)} passed, {verdict}", flush=True)
+    return clean
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--tool", choices=CLEAN, help="by default, both")
+    parser.add_argument("--workers", type=int, default=os.cpu_count())
+    parser.add_argument("--logs", type=Path, default=Path("build/sanitize"))
+    args, selection = parser.parse_known_args()
+    if not shutil.which(SANITIZER[0]):
+        parser.error("compute-sanitizer is not on the PATH. It comes with the CUDA toolkit.")
+    tests, tools = collect(selection), [args.tool] if args.tool else CLEAN
+    args.logs.mkdir(parents=True, exist_ok=True)
+    jobs = [
+        (tool, tests[start : start + TESTS_IN_A_PROCESS], args.logs / f"{tool}-{start}.log")
+        for start, tool in itertools.product(range(0, len(tests), TESTS_IN_A_PROCESS), tools)
+    ]
+    with ThreadPoolExecutor(args.workers) as pool:
+        verdicts = list(pool.map(lambda job: is_clean(*job), jobs))
+    sys.exit(0 if all(verdicts) else 1)
+
+
+if __name__ == "__main__":
+    main()
