@@ -20,6 +20,23 @@ def rotate(x: jax.Array) -> jax.Array:
     return jnp.concatenate(turned, axis=-1).astype(x.dtype)
 
 
+@jax.custom_vjp
+def look_up(table: jax.Array, tokens: jax.Array) -> jax.Array:
+    """The table's rows in bfloat16, with a matmul for their gradient.
+
+    JAX would scatter it, with atomic adds that queue up on common bytes and round at each one.
+    """
+    return table.astype(jnp.bfloat16)[tokens]
+
+
+def _summed_by_token(tokens: jax.Array, grad: jax.Array) -> tuple[jax.Array, None]:
+    one_hot = jax.nn.one_hot(tokens, VOCABULARY, dtype=grad.dtype)
+    return jnp.einsum("btv,btw->vw", one_hot, grad, preferred_element_type=jnp.float32), None
+
+
+look_up.defvjp(lambda table, tokens: (look_up(table, tokens), tokens), _summed_by_token)
+
+
 def _linear(features: int, name: str) -> nn.Dense:
     return nn.Dense(features, use_bias=False, dtype=jnp.bfloat16, name=name)
 
@@ -104,7 +121,7 @@ class Decoder(nn.Module):
             return jax.lax.with_sharding_constraint(x, jax.P(axes)) if axes else x
 
         embed = nn.Embed(VOCABULARY, self.width, dtype=jnp.bfloat16, name="embed")
-        x = embed(tokens) * self.width**0.5
+        x = look_up(embed.embedding, tokens) * self.width**0.5
         sizes = self.mlp_width, self.heads, self.attention, self.experts, self.experts_per_token
         for i in range(self.layers):
             x = Layer(*sizes, name=f"layer_{i}")(by_batch(x))

@@ -5,7 +5,7 @@ import optax
 from flax import linen as nn
 
 from te_plugin.demo.job import next_byte_loss
-from te_plugin.demo.model import Decoder, Experts
+from te_plugin.demo.model import VOCABULARY, Decoder, Experts, look_up
 
 from helpers import normal
 
@@ -13,6 +13,16 @@ from helpers import normal
 def random_params(model, x):
     random, shapes = np.random.default_rng(0), jax.eval_shape(model.init, jax.random.key(0), x)
     return jax.tree.map(lambda p: random.normal(0, 0.3, p.shape).astype(p.dtype), shapes["params"])
+
+
+def test_a_common_bytes_gradient_is_summed_without_rounding():
+    table, grad = normal(0, VOCABULARY, 8), 1 + normal(1, 2, 2048, 8, dtype=jnp.bfloat16)
+    tokens = np.random.default_rng(0).choice([0, 32, 255], (2, 2048), p=[0.01, 0.98, 0.01])
+    rows, pull_back = jax.vjp(lambda table: look_up(table, tokens), table)
+    sums = np.zeros(table.shape)
+    np.add.at(sums, tokens, np.asarray(grad, np.float64))
+    np.testing.assert_array_equal(rows, table[tokens].astype(jnp.bfloat16))
+    np.testing.assert_allclose(pull_back(grad)[0], sums, rtol=1e-5)
 
 
 def test_experts_equal_running_every_expert_and_keeping_the_best():
