@@ -1,7 +1,6 @@
 """Runs the GPU tests under compute-sanitizer. Other arguments select tests, as pytest's do."""
 
 import argparse
-import itertools
 import os
 import shutil
 import subprocess
@@ -23,7 +22,6 @@ SANITIZER = [
 ]
 CLEAN = {"memcheck": "ERROR SUMMARY: 0 errors", "racecheck": "SUMMARY: 0 hazards"}
 TOO_LARGE_FOR_RACECHECK = "test_more_than_two_billion_elements"
-TESTS_IN_A_PROCESS = 25
 
 
 def collect(selection):
@@ -62,10 +60,9 @@ def main():
         parser.error("compute-sanitizer is not on the PATH. It comes with the CUDA toolkit.")
     tests, tools = collect(selection), [args.tool] if args.tool else CLEAN
     args.logs.mkdir(parents=True, exist_ok=True)
-    jobs = [
-        (tool, tests[start : start + TESTS_IN_A_PROCESS], args.logs / f"{tool}-{start}.log")
-        for start, tool in itertools.product(range(0, len(tests), TESTS_IN_A_PROCESS), tools)
-    ]
+    # Dealt out in turn, as slow tests come in runs.
+    shares = [tests[i :: args.workers] for i in range(args.workers)]
+    jobs = [(t, share, args.logs / f"{t}-{i}.log") for t in tools for i, share in enumerate(shares)]
     with ThreadPoolExecutor(args.workers) as pool:
         verdicts = list(pool.map(lambda job: is_clean(*job), jobs))
     sys.exit(0 if all(verdicts) else 1)
