@@ -16,10 +16,14 @@ SANITIZER = [
     *("--target-processes", "application-only"),
     # The CUDA libraries probe the driver with calls that are meant to fail.
     *("--report-api-errors", "no"),
-    # The extension's own kernels, and those that it has from CUTLASS.
-    *("--kernel-name", "kns=_ZN2te"),
-    *("--kernel-name", "kns=_ZN7cutlass13device_kernel"),
+    *("--print-limit", "0"),
 ]
+WATCHED = {
+    # The extension's own kernels, and those that it has from CUTLASS.
+    "memcheck": ["--kernel-name", "kns=_ZN2te", "--kernel-name", "kns=_ZN7cutlass13device_kernel"],
+    # All but XLA's fusions: under racecheck, cuBLASLt's kernels fault if a filter leaves them out.
+    "racecheck": ["--kernel-name-exclude", "kns=_fusion"],
+}
 CLEAN = {"memcheck": "ERROR SUMMARY: 0 errors", "racecheck": "SUMMARY: 0 hazards"}
 TOO_LARGE_FOR_RACECHECK = "test_more_than_two_billion_elements"
 
@@ -41,7 +45,7 @@ def is_clean(tool, tests, log):
     # In XLA's pool, an access past one array would land in another, and go unseen.
     env = {**os.environ, "XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
     with log.open("w") as file:
-        command = [*SANITIZER, "--tool", tool, *PYTEST, "-v", *tests]
+        command = [*SANITIZER, "--tool", tool, *WATCHED[tool], *PYTEST, "-v", *tests]
         status = subprocess.run(command, env=env, stdout=file, stderr=file).returncode
     output = log.read_text(errors="replace")
     clean = status == 0 and CLEAN[tool] in output
