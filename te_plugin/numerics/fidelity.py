@@ -30,7 +30,8 @@ def measure(values: jax.Array, tensor: ScaledTensor, rule: Cast) -> jax.Array:
     x, amax = blocks.oriented(matrix, rule, tensor.columnwise), scaling.amax(values)
     kept = block_values(tensor) * tensor_scale(tensor)
     at_limit = jnp.abs(stored_matrix(tensor).astype(jnp.float32)) == scaling.largest(rule.dtype)
-    saturated = at_limit & (jnp.abs(x) > jnp.abs(kept) * _overflow_ratio(rule.dtype))
+    # A block whose scale is flushed to zero stores the limit, but has underflowed.
+    saturated = at_limit & (kept != 0) & (jnp.abs(x) > jnp.abs(kept) * _overflow_ratio(rule.dtype))
     counts = (
         jnp.sum(chosen, dtype=jnp.float32) for chosen in (x != 0, (x != 0) & (kept == 0), saturated)
     )

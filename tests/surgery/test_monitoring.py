@@ -75,6 +75,14 @@ def test_a_stale_scale_shows_as_saturation():
     assert layer.operands["kernel"].saturation == 0
 
 
+def test_a_block_whose_scale_is_flushed_underflows_and_does_not_saturate():
+    x = np.array(X)
+    x[len(x) // 2 :] *= 1e-8
+    (layer,) = te.monitor(one_layer(BLOCKED[3]), {"w": PARAMS["a"]}, x).layers
+    assert layer.operands["input"].underflow > 0.5
+    assert layer.operands["input"].saturation < 0.01
+
+
 @pytest.mark.parametrize(("recipe", "snr"), [(BLOCKED[1], 31.5), (BLOCKED[3], 20.5)])
 def test_block_recipes_on_normal_values(recipe, snr):
     (layer,) = te.monitor(gradient_of(one_layer(recipe)), {"w": PARAMS["a"]}, X).layers
