@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import te_plugin as te
-from benchmarks.kernel_times import print_kinds
+from benchmarks.kernel_times import Profiled
 from benchmarks.steps import MAX_ERROR, RECIPES, halves, peers, random_pair
 from te_plugin.demo.timing import interleaved_ms, relative_error
 
@@ -22,7 +22,7 @@ def _swapped(config: Any) -> Projection:
     return lambda x, kernel, sizes: swapped({"w": kernel}, x, sizes)
 
 
-def experts(args: argparse.Namespace) -> None:
+def experts(args: argparse.Namespace) -> Profiled:
     """A swapped `ragged_dot`, beside one dense matmul of the same FLOPs."""
     tokens, k, n = (256, 32, 64) if args.rehearse else (65536, 2048, 4096)
     contenders = {
@@ -33,6 +33,7 @@ def experts(args: argparse.Namespace) -> None:
         **peers(args.peers, "EXPERT_PEERS"),
     }
     x, dy = random_pair(tokens, k)[0], random_pair(tokens, n)[1]
+    profiled: Profiled = {}
     for count in (8, 64):
         rng = np.random.default_rng(0)
         sizes = jnp.array(rng.multinomial(tokens, rng.dirichlet([4.0] * count)), jnp.int32)
@@ -47,5 +48,5 @@ def experts(args: argparse.Namespace) -> None:
             print(f"  {name:22}{times[name]:8.3f}{f'{error:.3f}' * comparable:>8}", flush=True)
             if comparable and not error < MAX_ERROR:
                 raise SystemExit(f"{name} does not compute what ragged_dot does.")
-        for name in ("BF16", "current"):
-            print_kinds(name, steps[name])
+        profiled |= {f"{count} experts, {name}": steps[name] for name in ("BF16", "current")}
+    return profiled

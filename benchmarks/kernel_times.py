@@ -9,6 +9,9 @@ from typing import Any
 
 import jax
 
+# The steps that a section wants profiled, by title.
+Profiled = dict[str, Callable[[], Any]]
+
 # A kernel is of the first kind that its name matches. Only weights are cast from float32.
 _KINDS = {
     "attention": "cudnn|sdpa|fmha",
@@ -40,9 +43,12 @@ def kernel_ms(step: Callable[[], Any], repeats: int = 5) -> dict[str, float]:
     return times
 
 
-def print_kinds(title: str, step: Callable[[], Any]) -> None:
-    totals = dict.fromkeys(_KINDS, 0.0)
-    for kernel, ms in kernel_ms(step).items():
-        totals[next(kind for kind, names in _KINDS.items() if re.search(names, kernel))] += ms
-    found = ", ".join(f"{kind} {ms:.2f}" for kind, ms in totals.items() if ms)
-    print(f"  {title}, kernel ms: {found or 'no GPU kernels'}", flush=True)
+def print_kinds(steps: Profiled) -> None:
+    if steps:
+        print("\nkernel ms, by kind")
+    for title, step in steps.items():
+        totals = dict.fromkeys(_KINDS, 0.0)
+        for kernel, ms in kernel_ms(step).items():
+            totals[next(kind for kind, names in _KINDS.items() if re.search(names, kernel))] += ms
+        found = ", ".join(f"{kind} {ms:.2f}" for kind, ms in totals.items() if ms)
+        print(f"  {title}: {found or 'no GPU kernels'}", flush=True)

@@ -24,7 +24,7 @@ from flax import linen as nn
 import te_plugin as te
 from benchmarks.attention import attention, softmax
 from benchmarks.experts import experts
-from benchmarks.kernel_times import print_kinds
+from benchmarks.kernel_times import Profiled, print_kinds
 from benchmarks.steps import RECIPES, BlockSteps, compare, peers, random_pair
 from benchmarks.workloads import SIZES
 from te_plugin.casts import Cast
@@ -47,9 +47,10 @@ def _qwix(model: nn.Module) -> nn.Module:
     return qwix.quantize_model(model, qwix.QtProvider([rule]))
 
 
-def blocks(args: argparse.Namespace) -> None:
+def blocks(args: argparse.Namespace) -> Profiled:
     """The block under each recipe and written each way, beside its peers."""
-    others, profiled = peers(args.peers, "PEERS"), {}
+    others = peers(args.peers, "PEERS")
+    profiled: Profiled = {}
     for name in ["tiny"] if args.rehearse else args.sizes.split(","):
         block = BlockSteps(SIZES[name])
         steps = {"flash": block.linen(block.stock)}
@@ -62,10 +63,7 @@ def blocks(args: argparse.Namespace) -> None:
         compare(name, steps)
         for label in ("delayed fast", "current fast", *others):
             profiled[f"{name}, {label}"] = steps[label]
-    # Last, so that no block is timed with the profiler's hooks in place.
-    print()
-    for title, step in profiled.items():
-        print_kinds(title, step)
+    return profiled
 
 
 def meshes(args: argparse.Namespace) -> None:
@@ -225,9 +223,12 @@ def main() -> None:
     args = parser.parse_args()
     if unknown := set(args.sections) - set(SECTIONS):
         parser.error(f"no section {unknown.pop()!r}; choose from {', '.join(SECTIONS)}")
+    profiled: Profiled = {}
     for name, section in SECTIONS.items():
         if name in (args.sections or SECTIONS):
-            section(args)
+            profiled |= section(args) or {}
+    # Last, so that nothing is timed once the profiler has attached to the device.
+    print_kinds(profiled)
     print(f"\n{jax.devices()[0].device_kind}: {te.capabilities()}")
 
 
