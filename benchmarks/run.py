@@ -55,7 +55,12 @@ def blocks(args: argparse.Namespace) -> Profiled:
         block = BlockSteps(SIZES[name])
         steps = {"flash": block.linen(block.stock)}
         steps |= {label: block.swapped(config) for label, config in RECIPES.items()}
-        steps["delayed fast, NNX"] = block.nnx(RECIPES["delayed fast"])
+        try:
+            from benchmarks.nnx_block import nnx_step
+        except ImportError as error:
+            print(f"NNX is not timed, as it does not import: {error}")
+        else:
+            steps["delayed fast, NNX"] = nnx_step(block, RECIPES["delayed fast"])
         steps["delayed fast, einsum"] = block.plain(RECIPES["delayed fast"])
         if args.qwix:
             steps["qwix"] = block.linen(_qwix(block.stock))

@@ -8,10 +8,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
-from flax import nnx
 
 import te_plugin as te
-from benchmarks.workloads import LinenBlock, NnxBlock, Size, plain_block
+from benchmarks.workloads import LinenBlock, Size, plain_block
 from te_plugin.demo.timing import CompiledStep, interleaved_ms, relative_error
 
 # FP8 gradients are about 0.1 from BF16's. A wrong one is far more.
@@ -74,16 +73,6 @@ class BlockSteps:
 
     def swapped(self, config: Any) -> CompiledStep:
         return self.linen(te.swap(self.stock, config))
-
-    def nnx(self, config: Any) -> CompiledStep:
-        abstract = nnx.eval_shape(lambda: NnxBlock(self.size, nnx.Rngs(0)))
-        graph, state = nnx.split(te.swap(abstract, config))
-
-        def apply(params: Any, x: jax.Array) -> jax.Array:
-            arrays = jax.tree.unflatten(jax.tree.structure(state), jax.tree.leaves(params))
-            return nnx.merge(graph, arrays)(x)
-
-        return step_of(apply, self.params, self.x, self.dy)
 
     def plain(self, config: Any) -> CompiledStep:
         apply = te.swap_function(functools.partial(plain_block, self.size), config)

@@ -1,4 +1,4 @@
-"""One transformer block, written three ways, at three sizes."""
+"""One transformer block, in Linen and in plain JAX, at three sizes."""
 
 import dataclasses
 from collections.abc import Callable
@@ -7,7 +7,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
-from flax import nnx
 
 from te_plugin.demo.job import best_attention
 from te_plugin.demo.model import rotate
@@ -98,19 +97,6 @@ class ModuleBlock(nn.Module):
         x += attention(nn.LayerNorm(dtype=BF16)(x), mask=nn.make_causal_mask(x[..., 0]))
         h = nn.Dense(self.size.mlp_width, dtype=BF16)(nn.LayerNorm(dtype=BF16)(x))
         return x + nn.Dense(self.size.width, dtype=BF16)(nn.gelu(h))
-
-
-class NnxBlock(nnx.Module):
-    def __init__(self, size: Size, rngs: nnx.Rngs) -> None:
-        self.size = size
-        for name in NORMS:
-            norm = nnx.RMSNorm if size.llama else nnx.LayerNorm
-            setattr(self, name, norm(size.width, dtype=BF16, rngs=rngs))
-        for name, shape in size.projections.items():
-            setattr(self, name, nnx.Linear(*shape, use_bias=not size.llama, dtype=BF16, rngs=rngs))
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        return block(self.size, lambda name, x: getattr(self, name)(x), x)
 
 
 def plain_block(size: Size, params: Any, x: jax.Array) -> jax.Array:

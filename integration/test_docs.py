@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from helpers import nnx_or_skip
+
 ROOT = Path(__file__).parents[1]
 
 
@@ -17,6 +19,8 @@ EXAMPLES = examples("your-stack.md")
 def test_the_examples_run(number, registries):
     if "transformers" in EXAMPLES[number]:
         pytest.importorskip("transformers.models.gpt2.modeling_flax_gpt2")
+    if "import nnx" in EXAMPLES[number]:
+        nnx_or_skip()
     assert "assert " in EXAMPLES[number]
     exec(EXAMPLES[number], {"__name__": __name__})
 

@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import linen as nn
-from flax import nnx
 from jax.typing import DTypeLike
 
 from te_plugin.errors import UsageError
 from te_plugin.flax.sharding import mesh_axes, rules_in_force
 from te_plugin.flax.steps import create_train_step_fn, speedometer
+from te_plugin.surgery.nnx_types import is_nnx
 
 __all__ = [
     "assert_allclose",
@@ -20,8 +20,6 @@ __all__ = [
     "create_train_step_fn",
     "speedometer",
 ]
-
-_BOXES = (nn.Partitioned, nnx.Variable)
 
 
 def assert_allclose(
@@ -63,9 +61,13 @@ def assert_allclose(
     jax.tree.map_with_path(compare, actual, desired)
 
 
+def _is_box(node: Any) -> bool:
+    return isinstance(node, nn.Partitioned) or is_nnx(node, "Variable")
+
+
 def _declared(leaf: Any) -> list[Any]:
     """The spec that a Flax box asks for. A name that has no logical rule stands for itself."""
-    if isinstance(leaf, nnx.Variable):
+    if is_nnx(leaf, "Variable"):
         fields = leaf.get_metadata()
         names, rules = fields.get("out_sharding"), fields.get("sharding_rules")
     else:
@@ -89,7 +91,7 @@ def assert_params_sufficiently_sharded(
     if not tolerance >= 0:
         raise UsageError(f"tolerance is {tolerance}. Give a fraction from 0, such as 0.01.")
     failures = []
-    for keys, leaf in jax.tree.leaves_with_path(params, lambda node: isinstance(node, _BOXES)):
+    for keys, leaf in jax.tree.leaves_with_path(params, _is_box):
         path = jax.tree_util.keystr(keys, simple=True, separator="/")
         for array in jax.tree.leaves(leaf):
             if isinstance(array, jax.core.Tracer):

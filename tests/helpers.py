@@ -12,6 +12,11 @@ BLOCKED = ["Float8RowwiseScaling", "Float8BlockScaling", "MXFP8BlockScaling", "N
 DTYPES = [jnp.bfloat16, jnp.float16, jnp.float32]
 
 
+def nnx_or_skip():
+    """Flax's NNX does not import beside every jax."""
+    return pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+
 def each_slow(*values):
     return [pytest.param(value, marks=pytest.mark.slow) for value in values]
 

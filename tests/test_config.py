@@ -4,13 +4,12 @@ import hydra
 import jax.numpy as jnp
 import pytest
 from flax import linen as nn
-from flax import nnx
 from omegaconf import OmegaConf
 
 import te_plugin as te
 from te_plugin.config import conf_folder, parse
 
-from helpers import CURRENT, error, init, layers_of, normal, with_gradients
+from helpers import CURRENT, error, init, layers_of, nnx_or_skip, normal, with_gradients
 
 MODEL = nn.Sequential([nn.Dense(16), nn.relu, nn.Dense(8), nn.Dense(8)])
 X = normal(0, 12, 16)
@@ -125,5 +124,6 @@ def test_build_serves_instantiate():
     linen = instantiate({"cls": "flax.linen.Dense", "features": 8}, dtype=jnp.bfloat16)
     assert (linen.features, linen.dtype) == (8, jnp.bfloat16)
     assert layers_of(linen.apply, init(linen, X), X)[""].recipe == CURRENT
+    nnx = nnx_or_skip()
     fields = {"cls": "flax.nnx.Linear", "in_features": 16, "out_features": 8}
     assert layers_of(instantiate(fields, rngs=nnx.Rngs(0)), X)[""].recipe == CURRENT

@@ -81,3 +81,19 @@ te.swap(flax.linen.Dense(4), "DelayedScaling")
 jax.config.update("jax_num_cpu_devices", 3)  # raises once a back end has started
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_linen_and_the_commands_serve_where_nnx_does_not_import():
+    script = """
+import sys
+sys.modules["flax.nnx"] = None  # importing it now fails
+import flax.linen, jax, te_plugin as te, te_plugin.cli.main, te_plugin.demo.trainer
+[getattr(te, name) for name in te.__all__]
+model, x = te.swap(flax.linen.Dense(4), "DelayedScaling"), jax.numpy.ones((2, 4))
+params = model.init(jax.random.key(0), x)
+step = jax.grad(lambda params: model.apply(params, x).sum())
+grads, scales = jax.jit(te.with_scales(step))(te.init_scales(step, params), params)
+assert grads["params"]["kernel"].all() and jax.tree.leaves(scales)
+assert te.explain(te.swap_function(lambda p: x @ p["params"]["kernel"], "BF16"), params).layers
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -6,12 +6,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import linen as nn
-from flax import nnx
 
 import te_plugin as te
 from te_plugin.errors import UsageError
 
-from helpers import assert_close, normal
+from helpers import assert_close, nnx_or_skip, normal
 
 TYPES = [jnp.float8_e5m2, jnp.float8_e4m3fn, jnp.bfloat16, jnp.float16, jnp.float32]
 
@@ -98,7 +97,8 @@ def test_the_speedometer_waits_and_gives_each_step_its_own_key():
     )
 
 
-def test_sufficient_sharding(capsys):
+@pytest.mark.parametrize("library", ["linen", "nnx"])
+def test_sufficient_sharding(capsys, library):
     devices = np.array(jax.devices("cpu"))
     mesh = jax.sharding.Mesh(devices[:4].reshape(2, 2), ("data", "model"))
     smaller = jax.sharding.Mesh(devices[:2].reshape(2, 1), ("data", "model"))
@@ -109,13 +109,17 @@ def test_sufficient_sharding(capsys):
     check = te.testing.assert_params_sufficiently_sharded
     check({"a": placed(("data", "model")), "whole": placed(), "host": np.ones(3)}, mesh, 0, True)
     assert capsys.readouterr().out.startswith("a: one device holds 16 of 64 elements, 0.0% over")
-    with nn.logical_axis_rules([("embed", "data"), ("mlp", "model")]):
-        for half in (
+    if library == "nnx":
+        box = nnx_or_skip().Param
+        halves = [box(placed("data"), out_sharding=("data", "model"), eager_sharding=False)]
+    else:
+        halves = [
             placed("data", "model", on=smaller),
             nn.Partitioned(placed("data"), ("data", "model")),
             nn.LogicallyPartitioned(placed("data"), ("embed", "mlp")),
-            nnx.Param(placed("data"), out_sharding=("data", "model"), eager_sharding=False),
-        ):
+        ]
+    with nn.logical_axis_rules([("embed", "data"), ("mlp", "model")]):
+        for half in halves:
             check({"layer": {"kernel": half}}, mesh, tolerance=1.0)
             with pytest.raises(AssertionError, match="layer/kernel: .* 100.0% over"):
                 check({"layer": {"kernel": half}}, mesh, tolerance=0.99)

@@ -74,7 +74,7 @@ class Layout:
     def sharding(self, *spec: Any) -> Sharding:
         if self.mesh:
             return NamedSharding(self.mesh, P(*spec))
-        return jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+        return jax.sharding.make_single_device_sharding(jax.local_devices()[0])
 
     def shardings(self, tree: Any) -> Any:
         """For parameters, or trees that hold copies of them. Other leaves are replicated."""

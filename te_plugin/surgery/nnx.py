@@ -9,14 +9,9 @@ import jax
 from flax import nnx
 
 from te_plugin.surgery.layers import registered_layer, whole_or_by_layer
+from te_plugin.surgery.nnx_types import is_nnx_object
 from te_plugin.surgery.rewrite import Swap, run_swapped, tracing_for
-from te_plugin.surgery.tracing import (
-    PureCall,
-    StructureChangedError,
-    is_array,
-    is_nnx_object,
-    partition,
-)
+from te_plugin.surgery.tracing import PureCall, StructureChangedError, is_array, partition
 from te_plugin.surgery.weights import key_names, layer_paths
 
 Keys = tuple[str, ...]

@@ -9,15 +9,14 @@ from typing import Any, TypeVar
 import hydra.utils
 import jax
 from flax import linen as nn
-from flax import nnx
 from flax.core import meta
 
 from te_plugin import resolver
 from te_plugin.config import Config, parse
 from te_plugin.errors import UsageError
 from te_plugin.surgery import linen
-from te_plugin.surgery import nnx as nnx_front
 from te_plugin.surgery.layers import UNTRACEABLE
+from te_plugin.surgery.nnx_types import is_nnx
 from te_plugin.surgery.rewrite import Swap, run_swapped, tracing_for
 from te_plugin.surgery.tracing import is_array, partition
 from te_plugin.surgery.weights import key_names, layer_paths
@@ -41,8 +40,10 @@ def swap(model: _M, config: Config = "auto", *, name: str | None = None) -> _M:
     """
     if isinstance(model, nn.Module):
         return linen.swap_module(model, _request(config, name))  # type: ignore[return-value]
-    if isinstance(model, nnx.Module):
-        return nnx_front.swap_module(model, _request(config, name))  # type: ignore[return-value]
+    if is_nnx(model, "Module"):
+        from te_plugin.surgery import nnx
+
+        return nnx.swap_module(model, _request(config, name))  # type: ignore[arg-type, return-value]
     if isinstance(model, type):
         raise UsageError(f"{model.__name__} is a class. Swap an instance, or use te.build.")
     raise UsageError(
@@ -59,7 +60,7 @@ def build(cls: Any, te: Config, **kwargs: Any) -> Any:
 
 def _parameter_keys(params: Any) -> list[tuple[str, ...]]:
     def is_box(leaf: Any) -> bool:
-        return isinstance(leaf, meta.AxisMetadata | nnx.Variable)
+        return isinstance(leaf, meta.AxisMetadata) or is_nnx(leaf, "Variable")
 
     return [
         key_names(keys)

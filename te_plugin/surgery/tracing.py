@@ -9,8 +9,9 @@ from typing import Any
 
 import jax
 import numpy as np
-from flax import nnx
 from jax.extend.core import ClosedJaxpr
+
+from te_plugin.surgery.nnx_types import is_nnx_object
 
 
 def is_array(leaf: Any) -> bool:
@@ -76,8 +77,21 @@ def trace(fn: Callable[..., Any], *arrays: Any) -> Traced:
     return Traced(jax.make_jaxpr(flat)(*arrays), rebuilds[0])
 
 
-def is_nnx_object(node: Any) -> bool:
-    return isinstance(node, nnx.Pytree | nnx.Variable)
+def _split(objects: list[Any]) -> tuple[Any, Any]:
+    """The graph and the state of NNX objects, or None twice if there are none."""
+    if not objects:
+        return None, None
+    from flax import nnx
+
+    return nnx.split(objects, graph=True)
+
+
+def _copies(graph: Any, state: Any) -> list[Any]:
+    if graph is None:
+        return []
+    from flax import nnx
+
+    return nnx.merge(graph, state, copy=True)
 
 
 class PureCall:
@@ -86,23 +100,27 @@ class PureCall:
     def __init__(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self._fn = fn
         self._objects, self._rebuild = partition((args, kwargs), is_nnx_object, is_nnx_object)
-        self._graph, self.state = nnx.split(self._objects, graph=True)
+        self._graph, self.state = _split(self._objects)
 
     def __call__(self, state: Any) -> tuple[Any, Any]:
         """The result, and the part of the state that the call changed."""
-        copies = nnx.merge(self._graph, state, copy=True)
-        before = {path: jax.tree.leaves(leaf) for path, leaf in nnx.to_flat_state(state)}
+        copies = _copies(self._graph, state)
         args, kwargs = self._rebuild(copies)
+        if not copies:
+            return self._fn(*args, **kwargs), None
+        from flax import nnx
+
+        before = {path: jax.tree.leaves(leaf) for path, leaf in nnx.to_flat_state(state)}
         result = self._fn(*args, **kwargs)
 
         def changed(path: Any, leaf: Any) -> bool:
             return list(map(id, jax.tree.leaves(leaf))) != list(map(id, before.get(path, ())))
 
-        graph, after = nnx.split(copies, graph=True)
+        graph, after = _split(copies)
         changes = nnx.from_flat_state([item for item in nnx.to_flat_state(after) if changed(*item)])
         if graph != self._graph:
             # New variables, such as sown ones, can be written back. Other changes cannot.
-            rehearsal = nnx.merge(self._graph, state, copy=True)
+            rehearsal = _copies(self._graph, state)
             try:
                 nnx.update(rehearsal, changes)
             except (ValueError, KeyError, TypeError) as error:
@@ -113,6 +131,8 @@ class PureCall:
 
     def write_back(self, changes: Any) -> None:
         if changes:
+            from flax import nnx
+
             nnx.update(self._objects, changes)
 
 
@@ -123,13 +143,13 @@ def on_arrays(
     if inspect.ismethod(fn):
         args, fn = (fn.__self__, *args), fn.__func__
     objects, with_objects = partition((fn, args, kwargs), is_nnx_object, is_nnx_object)
-    graph, state = nnx.split(objects, graph=True)
+    graph, state = _split(objects)
     arrays, with_arrays = partition((with_objects([_Slot()] * len(objects)), state), is_array)
 
     def call(*arrays: Any) -> list[Any]:
         with_slots, state = with_arrays(arrays)
         _, fill = partition(with_slots, lambda leaf: isinstance(leaf, _Slot))
-        fn, args, kwargs = fill(nnx.merge(graph, state, copy=True))
+        fn, args, kwargs = fill(_copies(graph, state))
         return [x for x in jax.tree.leaves(fn(*args, **kwargs)) if isinstance(x, jax.core.Tracer)]
 
     return call, arrays

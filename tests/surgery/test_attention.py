@@ -5,7 +5,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import linen as nn
-from flax import nnx
 from jax import lax
 
 import te_plugin as te
@@ -17,6 +16,7 @@ from helpers import (
     cuda_calls,
     init,
     layers_of,
+    nnx_or_skip,
     normal,
     pulled_back,
     with_gradients,
@@ -56,6 +56,10 @@ def distance():
 
 def library(fn, **options):
     return lambda _, q, k, v: fn(q, k, v, **{name: make() for name, make in options.items()})
+
+
+def nnx_attention(*qkv, mask):
+    return nnx_or_skip().dot_product_attention(*qkv, mask=mask)
 
 
 def grouped(_, q, k, v, heads=2):
@@ -115,7 +119,7 @@ TAKEN = {
         "causal, dropout",
     ),
     "linen in remat": (in_remat, "causal"),
-    "nnx": (library(nnx.dot_product_attention, mask=causal_mask), "causal"),
+    "nnx": (library(nnx_attention, mask=causal_mask), "causal"),
     "tril": (masked(tril, -jnp.inf), "causal"),
     "iota": (masked(lambda: distance() > -1), "causal"),
     "numpy": (masked(lambda: np.tril(np.ones((TOKENS, TOKENS), bool))), "causal"),
@@ -243,6 +247,10 @@ def test_modules_recipes_and_rules(flash):
         for model in (te.swap(Model(), "Float8CurrentScaling"), Model())
     )
     assert_close(actual, expected, 0.15)
+
+
+def test_an_nnx_module(flash):
+    nnx, x = nnx_or_skip(), QKV[0].reshape(BATCH, TOKENS, -1)
     module = te.swap(
         nnx.MultiHeadAttention(HEADS, 64, dtype=BF16, decode=False, rngs=nnx.Rngs(0)), "BF16"
     )

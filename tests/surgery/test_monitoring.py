@@ -6,12 +6,11 @@ import numpy as np
 import pytest
 import yaml
 from flax import linen as nn
-from flax import nnx
 
 import te_plugin as te
 
 import oracle
-from helpers import BLOCKED, CURRENT, assert_identical, error, normal
+from helpers import BLOCKED, CURRENT, assert_identical, error, nnx_or_skip, normal
 
 X, DY = normal(0, 32, 32), normal(1, 32, 32)
 PARAMS = {name: normal(2 + i, 32, 32, scale=0.2) for i, name in enumerate(["a", "b.1", "c", "d"])}
@@ -102,7 +101,7 @@ def test_the_worst_layer_of_a_scan_and_a_non_finite_one():
     assert [layer.path for layer in te.monitor(swapped, params, X).layers] == ["last", "stack"]
 
 
-def test_linen_and_nnx_and_nothing_changes():
+def test_a_named_linen_model():
     linen = te.swap(nn.Sequential([nn.LayerNorm(), nn.Dense(8)]), CURRENT, name="student")
     (layer,) = te.monitor(linen.apply, jax.jit(linen.init)(jax.random.key(0), X), X).layers
     assert (layer.name, layer.path, [*layer.operands]) == (
@@ -110,6 +109,10 @@ def test_linen_and_nnx_and_nothing_changes():
         "layers_1",
         ["input", "kernel"],
     )
+
+
+def test_an_nnx_step_is_watched_and_changes_nothing():
+    nnx = nnx_or_skip()
 
     @nnx.jit(donate_argnums=0)
     def train(model, x):

@@ -5,7 +5,6 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
-from flax import nnx
 
 import te_plugin as te
 from te_plugin.resolver import FallbackWarning
@@ -16,10 +15,12 @@ from helpers import (
     assert_identical,
     error,
     layers_of,
+    nnx_or_skip,
     normal,
     with_gradients,
 )
 
+nnx = nnx_or_skip()
 X = normal(0, 4, 6, 32)
 
 
