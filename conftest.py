@@ -13,7 +13,8 @@ if importlib.metadata.version("jaxlib").startswith("0.10."):
 import jax
 import pytest
 
-import te_plugin.ops  # noqa: F401  (registers the back ends)
+# Registers every op now: one first imported under `registries` would be lost after that test.
+import te_plugin.ops.histories  # noqa: F401
 from te_plugin import registry, resolver
 from te_plugin.probes import posing_as
 
