@@ -9,11 +9,11 @@ import argparse
 import functools
 import importlib.util
 import json
+import os
 import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 from typing import Any
 
@@ -28,8 +28,6 @@ from benchmarks.kernel_times import Profiled, print_kinds
 from benchmarks.steps import RECIPES, BlockSteps, compare, peers, random_pair
 from benchmarks.workloads import SIZES
 from te_plugin.casts import Cast
-from te_plugin.demo.job import best_attention, next_byte_loss
-from te_plugin.demo.model import Decoder
 from te_plugin.demo.timing import interleaved_ms
 from te_plugin.numerics.quantized import Given, Wanted
 from te_plugin.numerics.sources import Plain
@@ -140,34 +138,10 @@ def _repeated(model: nn.Module, variables: Any, x: jax.Array, dy: jax.Array) -> 
 
 
 def compile_time(args: argparse.Namespace) -> None:
-    """Tracing and compiling the block, and the gradient of an unscanned decoder."""
-    # The swapped block goes first, and so pays for starting the libraries.
-    block = BlockSteps(SIZES["tiny" if args.rehearse else "gpt"])
-    swapped, flash = block.swapped("Float8CurrentScaling"), block.linen(block.stock)
-    print(f"\nblock: swapped {swapped.compile_seconds:.1f} s, flash {flash.compile_seconds:.1f} s")
-    width = 64 if args.rehearse else 1024
-    tokens = 16 if args.rehearse else 1024
-    # A batch has one more token than the model sees, for the last target.
-    seen, batch = (jax.ShapeDtypeStruct((4, n), jnp.int32) for n in (tokens, tokens + 1))
-    print(f"\n{'seconds':24}{'layers':>8}{'trace':>8}{'compile':>9}")
-    shallow, deep = (1, 2) if args.rehearse else (32, 320)
-    cases = [(shallow, recipe) for recipe in ("stock", "Float8CurrentScaling", "DelayedScaling")]
-    for layers, recipe in [*cases, *[(deep, "Float8CurrentScaling")] * args.deep]:
-        stock = Decoder(layers, width, 3 * width, 8, best_attention(width // 8, tokens))
-        params = jax.eval_shape(stock.init, jax.random.key(0), seen)["params"]
-        model = stock if recipe == "stock" else te.swap(stock, recipe)
-        step = jax.grad(functools.partial(next_byte_loss, model))
-        inputs: tuple[Any, ...] = params, batch
-        if recipe == "DelayedScaling":
-            step, inputs = te.with_scales(step), (te.init_scales(step, *inputs), *inputs)
-        jax.clear_caches()
-        start = time.perf_counter()
-        traced = jax.jit(step).trace(*inputs)
-        middle, compiling = time.perf_counter(), "-"
-        if layers == shallow:
-            traced.lower().compile()
-            compiling = f"{time.perf_counter() - middle:.1f}"
-        print(f"  {recipe:22}{layers:8}{middle - start:8.1f}{compiling:>9}", flush=True)
+    """In a new process with XLA's default flags, since XLA remembers what it has tuned."""
+    options = ["--rehearse"] * args.rehearse + ["--deep"] * args.deep
+    env = {**os.environ, "XLA_FLAGS": "", "JAX_ENABLE_COMPILATION_CACHE": "false"}
+    subprocess.run([sys.executable, "-m", "benchmarks.compiling", *options], check=True, env=env)
 
 
 def training(args: argparse.Namespace) -> None:
@@ -193,11 +167,12 @@ def training(args: argparse.Namespace) -> None:
         print(f"  {recipe:24}{means[0]:10.4f}{means[1]:10.4f}{speed:10,.0f}", flush=True)
 
 
-# Training comes first: its processes need the GPU's memory before this one takes it.
+# The first two start processes, which need the GPU's memory before this one takes it.
 SECTIONS = {
     fn.__name__: fn
     for fn in (
         training,
+        compile_time,
         blocks,
         experts,
         meshes,
@@ -205,7 +180,6 @@ SECTIONS = {
         softmax,
         cast,
         break_even,
-        compile_time,
     )
 }
 
