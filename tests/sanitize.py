@@ -26,6 +26,10 @@ WATCHED = {
 }
 # Too large for it. The reference back end launches none of the extension's kernels anyway.
 NOT_FOR_RACECHECK = re.compile(r"two_billion|\[reference\b")
+# Racecheck crashes on a `cond` in a command buffer, in plain JAX too.
+HAS_COND = re.compile(r"\bcond\b")
+# One process under racecheck has taken this much of the host's memory.
+WORKER_BYTES = 21 * 2**30
 
 
 def collect(selection):
@@ -44,13 +48,27 @@ def reports_nothing(output):
     return bool(summary) and int(summary[1]) == len(in_cublaslt)
 
 
-def is_clean(tool, tests, log):
+def jobs_of(tool, tests, workers):
+    """The tests of each process, and the XLA flags that they need."""
+    apart = []
     if tool == "racecheck":
         tests = [test for test in tests if not NOT_FOR_RACECHECK.search(test)]
-    if not tests:
-        return True
+        apart = [test for test in tests if HAS_COND.search(test)]
+    rest = [test for test in tests if test not in apart]
+    # Dealt out in turn, as slow tests come in runs.
+    jobs = [(rest[i::workers], "") for i in range(workers)]
+    return [job for job in [*jobs, (apart, "--xla_gpu_enable_command_buffer=")] if job[0]]
+
+
+def workers_that_fit():
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return max(1, min(os.cpu_count(), memory // WORKER_BYTES))
+
+
+def is_clean(tool, tests, xla_flags, log):
     # In XLA's pool, an access past one array would land in another, and go unseen.
     env = {**os.environ, "XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
+    env["XLA_FLAGS"] = f"{env.get('XLA_FLAGS', '')} {xla_flags}".strip()
     with log.open("w") as file:
         command = [*SANITIZER, "--tool", tool, *WATCHED[tool], *PYTEST, "-v", *tests]
         status = subprocess.run(command, env=env, stdout=file, stderr=file).returncode
@@ -64,16 +82,18 @@ def is_clean(tool, tests, log):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--tool", choices=WATCHED, help="by default, both")
-    parser.add_argument("--workers", type=int, default=os.cpu_count())
+    parser.add_argument("--workers", type=int, default=workers_that_fit())
     parser.add_argument("--logs", type=Path, default=Path("build/sanitize"))
     args, selection = parser.parse_known_args()
     if not shutil.which(SANITIZER[0]):
         parser.error("compute-sanitizer is not on the PATH. It comes with the CUDA toolkit.")
     tests, tools = collect(selection), [args.tool] if args.tool else WATCHED
     args.logs.mkdir(parents=True, exist_ok=True)
-    # Dealt out in turn, as slow tests come in runs.
-    shares = [tests[i :: args.workers] for i in range(args.workers)]
-    jobs = [(t, share, args.logs / f"{t}-{i}.log") for t in tools for i, share in enumerate(shares)]
+    jobs = [
+        (tool, *job, args.logs / f"{tool}-{i}.log")
+        for tool in tools
+        for i, job in enumerate(jobs_of(tool, tests, args.workers))
+    ]
     with ThreadPoolExecutor(args.workers) as pool:
         verdicts = list(pool.map(lambda job: is_clean(*job), jobs))
     sys.exit(0 if all(verdicts) else 1)
