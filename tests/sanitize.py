@@ -24,8 +24,8 @@ WATCHED = {
     # cuBLASLt's kernels fault under racecheck if a filter leaves them out, so they stay in.
     "racecheck": ["--kernel-name-exclude", "kns=_fusion", "--kernel-name-exclude", "kns=cudnn"],
 }
-# Too large for it. The reference back end launches none of the extension's kernels anyway.
-NOT_FOR_RACECHECK = re.compile(r"two_billion|\[reference\b")
+# The reference back end launches none of the extension's kernels anyway.
+SLOW_UNDER_RACECHECK = re.compile(r"two_billion|\[reference\b")
 # Racecheck crashes on a `cond` in a command buffer, in plain JAX too.
 HAS_COND = re.compile(r"\bcond\b")
 # One process under racecheck has taken this much of the host's memory.
@@ -48,11 +48,11 @@ def reports_nothing(output):
     return bool(summary) and int(summary[1]) == len(in_cublaslt)
 
 
-def jobs_of(tool, tests, workers):
+def jobs_of(tool, tests, workers, with_slow):
     """The tests of each process, and the XLA flags that they need."""
     apart = []
     if tool == "racecheck":
-        tests = [test for test in tests if not NOT_FOR_RACECHECK.search(test)]
+        tests = [test for test in tests if with_slow or not SLOW_UNDER_RACECHECK.search(test)]
         apart = [test for test in tests if HAS_COND.search(test)]
     rest = [test for test in tests if test not in apart]
     # Dealt out in turn, as slow tests come in runs.
@@ -82,6 +82,7 @@ def is_clean(tool, tests, xla_flags, log):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--tool", choices=WATCHED, help="by default, both")
+    parser.add_argument("--all", action="store_true", help="racecheck the slowest tests too")
     parser.add_argument("--workers", type=int, default=workers_that_fit())
     parser.add_argument("--logs", type=Path, default=Path("build/sanitize"))
     args, selection = parser.parse_known_args()
@@ -92,7 +93,7 @@ def main():
     jobs = [
         (tool, *job, args.logs / f"{tool}-{i}.log")
         for tool in tools
-        for i, job in enumerate(jobs_of(tool, tests, args.workers))
+        for i, job in enumerate(jobs_of(tool, tests, args.workers, args.all))
     ]
     with ThreadPoolExecutor(args.workers) as pool:
         verdicts = list(pool.map(lambda job: is_clean(*job), jobs))
