@@ -17,17 +17,21 @@ SANITIZER = [
     # The CUDA libraries probe the driver with calls that are meant to fail.
     *("--report-api-errors", "no"),
     *("--print-limit", "0"),
+    # On a busy host, Python starts CUDA too late for the default, and both then hang.
+    *("--launch-timeout", "600"),
 ]
+# The extension's own kernels, and those that it has from CUTLASS.
+OURS = ["--kernel-name", "kns=_ZN2te", "--kernel-name", "kns=_ZN7cutlass13device_kernel"]
 WATCHED = {
-    # The extension's own kernels, and those that it has from CUTLASS.
-    "memcheck": ["--kernel-name", "kns=_ZN2te", "--kernel-name", "kns=_ZN7cutlass13device_kernel"],
+    "memcheck": OURS,
     # cuBLASLt's kernels fault under racecheck if a filter leaves them out, so they stay in.
     "racecheck": ["--kernel-name-exclude", "kns=_fusion", "--kernel-name-exclude", "kns=cudnn"],
 }
-# The reference back end launches none of the extension's kernels anyway.
-SLOW_UNDER_RACECHECK = re.compile(r"two_billion|\[reference\b")
+# Racecheck would spend minutes on the reference back end's GEMMs, which are not the extension's.
+ON_REFERENCE = re.compile(r"\[reference\b")
 # Racecheck crashes on a `cond` in a command buffer, in plain JAX too.
 HAS_COND = re.compile(r"\bcond\b")
+NO_COMMAND_BUFFERS = "--xla_gpu_enable_command_buffer="
 # One process under racecheck has taken this much of the host's memory.
 WORKER_BYTES = 21 * 2**30
 
@@ -48,16 +52,23 @@ def reports_nothing(output):
     return bool(summary) and int(summary[1]) == len(in_cublaslt)
 
 
-def jobs_of(tool, tests, workers, with_slow):
-    """The tests of each process, and the XLA flags that they need."""
-    apart = []
+def dealt(tests, hands):
+    """In turn, as slow tests come in runs."""
+    return [tests[i::hands] for i in range(min(hands, len(tests)))]
+
+
+def jobs_of(tool, tests, workers):
+    """The tests of each process, the kernels that it watches, and the XLA flags that it needs."""
+    with_cond, on_reference = [], []
     if tool == "racecheck":
-        tests = [test for test in tests if with_slow or not SLOW_UNDER_RACECHECK.search(test)]
-        apart = [test for test in tests if HAS_COND.search(test)]
-    rest = [test for test in tests if test not in apart]
-    # Dealt out in turn, as slow tests come in runs.
-    jobs = [(rest[i::workers], "") for i in range(workers)]
-    return [job for job in [*jobs, (apart, "--xla_gpu_enable_command_buffer=")] if job[0]]
+        with_cond = [test for test in tests if HAS_COND.search(test)]
+        on_reference = [t for t in tests if ON_REFERENCE.search(t) and t not in with_cond]
+    rest = [test for test in tests if test not in with_cond + on_reference]
+    return [
+        *((hand, WATCHED[tool], "") for hand in dealt(rest, workers)),
+        *((hand, OURS, "") for hand in dealt(on_reference, workers)),
+        *((hand, WATCHED[tool], NO_COMMAND_BUFFERS) for hand in dealt(with_cond, 1)),
+    ]
 
 
 def workers_that_fit():
@@ -65,12 +76,12 @@ def workers_that_fit():
     return max(1, min(os.cpu_count(), memory // WORKER_BYTES))
 
 
-def is_clean(tool, tests, xla_flags, log):
+def is_clean(tool, tests, watched, xla_flags, log):
     # In XLA's pool, an access past one array would land in another, and go unseen.
     env = {**os.environ, "XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
     env["XLA_FLAGS"] = f"{env.get('XLA_FLAGS', '')} {xla_flags}".strip()
     with log.open("w") as file:
-        command = [*SANITIZER, "--tool", tool, *WATCHED[tool], *PYTEST, "-v", *tests]
+        command = [*SANITIZER, "--tool", tool, *watched, *PYTEST, "-v", *tests]
         status = subprocess.run(command, env=env, stdout=file, stderr=file).returncode
     output = log.read_text(errors="replace")
     clean = status == 0 and reports_nothing(output)
@@ -82,7 +93,6 @@ def is_clean(tool, tests, xla_flags, log):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--tool", choices=WATCHED, help="by default, both")
-    parser.add_argument("--all", action="store_true", help="racecheck the slowest tests too")
     parser.add_argument("--workers", type=int, default=workers_that_fit())
     parser.add_argument("--logs", type=Path, default=Path("build/sanitize"))
     args, selection = parser.parse_known_args()
@@ -93,7 +103,7 @@ def main():
     jobs = [
         (tool, *job, args.logs / f"{tool}-{i}.log")
         for tool in tools
-        for i, job in enumerate(jobs_of(tool, tests, args.workers, args.all))
+        for i, job in enumerate(jobs_of(tool, tests, args.workers))
     ]
     with ThreadPoolExecutor(args.workers) as pool:
         verdicts = list(pool.map(lambda job: is_clean(*job), jobs))
