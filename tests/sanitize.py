@@ -24,7 +24,7 @@ SANITIZER = [
 OURS = ["--kernel-name", "kns=_ZN2te", "--kernel-name", "kns=_ZN7cutlass13device_kernel"]
 WATCHED = {
     "memcheck": OURS,
-    # cuBLASLt's kernels fault under racecheck if a filter leaves them out, so they stay in.
+    # Some of cuBLASLt's kernels fault under racecheck if a filter leaves them out, so all stay in.
     "racecheck": ["--kernel-name-exclude", "kns=_fusion", "--kernel-name-exclude", "kns=cudnn"],
 }
 # Racecheck would spend minutes on the reference back end's GEMMs, which are not the extension's.
