@@ -63,6 +63,19 @@ def vary(x: jax.Array, axes: frozenset[Any]) -> jax.Array:
     return lax.pcast(x, ordered(missing), to="varying") if missing else x
 
 
+def defers_a_sum(aval: Any) -> bool:
+    """Whether the value, or its gradient, is typed as a partial sum on each device."""
+    return any(t.reduced or t.unreduced for t in (aval.sharding.spec, aval.manual_axis_type))
+
+
+def _summed(x: Any) -> Any:
+    """auto_axes drops those types, and a gradient would then be added over the devices twice."""
+    sharding = jax.typeof(x).sharding
+    if not (sharding.spec.reduced or sharding.spec.unreduced):
+        return x
+    return jax.sharding.reshard(x, sharding.update(spec=jax.P(*sharding.spec.partitions)))
+
+
 def with_auto_axes(run: Callable[..., Any], args: Sequence[Any], specs: Callable[[], Any]) -> Any:
     """`run(*args)`. On an Explicit mesh XLA shards its inside, and the results get `specs()`."""
     mesh = mesh_of(*map(jax.typeof, jax.tree.leaves(args)))
@@ -70,6 +83,7 @@ def with_auto_axes(run: Callable[..., Any], args: Sequence[Any], specs: Callable
         return run(*args)
     shardings = jax.tree.map(lambda spec: jax.NamedSharding(mesh, spec), specs())
     with jax.sharding.use_abstract_mesh(mesh):
+        args = jax.tree.map(_summed, args)
         return jax.sharding.auto_axes(run, axes=mesh.explicit_axes, out_sharding=shardings)(*args)
 
 
@@ -88,7 +102,7 @@ def off_mesh(run: Callable[..., Any], arrays: Sequence[Any]) -> Any:
 
 def axes_by_dim(spec: Any, ndim: int) -> tuple[Axes, ...]:
     """A PartitionSpec with a tuple of axes for every dimension."""
-    parts = (*spec, *[None] * (ndim - len(spec)))
+    parts = (*spec.partitions, *[None] * (ndim - len(spec.partitions)))
     return tuple(() if p is None else p if isinstance(p, tuple) else (p,) for p in parts)
 
 

@@ -107,15 +107,23 @@ def _while(eqn: JaxprEqn, args: Sequence[Any], run: RunBody, state: Any) -> tupl
     tests = eqn.params["cond_nconsts"]
     consts = tests + eqn.params["body_nconsts"]
 
+    # vmap leaves a test for each element of the batch. Those that have finished keep their carry.
+    batched = bool(_open(eqn.params["cond_jaxpr"]).outvars[0].aval.shape)
+
+    def test(carry: Any) -> Any:
+        return run(0, [*args[:tests], *carry[0]], carry[1], None)[0][0]
+
     def body(carry: Any) -> Any:
         outputs, state = run(1, [*args[tests:consts], *carry[0]], carry[1], None)
+        if batched:
+            running = test(carry)
+            outputs = [
+                jnp.where(lax.expand_dims(running, range(running.ndim, new.ndim)), new, old)
+                for new, old in zip(outputs, carry[0], strict=True)
+            ]
         return list(outputs), state
 
-    return lax.while_loop(
-        lambda carry: run(0, [*args[:tests], *carry[0]], carry[1], None)[0][0],
-        body,
-        (list(args[consts:]), state),
-    )
+    return lax.while_loop(lambda carry: test(carry).any(), body, (list(args[consts:]), state))
 
 
 def _cond(eqn: JaxprEqn, args: Sequence[Any], run: RunBody, state: Any) -> tuple[Any, Any]:

@@ -10,7 +10,7 @@ from te_plugin import resolver
 from te_plugin.config import Settings
 from te_plugin.recipe import auto
 from te_plugin.registry import REFERENCE
-from te_plugin.surgery.graph import Node, Value, only_feeds
+from te_plugin.surgery.graph import Node, Origin, Value, only_feeds
 from te_plugin.surgery.patterns.activation import ActivationMatch, match_activation
 from te_plugin.surgery.patterns.matmul import IN_PLACE, Matmul, upstream
 from te_plugin.surgery.patterns.norm import NormMatch, match_norm
@@ -52,7 +52,10 @@ def group_by_input(verdicts: Mapping[Matmul, Verdict]) -> list[Group]:
     for matmul, verdict in verdicts.items():
         trail = upstream(matmul.x)
         casts = frozenset(value.dtype for value in trail), matmul.x.dtype
-        shared = (trail[-1], casts, matmul.view.k) if matmul.view.input_is_matrix else matmul
+        # A weight that is picked by data may be picked by a sibling's result.
+        shares = matmul.view.input_is_matrix and matmul.kernel.origin != Origin.DATA
+        varying = matmul.node.outputs[0].aval.manual_axis_type
+        shared = (trail[-1], casts, matmul.view.k, varying) if shares else matmul
         members[shared, verdict].append(matmul)
     return [Group(matmuls, verdict) for (_, verdict), matmuls in members.items()]
 

@@ -5,6 +5,8 @@ import copy
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 from flax import linen as nn
 from flax.core import lift
 from flax.linen import transforms
@@ -17,6 +19,9 @@ LINEN_CALL_HOOK = "_call_wrapped_method"
 
 def bind(eqn: JaxprEqn, args: Sequence[Any]) -> list[Any]:
     """Runs an equation on new arguments."""
+    if eqn.primitive.name.startswith("custom_"):
+        # A user's rule is Python that expects JAX arrays, and a jaxpr's constants are NumPy's.
+        args = [x if isinstance(x, jax.Array) else jnp.asarray(x) for x in args]
     out = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params))
     return list(out) if eqn.primitive.multiple_results else [out]
 

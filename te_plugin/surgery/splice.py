@@ -42,15 +42,21 @@ class Splice:
         self._matmuls = [matmul for group in groups for matmul in group.matmuls]
         self._swallowed = {value for group in groups[1:] for value in group.prologue.inputs}  # type: ignore[union-attr]
         self._exported = self._find_exported()
-        self._passed = Value(self._norm.x.aval) if self._norm and dtypes == {self._dtype} else None
+        passes = self._norm and dtypes == {self._dtype} and self._varies_alike(self._norm.x)
+        self._passed = Value(self._inputs[0].aval) if passes else None
         self._members = self._find_members()
         self.residuals = self._find_residuals()
+
+    def _varies_alike(self, value: Value) -> bool:
+        """In a shard_map, all that a chain gives varies along the axes that its products do."""
+        product = self._matmuls[0].node.outputs[0]
+        return value.aval.manual_axis_type == product.aval.manual_axis_type
 
     def _find_exported(self) -> Value | None:
         """The norm's output, if others read it. In another dtype the stock code serves them."""
         head = self.groups[0]
         for value in reversed(upstream(head.first.x)) if self._norm else ():
-            if value.dtype == self._dtype:
+            if value.dtype == self._dtype and self._varies_alike(value):
                 return None if only_feeds(value, head.dots, IN_PLACE) else value
         return None
 

@@ -93,6 +93,10 @@ def _slopes(
 def _identify(
     output: Value, leaves: Sequence[Value], nodes: Sequence[Node]
 ) -> ActivationMatch | None:
+    # The probes can vouch for a kink only at zero, where every activation here has its own.
+    corners = [node for node in nodes if node.name in ("max", "min", "gt", "ge", "lt", "le", "eq")]
+    if numeric.literals_in(corners) - {0.0}:
+        return None
     x, linear = _probes(nodes)
     factor = linear if len(leaves) == 2 else 1.0
     narrow = any(node.outputs[0].dtype in (jnp.bfloat16, jnp.float16) for node in nodes)

@@ -70,6 +70,8 @@ def _scaled(node: Node) -> tuple[Value, float] | None:
 def _hide(match: AttentionMatch, condition: Condition | None, fill: float) -> None:
     if condition is None or fill * match.scale > _HIDING or match.fill not in (None, fill):
         raise NotAttentionError("its mask replaces scores in a way that flash attention cannot")
+    if match.biases and fill > -math.inf:
+        raise NotAttentionError("a bias is added to its hidden scores, and may bring them back")
     match.condition, match.fill = match.condition + condition, fill
 
 

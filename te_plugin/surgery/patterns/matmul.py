@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from te_plugin.kernels.ffi import FLOATS
 from te_plugin.ops.contraction import Contraction, Side
 from te_plugin.ops.stage import Pin
+from te_plugin.sharding.meshes import defers_a_sum
 from te_plugin.surgery import private
 from te_plugin.surgery.graph import Node, Origin, Value
 from te_plugin.surgery.patterns.norm import row_vector
@@ -134,7 +135,8 @@ class Matmul:
         while user := value.only_user:
             if user.name == "add" and bias is None and user.outputs[0].shape == value.shape:
                 bias = row_vector(other_operand(user, value), value.shape, self.view.n)
-                if bias is None:
+                if bias is None or not _is_stored(bias):
+                    bias = None
                     break
             elif not keeps_order(user) or value.dtype not in (user.outputs[0].dtype, jnp.float32):
                 break
@@ -159,6 +161,12 @@ class Matmul:
         return None
 
 
+def _is_stored(vector: Value) -> bool:
+    """Whether no matmul computes it. Such a vector could come from the chain that it goes into."""
+    node = vector.producer
+    return node is None or (node.name != "dot_general" and all(map(_is_stored, node.inputs)))
+
+
 def product_obstacle(node: Node, weight: Weight) -> str | None:
     """Why a product of a node's first two inputs, of any kind, cannot be quantized."""
     values = (*node.inputs[:2], *node.outputs)
@@ -166,6 +174,8 @@ def product_obstacle(node: Node, weight: Weight) -> str | None:
         return f"it computes in {odd[0]}"
     if not all(isinstance(size, int) for value in values for size in value.shape):
         return "its shape is symbolic; export it with fixed shapes"
+    if any(defers_a_sum(value.aval) for value in values):
+        return "its type puts off a sum over devices, which our kernels would do at once"
     if weight.altered_by:
         return f"its weight goes through {weight.altered_by} first"
     return None

@@ -102,7 +102,9 @@ def _identify(
         (a, b) for a, b in itertools.product([None, *distinct], repeat=2) if {a, b} >= {*distinct}
     ]
     for centered, epsilon in itertools.product(
-        (True, False), sorted({0.0} | numeric.literals_in(nodes))
+        # Zero comes last: an epsilon may be too small for any probe to tell from it.
+        (True, False),
+        sorted({0.0} | numeric.literals_in(nodes), reverse=True),
     ):
         if epsilon < 0:
             continue
