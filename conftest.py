@@ -1,3 +1,4 @@
+import contextlib
 import importlib.metadata
 import os
 
@@ -13,10 +14,9 @@ if importlib.metadata.version("jaxlib").startswith("0.10."):
 import jax
 import pytest
 
-# Registers every op now: one first imported under `registries` would be lost after that test.
-import te_plugin.ops.histories  # noqa: F401
-from te_plugin import registry, resolver
-from te_plugin.probes import posing_as
+import te_plugin as te
+from te_plugin.ops.matmul.op import MATMUL
+from te_plugin.runtime import registry, resolver
 
 jax.config.update("jax_num_cpu_devices", 8)
 if jax.default_backend() == "cpu":
@@ -24,7 +24,8 @@ if jax.default_backend() == "cpu":
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and (refusal := resolver.resolve("gemm", "auto").refusal):
+    fp8 = registry.Call(casts=te.recipe.Float8CurrentScaling().casts)
+    if item.get_closest_marker("gpu") and (refusal := MATMUL.choose("auto", fp8).refusal):
         pytest.skip(refusal)
 
 
@@ -38,24 +39,12 @@ def registries(monkeypatch):
     """Lets a test register things, and see warnings that were given before."""
     monkeypatch.setattr(registry, "recipes", dict(registry.recipes))
     monkeypatch.setattr(registry, "layers", dict(registry.layers))
-    monkeypatch.setattr(registry, "backends", {k: list(v) for k, v in registry.backends.items()})
+    monkeypatch.setattr(registry, "implementations", dict(registry.implementations))
     monkeypatch.setattr(resolver, "_said", set())
 
 
-@pytest.fixture(params=["imitated", pytest.param("cudnn", marks=pytest.mark.gpu)])
-def flash(request, monkeypatch):
-    """Flash attention runs: on cuDNN, or as on an H100 with XLA's attention in cuDNN's place."""
-    if request.param == "cudnn":
-        yield
-        return
-    from machines import like_h100
-
-    real = jax.nn.dot_product_attention
-
-    def imitation(q, k, v, *rest, implementation=None, **options):
-        wide = [x.astype("float32") if implementation == "cudnn" else x for x in (q, k, v)]
-        return real(*wide, *rest, **options).astype(q.dtype)
-
-    monkeypatch.setattr(jax.nn, "dot_product_attention", imitation)
-    with posing_as(like_h100(extension_problem="imitated")):
+@pytest.fixture(params=["previewed", pytest.param("cudnn", marks=pytest.mark.gpu)])
+def flash(request):
+    """Flash attention runs: on cuDNN, or in a preview of an H100."""
+    with te.preview("h100") if request.param == "previewed" else contextlib.nullcontext():
         yield

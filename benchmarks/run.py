@@ -27,11 +27,12 @@ from benchmarks.experts import experts
 from benchmarks.kernel_times import Profiled, print_kinds
 from benchmarks.steps import RECIPES, BlockSteps, compare, peers, random_pair
 from benchmarks.workloads import SIZES
-from te_plugin.casts import Cast
 from te_plugin.demo.timing import interleaved_ms
-from te_plugin.numerics.quantized import Given, Wanted
-from te_plugin.numerics.sources import Plain
-from te_plugin.ops.casting import cast as cast_op
+from te_plugin.ops.cast.op import CAST
+from te_plugin.ops.cast.op import cast as cast_op
+from te_plugin.ops.cast.types import CastRequest, ScaleInputs
+from te_plugin.quant.formats import Cast
+from te_plugin.quant.sources import Plain
 
 
 def _qwix(model: nn.Module) -> nn.Module:
@@ -81,9 +82,9 @@ def meshes(args: argparse.Namespace) -> None:
 def cast(args: argparse.Namespace) -> None:
     """Bytes read and written each second by the cast, and by a copy."""
     x, _ = random_pair(*((64, 128) if args.rehearse else (8192, 16384)))
-    backend = "reference" if args.rehearse else "cuda"
-    options: Any = {"rule": Cast("float8_e4m3fn"), "wanted": (Wanted(True, True, True),)}
-    both = jax.jit(lambda x, scale: cast_op(backend, Plain(x), (Given(scale),), **options))
+    backend = CAST.choose("reference" if args.rehearse else "cuda").backend
+    options: Any = {"rule": Cast("float8_e4m3fn"), "wanted": (CastRequest(True, True, True),)}
+    both = jax.jit(lambda x, scale: cast_op(backend, Plain(x), (ScaleInputs(scale),), **options))
     runs = {
         "copy": (4, functools.partial(jax.jit(jnp.copy), x)),
         "cast": (4, functools.partial(both, x, jnp.float32(64))),

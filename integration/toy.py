@@ -12,9 +12,9 @@ import jax
 import pytest
 from omegaconf import OmegaConf
 
-from te_plugin import registry
 from te_plugin.config import conf_folder
 from te_plugin.recipe import from_name
+from te_plugin.runtime import registry
 
 CLI = ("-m", "te_plugin.cli.main")
 STEPS = 40

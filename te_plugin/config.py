@@ -9,9 +9,9 @@ from typing import Any
 
 from omegaconf import MISSING, DictConfig, OmegaConf
 
-from te_plugin import registry
 from te_plugin.errors import UsageError, check_choice, suggestion
 from te_plugin.recipe import Recipe, as_recipe
+from te_plugin.runtime import registry
 
 Config = str | Recipe | Mapping[str, Any] | DictConfig
 
@@ -62,6 +62,9 @@ class Rule:
     match: str
     recipe: Recipe
 
+    def matches(self, path: str) -> bool:
+        return re.search(self.match, path) is not None
+
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
@@ -80,16 +83,37 @@ class Settings:
         return self.recipe.stateful or any(rule.recipe.stateful for rule in self.rules)
 
     def rule_for(self, path: str) -> Rule | None:
-        return next((rule for rule in self.rules if re.search(rule.match, path)), None)
+        return next((rule for rule in self.rules if rule.matches(path)), None)
 
     def recipe_for(self, path: str) -> Recipe:
         rule = self.rule_for(path)
         return rule.recipe if rule else self.recipe
 
+    def as_config(self) -> dict[str, object]:
+        """What `parse` turns into these settings. Built-in recipes with no fields go by name."""
+
+        def named(recipe: Recipe) -> Recipe | str:
+            built_in = type(recipe).__module__ == Recipe.__module__
+            return recipe.name if built_in and not dataclasses.fields(recipe) else recipe
+
+        # A section changes every use of its recipe, so it may hold only what all of them have.
+        usual, fields = vars(type(self.auto_recipe)()), vars(self.auto_recipe)
+        return {
+            "recipe": named(self.recipe),
+            self.auto_recipe.name: {
+                key: value for key, value in fields.items() if value != usual[key]
+            },
+            "rules": [{"match": rule.match, "recipe": named(rule.recipe)} for rule in self.rules],
+            **{
+                key: getattr(self, key)
+                for key in ("backend", "fallback", "name", "attention_dtype")
+            },
+        }
+
     def check_rules(self, paths: Iterable[str]) -> None:
         paths = sorted(set(paths))
         for rule in self.rules:
-            if not any(re.search(rule.match, path) for path in paths):
+            if not any(rule.matches(path) for path in paths):
                 raise UsageError(
                     f"The rule {rule.match!r} matches no layer. Rules search the /-joined "
                     f"parameter path, without its leaf name. {suggestion(rule.match, paths)}"

@@ -8,6 +8,10 @@ class UsageError(ValueError):
     """Bad input. The message names the cause and the repair, so commands print it alone."""
 
 
+class FallbackWarning(UserWarning):
+    """Something runs more slowly than was asked for, or stays as the model wrote it."""
+
+
 def suggestion(given: object, known: Iterable[str]) -> str:
     """A sentence with the known name nearest to `given`, if one is near, else with all of them."""
     by_folded = {name.casefold(): name for name in known}

@@ -5,9 +5,9 @@ import enum
 import typing
 from collections.abc import Sequence
 
-from te_plugin import registry
-from te_plugin.casts import E2M1, E4M3, E5M2, E8M0, WHOLE, Blocks, Cast, Casts, History
 from te_plugin.errors import UsageError, check_choice, suggestion
+from te_plugin.quant.formats import E2M1, E4M3, E5M2, E8M0, WHOLE, Blocks, Cast, Casts, History
+from te_plugin.runtime import registry
 
 __all__ = [
     "BF16",

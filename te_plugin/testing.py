@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 from te_plugin.errors import UsageError
 from te_plugin.flax.sharding import mesh_axes, rules_in_force
 from te_plugin.flax.steps import create_train_step_fn, speedometer
-from te_plugin.surgery.nnx_types import is_nnx
+from te_plugin.runtime.nnx_types import is_nnx
 
 __all__ = [
     "assert_allclose",

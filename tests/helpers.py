@@ -6,10 +6,16 @@ import numpy as np
 import pytest
 
 import te_plugin as te
+from te_plugin.runtime import resolver
 
 CURRENT = "Float8CurrentScaling"
 BLOCKED = ["Float8RowwiseScaling", "Float8BlockScaling", "MXFP8BlockScaling", "NVFP4BlockScaling"]
 DTYPES = [jnp.bfloat16, jnp.float16, jnp.float32]
+
+
+def on(backend):
+    """The back end of that name, for the ops' own interfaces."""
+    return resolver.Backend(backend, te.capabilities())
 
 
 def nnx_or_skip():

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from te_plugin.probes import Capabilities
+from te_plugin.runtime.probes import Capabilities
 
 CPU = Capabilities(jax_version=(0, 11, 2), extension_problem="no extension; reinstall it")
 H100 = Capabilities(((9, 0),), (13, 0), (13, 1, 0), (9, 19, 0), (0, 11, 2))

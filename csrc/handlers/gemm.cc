@@ -3,15 +3,13 @@
 #include <map>
 #include <mutex>
 
+#include "call.h"
 #include "cublaslt.h"
 
 namespace te {
 namespace {
 
-// The buffers of a Problem, in its order. The results are each problem's output, then a workspace.
-constexpr size_t kOperands = 7;
 constexpr size_t kMaxLanes = 4;
-using Modes = ffi::Span<const int32_t>;
 
 ffi::Error Failed(const std::string& what, cublasStatus_t status) {
   return ffi::Error::Internal("te_plugin: cuBLASLt could not " + what + ": " +
@@ -24,34 +22,52 @@ ffi::Error Initialize(int32_t device, ffi::RemainingArgs, ffi::RemainingRets, ff
   return status == CUBLAS_STATUS_SUCCESS ? ffi::Error::Success() : Failed("start", status);
 }
 
-// Problem i goes to stream i % lanes, and uses that row of the workspace.
-ffi::Error Enqueue(const cudaStream_t* streams, int32_t device, ffi::RemainingArgs& operands,
-                   ffi::RemainingRets& results, Modes modes, bool fast_accumulation) {
+int32_t ScaleMode(Call& call, Word name) {
+  return call.Choose<int32_t>("scale mode", name,
+                              {{"tensor", CUBLASLT_MATMUL_MATRIX_SCALE_SCALAR_32F},
+                               {"16_e4m3", CUBLASLT_MATMUL_MATRIX_SCALE_VEC16_UE4M3},
+                               {"32_e8m0", CUBLASLT_MATMUL_MATRIX_SCALE_VEC32_UE8M0},
+                               {"vector", CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F},
+                               {"128", CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F},
+                               {"128x128", CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F}});
+}
+
+// `scale_modes` has two words for each problem: those of lhs and rhs. Problem i gets the row
+// i % lanes of the workspace.
+std::vector<Problem> ReadProblems(Call& call, Word scale_modes, bool fast_accumulation) {
+  const auto modes = Split(scale_modes);
   const size_t count = modes.size() / 2;
-  if (operands.size() != kOperands * count || results.size() != count + 1) {
-    return Invalid("the GEMMs' buffers do not match their number");
-  }
-  const Buffer workspace = Result(results, count);
-  if (!IsMatrix(workspace, 256) ||
-      size_t(workspace.dimensions()[0]) != std::min(count, kMaxLanes)) {
-    return Invalid("the workspace needs a row for each lane");
-  }
-  const size_t bytes = workspace.dimensions()[1];
+  const Buffer workspace = call.Required("workspace");
+  const bool fits =
+      IsMatrix(workspace, 256) && size_t(workspace.dimensions()[0]) == std::min(count, kMaxLanes);
+  call.Require(fits, "the workspace needs a row for each lane");
+  const size_t bytes = fits ? workspace.dimensions()[1] : 0;
+  std::vector<Problem> problems;
   for (size_t i = 0; i < count; ++i) {
-    const auto operand = [&](size_t j) { return Operand(operands, i * kOperands + j); };
-    const Problem p = {operand(0),
-                       operand(1),
-                       operand(2),
-                       operand(3),
-                       operand(4),
-                       operand(5),
-                       operand(6),
-                       Result(results, i),
-                       modes[2 * i],
-                       modes[2 * i + 1],
-                       fast_accumulation,
-                       Data<char>(workspace) + i % kMaxLanes * bytes,
-                       bytes};
+    problems.push_back({
+        .lhs = call.Required("lhs", i),
+        .rhs = call.Required("rhs", i),
+        .lhs_scale = call.Optional("lhs_scale", i),
+        .rhs_scale = call.Optional("rhs_scale", i),
+        .bias = call.Optional("bias", i),
+        .addend = call.Optional("addend", i),
+        .coefficients = call.Optional("coefficients", i),
+        .out = call.Required("out", i),
+        .lhs_mode = ScaleMode(call, modes[2 * i]),
+        .rhs_mode = ScaleMode(call, modes[2 * i + 1]),
+        .fast_accumulation = fast_accumulation,
+        .workspace = Data<char>(workspace) + i % kMaxLanes * bytes,
+        .workspace_bytes = bytes,
+    });
+  }
+  return problems;
+}
+
+// Problem i goes to stream i % lanes.
+ffi::Error Enqueue(const cudaStream_t* streams, int32_t device,
+                   const std::vector<Problem>& problems) {
+  for (size_t i = 0; i < problems.size(); ++i) {
+    const Problem& p = problems[i];
     if (!IsMatrix(p.lhs, 16) || !IsMatrix(p.rhs, 16) || !IsMatrix(p.out, 16) ||
         p.lhs.dimensions()[1] != p.rhs.dimensions()[1]) {
       return Invalid("a GEMM takes [M, K] and [N, K], with K and N multiples of 16");
@@ -65,10 +81,13 @@ ffi::Error Enqueue(const cudaStream_t* streams, int32_t device, ffi::RemainingAr
   return ffi::Error::Success();
 }
 
-ffi::Error Gemm(cudaStream_t stream, int32_t device, ffi::RemainingArgs operands,
-                ffi::RemainingRets results, Modes modes, bool fast_accumulation) {
-  if (modes.size() != 2) return Invalid("te_gemm takes one problem");
-  return Enqueue(&stream, device, operands, results, modes, fast_accumulation);
+ffi::Error Gemm(cudaStream_t stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                Word buffers, int32_t device, Word scale_modes, bool fast_accumulation) {
+  Call call(buffers, operands, results);
+  const auto problems = ReadProblems(call, scale_modes, fast_accumulation);
+  call.Require(problems.size() == 1, "te_gemm takes one problem");
+  if (const ffi::Error mistake = call.Check(); mistake.failure()) return mistake;
+  return Enqueue(&stream, device, problems);
 }
 
 // A device's side streams, kept until the process ends.
@@ -90,8 +109,12 @@ struct Lanes {
   }
 };
 
-ffi::Error ConcurrentGemms(cudaStream_t stream, int32_t device, ffi::RemainingArgs operands,
-                           ffi::RemainingRets results, Modes modes, bool fast_accumulation) {
+ffi::Error ConcurrentGemms(cudaStream_t stream, ffi::RemainingArgs operands,
+                           ffi::RemainingRets results, Word buffers, int32_t device,
+                           Word scale_modes, bool fast_accumulation) {
+  Call call(buffers, operands, results);
+  const auto problems = ReadProblems(call, scale_modes, fast_accumulation);
+  if (const ffi::Error mistake = call.Check(); mistake.failure()) return mistake;
   static std::mutex mutex;
   static auto& by_device = *new std::map<int, Lanes>;
   const std::lock_guard lock(mutex);
@@ -99,19 +122,15 @@ ffi::Error ConcurrentGemms(cudaStream_t stream, int32_t device, ffi::RemainingAr
   cudaError_t error = lanes.event ? cudaSuccess : lanes.Create();
   for (cudaStream_t lane : lanes.streams) error = error ? error : lanes.Order(stream, lane);
   if (error) return Checked("concurrent GEMMs", error);
-  const ffi::Error outcome =
-      Enqueue(lanes.streams, device, operands, results, modes, fast_accumulation);
+  const ffi::Error outcome = Enqueue(lanes.streams, device, problems);
   for (cudaStream_t lane : lanes.streams) error = error ? error : lanes.Order(lane, stream);
   return outcome.success() ? Checked("concurrent GEMMs", error) : outcome;
 }
 
 auto BindGemms() {
-  return ffi::Ffi::Bind()
-      .Ctx<Stream>()
+  return BindCall()
       .Ctx<ffi::DeviceOrdinal>()
-      .RemainingArgs()
-      .RemainingRets()
-      .Attr<Modes>("scale_modes")
+      .Attr<Word>("scale_modes")
       .Attr<bool>("fast_accumulation");
 }
 

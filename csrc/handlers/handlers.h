@@ -36,9 +36,6 @@ T* Data(const Buffer& buffer) {
   return buffer.element_count() ? static_cast<T*>(buffer.untyped_data()) : nullptr;
 }
 
-inline Buffer Operand(ffi::RemainingArgs& operands, size_t i) { return *operands.get<Buffer>(i); }
-inline Buffer Result(ffi::RemainingRets& results, size_t i) { return **results.get<Buffer>(i); }
-
 inline bool IsFloat(const Buffer& buffer) {
   const ffi::DataType type = buffer.element_type();
   return type == ffi::BF16 || type == ffi::F16 || type == ffi::F32;

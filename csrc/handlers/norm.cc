@@ -1,6 +1,6 @@
 // Handlers for LayerNorm and RMSNorm.
 
-#include "handlers.h"
+#include "call.h"
 
 namespace te {
 namespace {
@@ -14,77 +14,58 @@ ffi::Error Misfit() {
                  std::to_string(kMaxNormWidth));
 }
 
-ffi::Error NormForward(cudaStream_t stream, Buffer x, Buffer gamma, Buffer beta, Output mean,
-                       Output rstd, Output y, Output partial_amax, float epsilon,
-                       int32_t round_to) {
+ffi::Error NormForward(cudaStream_t stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                       Word buffers, float epsilon, Word round_to) {
+  Call call(buffers, operands, results);
+  const Buffer x = call.Required("x");
   if (!Fits(x)) return Misfit();
   const NormForwardArgs args = {
       .dtype = TypeOf(x),
-      .round_to = static_cast<DType>(round_to),
+      .round_to = call.ChooseFloat("round_to", round_to),
       .rows = x.dimensions()[0],
       .cols = x.dimensions()[1],
       .epsilon = epsilon,
       .x = Data(x),
-      .gamma = Data<float>(gamma),
-      .beta = Data<float>(beta),
-      .mean = Data<float>(*mean),
-      .rstd = Data<float>(*rstd),
-      .y = Data(*y),
-      .partial_amax = Data<float>(*partial_amax),
+      .gamma = Data<float>(call.Optional("gamma")),
+      .beta = Data<float>(call.Optional("beta")),
+      .mean = Data<float>(call.Optional("mean")),
+      .rstd = Data<float>(call.Required("rstd")),
+      .y = Data(call.Optional("y")),
+      .partial_amax = Data<float>(call.Optional("partial_amax")),
   };
+  if (const ffi::Error mistake = call.Check(); mistake.failure()) return mistake;
   return Checked("norm forward", LaunchNormForward(args, stream));
 }
 
-ffi::Error NormBackward(cudaStream_t stream, Buffer dy, Buffer x, Buffer residual_grad, Buffer mean,
-                        Buffer rstd, Buffer gamma, Output dx, Output dgamma, Output dbeta,
-                        Output partial_sums) {
-  if (!Fits(x)) return Misfit();
+ffi::Error NormBackward(cudaStream_t stream, ffi::RemainingArgs operands,
+                        ffi::RemainingRets results, Word buffers) {
+  Call call(buffers, operands, results);
+  const Buffer x = call.Required("x"), partial_sums = call.Required("partial_sums");
+  if (!Fits(x) || partial_sums.dimensions().size() != 3) return Misfit();
   const NormBackwardArgs args = {
       .dtype = TypeOf(x),
       .rows = x.dimensions()[0],
       .cols = x.dimensions()[1],
-      .dy = Data(dy),
+      .dy = Data(call.Required("dy")),
       .x = Data(x),
-      .residual_grad = Data(residual_grad),
-      .mean = Data<float>(mean),
-      .rstd = Data<float>(rstd),
-      .gamma = Data<float>(gamma),
-      .dx = Data(*dx),
-      .dgamma = Data<float>(*dgamma),
-      .dbeta = Data<float>(*dbeta),
-      .partial_sums = Data<float>(*partial_sums),
-      .partial_rows = partial_sums->dimensions()[1],
+      .residual_grad = Data(call.Optional("residual_grad")),
+      .mean = Data<float>(call.Optional("mean")),
+      .rstd = Data<float>(call.Required("rstd")),
+      .gamma = Data<float>(call.Optional("gamma")),
+      .dx = Data(call.Required("dx")),
+      .dgamma = Data<float>(call.Optional("dgamma")),
+      .dbeta = Data<float>(call.Optional("dbeta")),
+      .partial_sums = Data<float>(partial_sums),
+      .partial_rows = partial_sums.dimensions()[1],
   };
+  if (const ffi::Error mistake = call.Check(); mistake.failure()) return mistake;
   return Checked("norm backward", LaunchNormBackward(args, stream));
 }
 
 }  // namespace
 
 TE_DEFINE_HANDLER(kNormForward, NormForward,
-                  ffi::Ffi::Bind()
-                      .Ctx<Stream>()
-                      .Arg<Buffer>()
-                      .Arg<Buffer>()
-                      .Arg<Buffer>()
-                      .Ret<Buffer>()
-                      .Ret<Buffer>()
-                      .Ret<Buffer>()
-                      .Ret<Buffer>()
-                      .Attr<float>("epsilon")
-                      .Attr<int32_t>("round_to"));
-
-TE_DEFINE_HANDLER(kNormBackward, NormBackward,
-                  ffi::Ffi::Bind()
-                      .Ctx<Stream>()
-                      .Arg<Buffer>()
-                      .Arg<Buffer>()
-                      .Arg<Buffer>()
-                      .Arg<Buffer>()
-                      .Arg<Buffer>()
-                      .Arg<Buffer>()
-                      .Ret<Buffer>()
-                      .Ret<Buffer>()
-                      .Ret<Buffer>()
-                      .Ret<Buffer>());
+                  BindCall().Attr<float>("epsilon").Attr<Word>("round_to"));
+TE_DEFINE_HANDLER(kNormBackward, NormBackward, BindCall());
 
 }  // namespace te

@@ -1,12 +1,14 @@
 // The handler for softmax, and with a cotangent for its gradient.
 
-#include "handlers.h"
+#include "call.h"
 
 namespace te {
 namespace {
 
-ffi::Error Softmax(cudaStream_t stream, Buffer input, Buffer mask, Buffer cotangent, Output output,
-                   float scale, bool causal) {
+ffi::Error Softmax(cudaStream_t stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                   Word buffers, float scale, bool causal) {
+  Call call(buffers, operands, results);
+  const Buffer input = call.Required("input"), mask = call.Optional("mask");
   const auto shape = input.dimensions();
   if (shape.size() != 4 || TypeOf(input) == DType::kF32 || shape[3] > kMaxSoftmaxKeys) {
     return Invalid("softmax takes 16-bit [batch, heads, queries, keys], with keys up to " +
@@ -22,23 +24,16 @@ ffi::Error Softmax(cudaStream_t stream, Buffer input, Buffer mask, Buffer cotang
       .scale = scale,
       .causal = causal,
       .input = Data(input),
-      .cotangent = Data(cotangent),
+      .cotangent = Data(call.Optional("cotangent")),
       .mask = Data<uint8_t>(mask),
-      .output = Data(*output),
+      .output = Data(call.Required("output")),
   };
+  if (const ffi::Error mistake = call.Check(); mistake.failure()) return mistake;
   return Checked("softmax", LaunchSoftmax(args, stream));
 }
 
 }  // namespace
 
-TE_DEFINE_HANDLER(kSoftmax, Softmax,
-                  ffi::Ffi::Bind()
-                      .Ctx<Stream>()
-                      .Arg<Buffer>()
-                      .Arg<Buffer>()
-                      .Arg<Buffer>()
-                      .Ret<Buffer>()
-                      .Attr<float>("scale")
-                      .Attr<bool>("causal"));
+TE_DEFINE_HANDLER(kSoftmax, Softmax, BindCall().Attr<float>("scale").Attr<bool>("causal"));
 
 }  // namespace te

@@ -10,7 +10,6 @@ namespace te {
 enum class Element { kE4M3, kE5M2, kBF16 };
 
 // Group g has the rows from starts[g] to ends[g], and a [k, n] matrix of its own.
-// An attribute of the FFI call: see te_plugin/kernels/grouped.py.
 enum class GroupedKind : int32_t {
   kProject,       // out[rows, n] = lhs[rows, k] rhs[g]. In FP8, rhs is [n, groups, k].
   kProjectBack,   // out[rows, k] = lhs[rows, n] rhs[g]^T, with rhs as [groups, k, n].

@@ -1,4 +1,4 @@
-// The arithmetic of block scaling. It mirrors te_plugin/numerics/blocks.py, bit for bit.
+// The arithmetic of block scaling. It mirrors te_plugin/quant/blocks.py, bit for bit.
 #pragma once
 
 #include "tile.cuh"

@@ -7,7 +7,6 @@
 
 namespace te {
 
-// The values of these enums are attributes of the FFI calls: see te_plugin/kernels/ffi.py.
 enum class DType : int32_t { kBF16, kF16, kF32 };
 enum class Activation : int32_t {
   kGelu,
@@ -62,7 +61,7 @@ struct CastArgs {
 
 enum class ScaleFormat : int32_t { kF32, kE8M0, kE4M3 };
 
-// How a matrix is cut into blocks that each have a scale. See Cast in te_plugin/recipe.py.
+// How a matrix is cut into blocks that each have a scale. See te_plugin/quant/formats.py.
 struct BlockRule {
   int32_t length;            // Along the contraction: 16, 32 or 128, or 0 for whole vectors.
   bool square;               // Whether a block is as many vectors wide. Lengths 16 and 128 only.

@@ -1,6 +1,6 @@
-// LayerNorm and RMSNorm. A team of threads holds a row in registers, so each tensor is read once.
+// LayerNorm and RMSNorm. A group of threads holds a row in registers, so each tensor is read once.
 
-#include "team.cuh"
+#include "row_group.cuh"
 
 namespace te {
 namespace {
@@ -12,9 +12,9 @@ constexpr int kMaxVectors = kMaxNormWidth / kLanes / kMaxThreads;
 template <class T>
 __global__ void __launch_bounds__(kMaxThreads, 2)
     NormForwardKernel(const __grid_constant__ NormForwardArgs args) {
-  __shared__ Team::Scratch scratch;
+  __shared__ RowGroup::Scratch scratch;
   __shared__ uint32_t amax_scratch[32];
-  Team team(scratch);
+  RowGroup group(scratch);
   const int cols = args.cols;
   const float share = 1.f / cols;
   float amax = 0.f;
@@ -27,7 +27,8 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
     Vec<T> inputs[kMaxVectors] = {};
 #pragma unroll
     for (int v = 0; v < kMaxVectors; ++v) {
-      if (Team::Column(v) < cols) inputs[v] = Vec<T>::Load(args.x, row * cols + Team::Column(v));
+      if (RowGroup::Column(v) < cols)
+        inputs[v] = Vec<T>::Load(args.x, row * cols + RowGroup::Column(v));
     }
 
     Floats x;
@@ -39,16 +40,16 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
 #pragma unroll
         for (int i = 0; i < kLanes; ++i) mean += x[i];
       }
-      mean = team.Sum(mean) * share;
+      mean = group.Sum(mean) * share;
     }
 #pragma unroll
     for (int v = 0; v < kMaxVectors; ++v) {
-      if (Team::Column(v) >= cols) continue;
+      if (RowGroup::Column(v) >= cols) continue;
       inputs[v].Unpack(x);
 #pragma unroll
       for (int i = 0; i < kLanes; ++i) squares = fmaf(x[i] - mean, x[i] - mean, squares);
     }
-    const float rstd = rsqrtf(team.Sum(squares) * share + args.epsilon);
+    const float rstd = rsqrtf(group.Sum(squares) * share + args.epsilon);
     if (active && threadIdx.x == 0) {
       if (args.mean) args.mean[row] = mean;
       args.rstd[row] = rstd;
@@ -57,14 +58,14 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
     if (!active || !(args.y || args.partial_amax)) continue;
 #pragma unroll
     for (int v = 0; v < kMaxVectors; ++v) {
-      if (Team::Column(v) >= cols) continue;
+      if (RowGroup::Column(v) >= cols) continue;
       Floats gamma, beta;
-      LoadOr(args.gamma, Team::Column(v), 1.f, gamma);
-      LoadOr(args.beta, Team::Column(v), 0.f, beta);
+      LoadOr(args.gamma, RowGroup::Column(v), 1.f, gamma);
+      LoadOr(args.beta, RowGroup::Column(v), 0.f, beta);
       inputs[v].Unpack(x);
 #pragma unroll
       for (int i = 0; i < kLanes; ++i) x[i] = Normalize(x[i], mean, rstd, gamma[i], beta[i]);
-      if (args.y) Vec<T>::Pack(x).Store(args.y, row * cols + Team::Column(v));
+      if (args.y) Vec<T>::Pack(x).Store(args.y, row * cols + RowGroup::Column(v));
       UpdateAmax(amax, x);
     }
   }
@@ -87,9 +88,9 @@ struct BackwardRow {
     rstd = __ldg(args.rstd + row);
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
-      if (Team::Column(v) >= args.cols) continue;
-      dy[v] = Vec<T>::Load(args.dy, row * args.cols + Team::Column(v));
-      x[v] = Vec<T>::Load(args.x, row * args.cols + Team::Column(v));
+      if (RowGroup::Column(v) >= args.cols) continue;
+      dy[v] = Vec<T>::Load(args.dy, row * args.cols + RowGroup::Column(v));
+      x[v] = Vec<T>::Load(args.x, row * args.cols + RowGroup::Column(v));
     }
   }
 
@@ -105,33 +106,33 @@ struct BackwardRow {
 template <class T, int kVectors>
 __global__ void __launch_bounds__(kMaxThreads)
     NormBackwardKernel(const __grid_constant__ NormBackwardArgs args) {
-  __shared__ Team::Scratch scratch;
-  Team team(scratch);
+  __shared__ RowGroup::Scratch scratch;
+  RowGroup group(scratch);
   const int cols = args.cols;
   const float share = 1.f / cols;
-  const int64_t first = blockIdx.x * blockDim.y, teams = gridDim.x * blockDim.y;
+  const int64_t first = blockIdx.x * blockDim.y, groups = gridDim.x * blockDim.y;
   Floats dgamma[kVectors] = {}, dbeta[kVectors] = {};
 
   BackwardRow<T, kVectors> next(args, first + threadIdx.y);
-  for (int64_t top = first; top < args.rows; top += teams) {
+  for (int64_t top = first; top < args.rows; top += groups) {
     const int64_t row = top + threadIdx.y;
     const BackwardRow<T, kVectors> current = next;
     Vec<T> residual[kVectors] = {};
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
-      if (args.residual_grad && row < args.rows && Team::Column(v) < cols) {
-        residual[v] = Vec<T>::Load(args.residual_grad, row * cols + Team::Column(v));
+      if (args.residual_grad && row < args.rows && RowGroup::Column(v) < cols) {
+        residual[v] = Vec<T>::Load(args.residual_grad, row * cols + RowGroup::Column(v));
       }
     }
-    next = BackwardRow<T, kVectors>(args, row + teams);
+    next = BackwardRow<T, kVectors>(args, row + groups);
 
     Floats grad, unit, gamma;
     float2 sums = {0.f, 0.f};
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
-      if (Team::Column(v) >= cols) continue;
+      if (RowGroup::Column(v) >= cols) continue;
       current.Unpack(v, grad, unit);
-      LoadOr(args.gamma, Team::Column(v), 1.f, gamma);
+      LoadOr(args.gamma, RowGroup::Column(v), 1.f, gamma);
 #pragma unroll
       for (int i = 0; i < kLanes; ++i) {
         dgamma[v][i] = fmaf(grad[i], unit[i], dgamma[v][i]);
@@ -140,28 +141,28 @@ __global__ void __launch_bounds__(kMaxThreads)
         sums.y += grad[i] * gamma[i] * unit[i];
       }
     }
-    sums = team.Sum(sums);
+    sums = group.Sum(sums);
     const float shift = args.mean ? sums.x * share : 0.f, stretch = sums.y * share;
 
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
-      if (row >= args.rows || Team::Column(v) >= cols) continue;
+      if (row >= args.rows || RowGroup::Column(v) >= cols) continue;
       Floats dx;
       residual[v].Unpack(dx);
       current.Unpack(v, grad, unit);
-      LoadOr(args.gamma, Team::Column(v), 1.f, gamma);
+      LoadOr(args.gamma, RowGroup::Column(v), 1.f, gamma);
 #pragma unroll
       for (int i = 0; i < kLanes; ++i) {
         dx[i] += current.rstd * (grad[i] * gamma[i] - shift - unit[i] * stretch);
       }
-      Vec<T>::Pack(dx).Store(args.dx, row * cols + Team::Column(v));
+      Vec<T>::Pack(dx).Store(args.dx, row * cols + RowGroup::Column(v));
     }
   }
 
 #pragma unroll
   for (int v = 0; v < kVectors; ++v) {
-    if (Team::Column(v) >= cols) continue;
-    const int64_t offset = (first + threadIdx.y) * cols + Team::Column(v);
+    if (RowGroup::Column(v) >= cols) continue;
+    const int64_t offset = (first + threadIdx.y) * cols + RowGroup::Column(v);
     if (args.dgamma) Vec<float>::Pack(dgamma[v]).Store(args.partial_sums, offset);
     if (args.dbeta) {
       Vec<float>::Pack(dbeta[v]).Store(args.partial_sums, args.partial_rows * cols + offset);
@@ -172,7 +173,7 @@ __global__ void __launch_bounds__(kMaxThreads)
 template <class T, int kVectors>
 cudaError_t Backward(const NormBackwardArgs& args, cudaStream_t stream) {
   const auto kernel = NormBackwardKernel<T, kVectors>;
-  const dim3 block = Team::Block(args.cols / kLanes, kVectors, kBlockThreads);
+  const dim3 block = RowGroup::Block(args.cols / kLanes, kVectors, kBlockThreads);
   const int blocks =
       ResidentBlocks(kernel, block.x * block.y,
                      std::min(CeilDiv(args.rows, block.y), args.partial_rows / block.y));
@@ -188,7 +189,7 @@ cudaError_t Backward(const NormBackwardArgs& args, cudaStream_t stream) {
 cudaError_t LaunchNormForward(const NormForwardArgs& args, cudaStream_t stream) {
   return WithType(args.dtype, [&](auto element) {
     const auto kernel = NormForwardKernel<decltype(element)>;
-    const dim3 block = Team::Block(args.cols / kLanes, kMaxVectors, kBlockThreads);
+    const dim3 block = RowGroup::Block(args.cols / kLanes, kMaxVectors, kBlockThreads);
     const int blocks = ResidentBlocks(kernel, block.x * block.y,
                                       std::min<int64_t>(CeilDiv(args.rows, block.y), kAmaxSlots));
     kernel<<<blocks, block, 0, stream>>>(args);

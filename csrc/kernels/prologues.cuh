@@ -1,5 +1,5 @@
 // Prologues compute a source's values from its inputs, eight columns at a time.
-// They mirror te_plugin/numerics/sources.py.
+// They mirror te_plugin/quant/sources.py.
 #pragma once
 
 #include "common.cuh"

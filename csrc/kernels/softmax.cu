@@ -1,8 +1,8 @@
-// Scaled and masked softmax. A team of threads holds a row in registers.
+// Scaled and masked softmax. A group of threads holds a row in registers.
 
 #include <cmath>
 
-#include "team.cuh"
+#include "row_group.cuh"
 
 namespace te {
 namespace {
@@ -65,15 +65,15 @@ struct Row {
 template <class T, int kVectors, bool kAligned>
 __global__ void __launch_bounds__(kMaxThreads)
     SoftmaxForwardKernel(const __grid_constant__ SoftmaxArgs args) {
-  __shared__ Team::Scratch scratch;
-  Team team(scratch);
+  __shared__ RowGroup::Scratch scratch;
+  RowGroup group(scratch);
   const Row<T, kAligned> row(args);
   Vec<T> logits[kVectors];
   uint64_t masks[kVectors];
 #pragma unroll
   for (int v = 0; v < kVectors; ++v) {
-    logits[v] = row.Load(args.input, Team::Column(v));
-    masks[v] = row.LoadMask(args, Team::Column(v));
+    logits[v] = row.Load(args.input, RowGroup::Column(v));
+    masks[v] = row.LoadMask(args, RowGroup::Column(v));
   }
 
   Floats x[kVectors];
@@ -83,39 +83,39 @@ __global__ void __launch_bounds__(kMaxThreads)
     logits[v].Unpack(x[v]);
 #pragma unroll
     for (int i = 0; i < kLanes; ++i) {
-      const bool hidden = Team::Column(v) + i >= row.visible || (masks[v] >> (8 * i) & 0xff);
+      const bool hidden = RowGroup::Column(v) + i >= row.visible || (masks[v] >> (8 * i) & 0xff);
       x[v][i] = hidden ? -INFINITY : x[v][i] * args.scale;
       peak = fmaxf(peak, x[v][i]);
     }
   }
-  peak = team.Max(peak);
+  peak = group.Max(peak);
   if (args.mask && peak == -INFINITY) peak = 0.f;
 #pragma unroll
   for (int v = 0; v < kVectors; ++v) {
 #pragma unroll
     for (int i = 0; i < kLanes; ++i) sum += x[v][i] = __expf(x[v][i] - peak);
   }
-  sum = team.Sum(sum);
+  sum = group.Sum(sum);
   const float share = sum == 0.f ? 0.f : 1.f / sum;
 #pragma unroll
   for (int v = 0; v < kVectors; ++v) {
 #pragma unroll
     for (int i = 0; i < kLanes; ++i) x[v][i] *= share;
-    row.Store(args.output, Team::Column(v), x[v]);
+    row.Store(args.output, RowGroup::Column(v), x[v]);
   }
 }
 
 template <class T, int kVectors, bool kAligned>
 __global__ void __launch_bounds__(kMaxThreads)
     SoftmaxBackwardKernel(const __grid_constant__ SoftmaxArgs args) {
-  __shared__ Team::Scratch scratch;
-  Team team(scratch);
+  __shared__ RowGroup::Scratch scratch;
+  RowGroup group(scratch);
   const Row<T, kAligned> row(args);
   Vec<T> weights[kVectors], cotangents[kVectors];
 #pragma unroll
   for (int v = 0; v < kVectors; ++v) {
-    weights[v] = row.Load(args.input, Team::Column(v));
-    cotangents[v] = row.Load(args.cotangent, Team::Column(v));
+    weights[v] = row.Load(args.input, RowGroup::Column(v));
+    cotangents[v] = row.Load(args.cotangent, RowGroup::Column(v));
   }
 
   Floats y, dy;
@@ -127,20 +127,20 @@ __global__ void __launch_bounds__(kMaxThreads)
 #pragma unroll
     for (int i = 0; i < kLanes; ++i) inner = fmaf(y[i], dy[i], inner);
   }
-  inner = team.Sum(inner);
+  inner = group.Sum(inner);
 #pragma unroll
   for (int v = 0; v < kVectors; ++v) {
     weights[v].Unpack(y);
     cotangents[v].Unpack(dy);
 #pragma unroll
     for (int i = 0; i < kLanes; ++i) y[i] *= args.scale * (dy[i] - inner);
-    row.Store(args.output, Team::Column(v), y);
+    row.Store(args.output, RowGroup::Column(v), y);
   }
 }
 
 template <class T, int kVectors, bool kAligned>
 cudaError_t Launch(const SoftmaxArgs& args, cudaStream_t stream) {
-  const dim3 block = Team::Block(CeilDiv(args.keys, kLanes), kVectors, 128);
+  const dim3 block = RowGroup::Block(CeilDiv(args.keys, kLanes), kVectors, 128);
   const auto kernel = args.cotangent ? SoftmaxBackwardKernel<T, kVectors, kAligned>
                                      : SoftmaxForwardKernel<T, kVectors, kAligned>;
   kernel<<<CeilDiv(args.rows, block.y), block, 0, stream>>>(args);

@@ -5,31 +5,37 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-import te_plugin.ops  # noqa: F401  (registers the back ends)
-from te_plugin import probes, registry, resolver
-from te_plugin.recipe import Recipe, auto, from_name
-from te_plugin.registry import REFERENCE, dotted
+from te_plugin.ops.attention.op import ATTENTION
+from te_plugin.ops.grouped_matmul.op import GROUPED_MATMUL
+from te_plugin.ops.matmul.op import MATMUL
+from te_plugin.recipe import Float8CurrentScaling, Recipe, auto, from_name
+from te_plugin.runtime import probes, registry, resolver
+from te_plugin.runtime.registry import CUDA, Call, dotted
 
 
 def _outcome(choice: resolver.Choice, instead: str = "emulated in plain JAX") -> str:
     if choice.refusal:
-        emulated = instead if choice.backend == REFERENCE else "emulated on bfloat16 GEMMs"
+        emulated = instead if choice.is_reference else "emulated on bfloat16 GEMMs"
         return f"{emulated}: {choice.refusal}"
-    untested = choice.backend == "cuda" and probes.capabilities().compute_capability != (9, 0)
-    return f"native, on {choice.backend}" + (" (never run on this kind of GPU)" if untested else "")
+    untested = choice.backend.name == CUDA and probes.capabilities().compute_capability != (9, 0)
+    return f"native, on {choice.backend.name}" + (
+        " (never run on this kind of GPU)" if untested else ""
+    )
 
 
 def _status(recipe: Recipe) -> str:
     if isinstance(recipe, auto):
-        return _outcome(resolver.resolve("gemm", "auto"), "quantizes nothing")
+        return _outcome(
+            MATMUL.choose("auto", Call(casts=Float8CurrentScaling().casts)), "quantizes nothing"
+        )
     if recipe.casts is None:
         return "native"
-    return _outcome(resolver.resolve("gemm", "auto", casts=recipe.casts))
+    return _outcome(MATMUL.choose("auto", Call(casts=recipe.casts)))
 
 
 def _attention_status() -> str:
     typical = jax.typeof(jax.ShapeDtypeStruct((1, 1024, 8, 128), "bfloat16"))
-    choice = resolver.resolve("attention", "auto", *[typical] * 3, biased=False)
+    choice = ATTENTION.choose("auto", Call((typical,) * 3))
     return f"not used: {choice.refusal}" if choice.refusal else "native, on cuDNN"
 
 
@@ -49,7 +55,7 @@ def doctor() -> None:
         },
         "Kernels": {
             "flash attention": _attention_status(),
-            "grouped GEMM": _outcome(resolver.resolve("grouped_gemm", "auto"), "not used"),
+            "grouped GEMM": _outcome(GROUPED_MATMUL.choose("auto"), "not used"),
         },
         "Recipes": {name: _status(from_name(name)) for name in registry.recipes},
     }

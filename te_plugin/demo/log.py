@@ -10,7 +10,7 @@ from rich import progress
 from rich.console import Console
 
 from te_plugin.demo import cluster, files, run_folder
-from te_plugin.surgery.monitoring import Findings
+from te_plugin.report.monitor import Findings
 
 _NAMED_SKIPS = 10
 

@@ -13,7 +13,7 @@ import te_plugin as te
 from te_plugin.demo import memory
 from te_plugin.demo.job import Job, next_byte_loss
 from te_plugin.demo.layout import BATCH_AXES, Layout
-from te_plugin.surgery.monitoring import Findings, Monitor
+from te_plugin.report.monitor import Findings, Monitor
 
 # "params", "optimizer" and "scales", as plain dicts: checkpoints outlive optax's classes.
 State = dict[str, Any]

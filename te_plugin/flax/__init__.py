@@ -13,6 +13,7 @@ from te_plugin.flax.positions import RelativePositionBiases
 from te_plugin.flax.sharding import extend_logical_axis_rules
 from te_plugin.flax.softmax import Softmax
 from te_plugin.flax.transformer import TransformerLayer, TransformerLayerType
+from te_plugin.pickling import publish
 
 __all__ = [
     "DenseGeneral",
@@ -28,3 +29,5 @@ __all__ = [
     "extend_logical_axis_rules",
     "make_dot_general_cls",
 ]
+
+publish(__name__, *(globals()[name] for name in __all__))

@@ -9,15 +9,17 @@ from flax import linen as nn
 from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
-from te_plugin import ops, resolver
+from te_plugin import ops
 from te_plugin.errors import UsageError, check_choice
 from te_plugin.flax import parts, sharding
 from te_plugin.flax.context import swap_in_force
 from te_plugin.flax.masks import Masking, like_scores
 from te_plugin.flax.softmax import sink_kind, with_column
-from te_plugin.numerics.visibility import Visibility
-from te_plugin.registry import REFERENCE
-from te_plugin.surgery.rewrite import tracing_for
+from te_plugin.ops.attention.op import ATTENTION
+from te_plugin.ops.attention.visibility import Visibility
+from te_plugin.rewrite.driver import tracing_for
+from te_plugin.runtime import resolver
+from te_plugin.runtime.registry import REFERENCE, Call
 
 _PACKING_REPAIR = "Use a bshd layout, with a mask that hides the keys of other sequences."
 
@@ -49,8 +51,8 @@ def _backend(query: jax.Array, key: jax.Array, value: jax.Array, biased: bool) -
     swap = tracing_for.value or swap_in_force.value
     if swap and swap.settings.backend == REFERENCE:
         return REFERENCE
-    avals = map(jax.typeof, (query, key, value))
-    cause = resolver.resolve("attention", "auto", *avals, biased=biased).cause
+    avals = tuple(map(jax.typeof, (query, key, value)))
+    cause = ATTENTION.choose("auto", Call(avals, biased=biased)).cause
     if cause and query.shape[1] > 1 and resolver.machine().compute_capabilities:
         resolver.warn_once(f"te.flax writes out the attention scores, as {cause}.")
     return "auto"

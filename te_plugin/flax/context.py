@@ -1,6 +1,7 @@
 """`autocast`, and the base of the layers that obey it."""
 
 import contextlib
+import contextvars
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,11 +13,15 @@ from te_plugin.config import Config, parse
 from te_plugin.errors import UsageError
 from te_plugin.flax import metas
 from te_plugin.flax.sharding import MeshResource, resource_in_force
-from te_plugin.surgery import linen, private
-from te_plugin.surgery.rewrite import Swap
+from te_plugin.frontends import linen
+from te_plugin.rewrite.audit import RuleAudit
+from te_plugin.rewrite.driver import Swap
+from te_plugin.runtime import private
 
 # JAX keys its caches by it, and each thread has its own.
 swap_in_force = jax.make_user_context(default_value=None)
+# Each layer has a pass of its own, so the rules are followed through all of them.
+audit_in_force = contextvars.ContextVar[RuleAudit | None]("audit_in_force", default=None)
 
 
 @contextlib.contextmanager
@@ -33,8 +38,13 @@ def autocast(
     if not isinstance(mesh_resource, MeshResource | None):
         raise UsageError(f"mesh_resource is {mesh_resource!r}. Give a te.MeshResource, or None.")
     swap = Swap(parse("DelayedScaling" if recipe is None else recipe))
-    with swap_in_force(swap if enabled else None), resource_in_force(mesh_resource):
-        yield
+    token = audit_in_force.set(rules := RuleAudit(swap.settings))
+    try:
+        with swap_in_force(swap if enabled else None), resource_in_force(mesh_resource):
+            yield
+    finally:
+        audit_in_force.reset(token)
+    rules.close()
 
 
 def fp8_autocast(
@@ -63,11 +73,16 @@ def _call(self: nn.Module, fun: Callable[..., Any], args: Any, kwargs: Any) -> A
         result = plain(self)
         metas.declare_for_weights(self, swap.settings)
         return result
-    # Inside a lifted transform only a part of the model's parameters is in sight.
-    if swap.settings.rules and not self.scope.root.path:
-        linen.check_rules(swap, self.scope.root.variables())
-    states = metas.states_of_weights(self, swap.settings)
-    return linen.run_bound(swap, self, plain, functools.partial(metas.run, swap.settings, states))
+    rules = audit_in_force.get()
+    if swap.settings.rules and rules:
+        # Inside a lifted transform, a rule that matches nothing gets only a warning.
+        if not self.scope.root.path:
+            linen.check_rules(swap, self.scope.root.variables())
+        rules.know(linen.parameter_paths(private.outermost_linen_variables()).values())
+    around = functools.partial(
+        metas.run, swap.settings, metas.states_of_weights(self, swap.settings)
+    )
+    return linen.run_bound(swap, self, plain, around, rules)
 
 
 setattr(Autocasting, private.LINEN_CALL_HOOK, nn.nowrap(_call))

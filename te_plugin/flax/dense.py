@@ -13,7 +13,7 @@ from te_plugin.flax import parts
 from te_plugin.flax.context import Autocasting
 from te_plugin.flax.parts import Initializer, Shape
 from te_plugin.flax.sharding import Axes, constrain
-from te_plugin.ops.dispatch import float_array
+from te_plugin.ops.arguments import float_array
 
 
 def _dense(module: Any, x: jax.Array, axes: Shape) -> jax.Array:

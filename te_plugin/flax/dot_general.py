@@ -1,5 +1,6 @@
 """A quantized `dot_general` for layers that make their own weights."""
 
+import functools
 from typing import Any
 
 import jax
@@ -8,9 +9,11 @@ from jax import lax
 
 from te_plugin.config import Config, parse
 from te_plugin.flax import metas
-from te_plugin.flax.context import swap_in_force
-from te_plugin.surgery import linen
-from te_plugin.surgery.rewrite import Swap, run_swapped
+from te_plugin.flax.context import audit_in_force, swap_in_force
+from te_plugin.frontends import linen
+from te_plugin.rewrite.audit import RuleAudit
+from te_plugin.rewrite.driver import Swap, run_swapped
+from te_plugin.runtime import private
 
 
 def make_dot_general_cls(quantization_recipe: Config | None) -> type[nn.Module]:
@@ -36,8 +39,16 @@ def make_dot_general_cls(quantization_recipe: Config | None) -> type[nn.Module]:
                 return product(kernel)
             stored = self.variables.get(metas.OVERWRITTEN)
             states = {path: metas.state_of(stored, swap.settings, path, "kernel")} if stored else {}
-            return metas.run(
-                swap.settings, states, lambda: run_swapped(product, [kernel], [path], swap)
+            rules = RuleAudit(swap.settings) if own else audit_in_force.get()
+            if swap.settings.rules and rules:
+                # Any module with a parameter may have such a wrapper.
+                modules = {
+                    keys[:-1] for keys in linen.parameter_paths(private.outermost_linen_variables())
+                }
+                rules.know([path, *("/".join((*keys, self.path[-1])) for keys in modules)])
+            swapped = functools.partial(
+                run_swapped, product, [kernel], [path], swap, type(self).__name__, rules
             )
+            return metas.run(swap.settings, states, swapped)
 
     return TEWrapper_dot_general

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 
 from te_plugin.errors import UsageError, check_choice
 from te_plugin.flax.parts import spelled
-from te_plugin.numerics.visibility import Visibility
-from te_plugin.surgery.tracing import is_array
+from te_plugin.ops.attention.visibility import Visibility
+from te_plugin.runtime.tracing import is_array
 
 _TYPES = (
     *("no_mask", "padding", "causal", "padding_causal", "causal_padding"),

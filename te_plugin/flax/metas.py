@@ -14,13 +14,14 @@ from jax.custom_derivatives import SymbolicZero
 from jax.interpreters.ad import zeros_like_aval
 
 from te_plugin.config import Settings
+from te_plugin.delayed.scales import with_scales
 from te_plugin.errors import UsageError
-from te_plugin.numerics import scaling
-from te_plugin.ops.markers import reverse_only
+from te_plugin.frontends import linen
+from te_plugin.quant import scaling
 from te_plugin.recipe import Cast
-from te_plugin.surgery import control_flow, linen
-from te_plugin.surgery.scales import with_scales
-from te_plugin.surgery.tracing import trace
+from te_plugin.runtime import control_flow
+from te_plugin.runtime.markers import reverse_only
+from te_plugin.runtime.tracing import trace
 
 COLLECTION = "fp8_metas"
 # Flax's TrainState replaces this collection by its gradient.

@@ -11,7 +11,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from te_plugin.errors import UsageError, check_choice
 from te_plugin.flax.sharding import Axes, constrain, product_sharding, sharded_like
-from te_plugin.surgery.rewrite import tracing_for
+from te_plugin.rewrite.driver import tracing_for
 
 Initializer = Callable[..., jax.Array]
 Shape = tuple[int, ...]

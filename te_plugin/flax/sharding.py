@@ -8,8 +8,8 @@ import jax
 from flax import linen as nn
 from jax import lax
 
-from te_plugin import resolver
 from te_plugin.errors import UsageError, suggestion
+from te_plugin.runtime import resolver
 
 # The names are Transformer Engine's, since they are stored beside the parameters.
 BATCH = "nvte_batch"

@@ -9,8 +9,8 @@ from flax import linen as nn
 from te_plugin.errors import UsageError, check_choice
 from te_plugin.flax.masks import like_scores, warn_of_mask
 from te_plugin.flax.parts import spelled
-from te_plugin.ops.dispatch import float_array
-from te_plugin.ops.softmaxes import SoftmaxType, softmax
+from te_plugin.ops.arguments import float_array
+from te_plugin.ops.softmax.api import SoftmaxType, softmax
 
 
 def sink_kind(softmax_type: Any) -> str:

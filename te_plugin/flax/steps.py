@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from te_plugin.delayed.scales import init_scales, with_scales
 from te_plugin.errors import UsageError, check_choice
 from te_plugin.flax import metas
 from te_plugin.flax.context import autocast
-from te_plugin.surgery.scales import init_scales, with_scales
 
 Options = Mapping[str, Any] | None
 

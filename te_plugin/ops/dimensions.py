@@ -2,15 +2,15 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import jax
+from jaxtyping import Array, PyTree
 
-from te_plugin.casts import WHOLE
-from te_plugin.numerics.scaled_tensor import ScaledTensor, rule_of
-from te_plugin.numerics.sources import Source
+from te_plugin.quant.formats import WHOLE
+from te_plugin.quant.scaled_tensor import ScaledTensor, rule_of
+from te_plugin.quant.sources import Source
 from te_plugin.sharding.plans import WHOLE_DIM
-from te_plugin.sharding.wrapper import Layout
+from te_plugin.sharding.wrapper import DimNames
 
 WIDTH = "k"
 STRADDLING = (
@@ -23,37 +23,42 @@ def numbered(letter: str, count: int) -> list[str]:
     return [f"{letter}{i}" for i in range(count)]
 
 
-def tokens_of(x: Any) -> list[str]:
+def tokens_of(x: Array) -> list[str]:
     return numbered("t", x.ndim - 1)
 
 
-def rows_of(x: Any) -> str:
+def rows_of(x: Array) -> str:
     return " ".join([*tokens_of(x), WIDTH])
 
 
-def replicated(tree: Any) -> Any:
+def replicated(tree: PyTree[Array]) -> PyTree[str]:
     return jax.tree.map(lambda x: " ".join([WHOLE_DIM] * x.ndim), tree)
 
 
-def on_every_device(results: Any, argument: Any, **_: Any) -> Layout:
+def on_every_device(results: PyTree[Array], argument: PyTree[Array], **_: object) -> DimNames:
     """The layout of an op that is not split."""
-    return Layout({"input": replicated(argument)}, replicated(results))
+    return DimNames({"input": replicated(argument)}, replicated(results))
 
 
-def of_source(source: Source) -> Any:
+def of_source(source: Source) -> PyTree[str]:
     by_token = " ".join(tokens_of(source.x))
     names = dict.fromkeys(("mean", "rstd", "keep"), by_token)
     names |= {"gamma": WIDTH, "beta": WIDTH, "partial_amax": WHOLE_DIM}
     return jax.tree.map_with_path(lambda path, x: names.get(path[-1].name, rows_of(x)), source)
 
 
-def of_tensor(tensor: ScaledTensor | None, free: Sequence[str], contracted: Sequence[str]) -> Any:
+def of_tensor(
+    tensor: ScaledTensor | None, free: Sequence[str], contracted: Sequence[str]
+) -> PyTree[str]:
     if tensor is None:
         return None
     blocks, scales = rule_of(tensor).blocks, []
     if blocks:
         scales = [*free, *([WHOLE_DIM] * len(contracted) if blocks.length == WHOLE else contracted)]
-    names: dict[str, Any] = {"data": " ".join([*free, *contracted]), "scale_inv": " ".join(scales)}
+    names: dict[str, PyTree[str]] = {
+        "data": " ".join([*free, *contracted]),
+        "scale_inv": " ".join(scales),
+    }
     return dataclasses.replace(tensor, **names, global_scale_inv="")  # type: ignore[arg-type]
 
 

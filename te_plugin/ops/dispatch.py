@@ -1,90 +1,118 @@
-"""Declares an op by its plain-JAX definition, and runs it on a chosen back end."""
+"""An op: its plain-JAX definition, the kernels that stand in for it, and how it is split."""
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Generic, ParamSpec, TypeVar
 
 import jax
-import jax.numpy as jnp
+from jaxtyping import PyTree
 
-import te_plugin.kernels  # noqa: F401  (registers the CUDA back ends)
-from te_plugin import registry, resolver
-from te_plugin.errors import UsageError
-from te_plugin.kernels.ffi import FLOATS
-from te_plugin.ops.markers import no_derivative
+from te_plugin.quant.scaled_tensor import ScaledTensor, rule_of
+from te_plugin.runtime import probes
+from te_plugin.runtime.markers import no_derivative
+from te_plugin.runtime.registry import CUDA, REFERENCE, Call, Implementation
+from te_plugin.runtime.resolver import PLAIN_JAX, Backend, Implementations
 from te_plugin.sharding import meshes
 from te_plugin.sharding.shards import Shards
-from te_plugin.sharding.wrapper import Caller, Layout, sharded
+from te_plugin.sharding.wrapper import CallSite, DimNames, sharded
 
-Function = Callable[..., Any]
+P = ParamSpec("P")
+R = TypeVar("R")
+
+# The name scope around all that te_plugin emits. The report tells the rest of a program by it.
+SCOPE = "te_plugin"
 
 
 @dataclasses.dataclass(frozen=True)
 class Device(Shards):
     """One device's share of a call, and the back end that computes it."""
 
-    backend: str = registry.REFERENCE
+    backend: Backend = PLAIN_JAX
 
-    def run(self, op: str, *arrays: Any, **options: Any) -> Any:
-        return resolver.implementation(op, self.backend).run(*arrays, **options)
+
+def _described(arrays: PyTree) -> Call:
+    leaves = jax.tree.leaves(arrays, lambda x: isinstance(x, ScaledTensor))
+    return Call(
+        tuple(jax.typeof(x.data if isinstance(x, ScaledTensor) else x) for x in leaves),
+        tuple(rule_of(x) for x in leaves if isinstance(x, ScaledTensor)),
+    )
+
+
+class Op(Implementations, Generic[P, R]):
+    """Its positional arguments are pytrees of arrays, and its keywords are static.
+
+    `dim_names(results, *arrays, **options)` names the dimensions, for sharding. Where shards have
+    to exchange something, `local(device, *arrays, **options)` runs the op and does that.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        kernels: Sequence[Implementation],
+        reference: Callable[P, R],
+        dim_names: Callable[..., DimNames] | None = None,
+        local: Callable[..., R] | None = None,
+    ) -> None:
+        super().__init__(name, [*kernels, Implementation("jax", REFERENCE, reference)])
+        self._dim_names, self._local = dim_names, local
+
+    def alone(self, backend: Backend) -> Callable[P, R]:
+        """The op on one device's arrays."""
+
+        def run(*arrays: P.args, **options: P.kwargs) -> R:
+            # With no elements there is nothing to launch, and every back end agrees.
+            chosen = PLAIN_JAX if _is_empty(arrays) else backend
+            picked = self.pick(chosen, _described(arrays))
+            with probes.posing_as(backend.machine):
+                return picked.run(*arrays, **options)  # type: ignore[return-value]
+
+        return run
+
+    def on(self, backend: Backend, site: CallSite = CallSite()) -> Callable[P, R]:  # noqa: B008
+        """The op on arrays that may be sharded. It has no derivative."""
+
+        def run(*arrays: P.args, **options: P.kwargs) -> R:
+            # Registering again under a name must not be answered from JAX's cache.
+            offered = tuple(self._candidates(backend.name))
+            with jax.named_scope(SCOPE):
+                return _jitted(self, backend, offered, tuple(options))(
+                    *arrays, site=site, **options
+                )
+
+        return run
+
+    def split(self, backend: Backend, site: CallSite, arrays: PyTree, options: PyTree) -> R:
+        def on_device(shards: Shards, *arrays: PyTree) -> R:
+            if self._local is None:
+                return self.alone(backend)(*arrays, **options)
+            return self._local(Device(shards.split, shards.scattered, backend), *arrays, **options)
+
+        def dim_names(results: R) -> DimNames:
+            assert self._dim_names is not None
+            return self._dim_names(results, *arrays, **options)
+
+        arrays, runs_on = no_derivative(arrays), self.pick(backend, _described(arrays)).backend
+        # A user's back end sees whole arrays, and XLA can split plain JAX on a mesh we cannot see.
+        whole = not meshes.is_on_mesh(arrays) if runs_on == REFERENCE else runs_on != CUDA
+        if whole or _is_empty(arrays):
+            return on_device(Shards(), *arrays)
+        return sharded(on_device, dim_names, site, *arrays)
+
+
+def _is_empty(arrays: PyTree) -> bool:
+    return any(x.size == 0 for x in jax.tree.leaves(arrays))
 
 
 @functools.cache
 def _jitted(
-    local: Function,
-    layout: Callable[..., Layout],
-    chosen: registry.Backend,
-    static: tuple[str, ...],
-) -> Function:
+    op: Op[P, R], backend: Backend, offered: Sequence[Implementation], static: tuple[str, ...]
+) -> Callable[..., R]:
     """Equal layers share one trace and one lowering."""
+    del offered
 
-    def call(*arrays: Any, caller: Caller, **options: Any) -> Any:
-        def on_device(shards: Shards, *arrays: Any) -> Any:
-            return local(Device(shards.split, shards.scattered, chosen.name), *arrays, **options)
+    def call(*arrays: PyTree, site: CallSite, **options: object) -> R:
+        return op.split(backend, site, arrays, options)
 
-        arrays = no_derivative(arrays)
-        # A user's back end sees whole arrays, and XLA can split plain JAX on a mesh we cannot see.
-        plain = chosen.name == registry.REFERENCE and not meshes.is_on_mesh(arrays)
-        if plain or not chosen.built_in or any(x.size == 0 for x in jax.tree.leaves(arrays)):
-            return on_device(Shards(), *arrays)
-        return sharded(on_device, lambda out: layout(out, *arrays, **options), caller, *arrays)
-
-    call.__name__ = chosen.run.__name__
-    return jax.jit(call, static_argnames=("caller", *static))
-
-
-def op(name: str, layout: Callable[..., Layout], local: Function | None = None) -> Function:
-    """Turns `reference(*arrays, **options)` into `run(backend, *arrays, **options)`.
-
-    `layout(results, *arrays, **options)` names the dimensions, for sharding. Where shards have to
-    exchange something, `local(device, *arrays, **options)` runs the op and does that.
-    """
-
-    def alone(device: Device, *arrays: Any, **options: Any) -> Any:
-        return device.run(name, *arrays, **options)
-
-    def declare(reference: Function) -> Function:
-        registry.add_backend(name, registry.Backend(registry.REFERENCE, reference))
-
-        def run(backend: str, *arrays: Any, caller: Caller | None = None, **options: Any) -> Any:
-            # With no elements there is nothing to launch, and every back end agrees.
-            empty = any(x.size == 0 for x in jax.tree.leaves(arrays))
-            chosen = resolver.implementation(name, registry.REFERENCE if empty else backend)
-            call = _jitted(local or alone, layout, chosen, tuple(options))
-            return call(*arrays, caller=caller or Caller(), **options)
-
-        return run
-
-    return declare
-
-
-def float_array(x: Any, role: str) -> jax.Array:
-    """Checks an argument of a public op."""
-    x = jnp.asarray(x)
-    if x.dtype not in FLOATS or x.ndim == 0:
-        raise UsageError(
-            f"{role} has dtype {x.dtype} and shape {x.shape}. "
-            "Pass a bfloat16, float16 or float32 array with at least one axis."
-        )
-    return x
+    call.__name__ = op.op
+    return jax.jit(call, static_argnames=("site", *static))

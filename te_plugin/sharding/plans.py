@@ -4,11 +4,12 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from jax.sharding import Mesh, PartitionSpec, Sharding
 
-from te_plugin.sharding.meshes import Axes, as_spec
+from te_plugin.sharding.meshes import Axes, AxisName, as_spec
 from te_plugin.sharding.shards import Shards
 
 # A dimension that is never split, and the mark of one along which a sum may be scattered.
@@ -71,7 +72,7 @@ Placement = tuple[Axes, ...]
 
 
 @functools.lru_cache(maxsize=1024)
-def placement_of(sharding: Any, mesh: Any, ndim: int) -> Placement:
+def placement_of(sharding: Sharding, mesh: Mesh, ndim: int) -> Placement:
     """Reads any sharding, even one that uses part of an axis, which counts as all of it."""
     slices = sharding.devices_indices_map((mesh.size,) * ndim)
     starts = np.array(
@@ -96,7 +97,7 @@ class Plan(NamedTuple):
     shards: Shards
     problem: str | None
 
-    def spec(self, leaf: Leaf) -> Any:
+    def spec(self, leaf: Leaf) -> PartitionSpec:
         return as_spec(
             self.shards.split.get(name, ())
             + (self.shards.scattered.get(name, ()) if label != name else ())
@@ -110,7 +111,7 @@ def _wishes(leaves: Iterable[tuple[Leaf, Placement]]) -> list[tuple[str, Axes]]:
 
 def plan(
     signature: Signature,
-    sizes: Mapping[Any, int],
+    sizes: Mapping[AxisName, int],
     operands: Sequence[Placement],
     results: Sequence[Placement] = (),
 ) -> Plan:
@@ -132,8 +133,8 @@ def plan(
         order = agreed + wanted + sorted(given, key=lambda wish: wish[0] not in kept)
 
     split: dict[str, Axes] = {}
-    used: set[Any] = set()
-    cut: list[tuple[str, Any]] = []
+    used: set[AxisName] = set()
+    cut: list[tuple[str, AxisName]] = []
 
     def fits(name: str, axes: Axes) -> bool:
         return signature.pieces(name) % math.prod(sizes[axis] for axis in axes) == 0
@@ -173,10 +174,10 @@ def plan(
 
 def _describe(
     signature: Signature,
-    sizes: Mapping[Any, int],
+    sizes: Mapping[AxisName, int],
     placed: Sequence[Placement],
     name: str,
-    axis: Any,
+    axis: AxisName,
 ) -> str:
     specs = ", ".join(
         f"{leaf.role} {list(leaf.shape)} is {as_spec(at)}"

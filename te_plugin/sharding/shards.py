@@ -2,16 +2,16 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jaxtyping import PyTree
 
 from te_plugin.sharding.meshes import Axes
 
 
-def max_magnitude(tree: Any, axes: Axes) -> Any:
+def max_magnitude(tree: PyTree, axes: Axes) -> PyTree:
     """The maximum of float32 magnitudes over devices. Comparing bits keeps a NaN."""
     if not axes or not jax.tree.leaves(tree):
         return tree
@@ -32,10 +32,10 @@ class Shards:
     def axes(self, names: Sequence[str]) -> Axes:
         return tuple(axis for name in names for axis in self.split.get(name, ()))
 
-    def max(self, tree: Any, names: Sequence[str]) -> Any:
+    def max(self, tree: PyTree, names: Sequence[str]) -> PyTree:
         return max_magnitude(tree, self.axes(names))
 
-    def sum(self, tree: Any, names: Sequence[str], dims: Sequence[str] = ()) -> Any:
+    def sum(self, tree: PyTree, names: Sequence[str], dims: Sequence[str] = ()) -> PyTree:
         """Adds over the shards of `names`. `dims` names the dimensions that may be scattered."""
         axes = self.axes(names)
         for dim, name in enumerate(dims):
@@ -44,7 +44,7 @@ class Shards:
                 axes = tuple(axis for axis in axes if axis not in further)
         return lax.psum(tree, axes) if axes else tree
 
-    def index(self, names: Sequence[str]) -> Any:
+    def index(self, names: Sequence[str]) -> jax.Array | int:
         axes = self.axes(names)
         return lax.axis_index(axes) if axes else 0
 

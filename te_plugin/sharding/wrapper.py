@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -14,20 +13,23 @@ from jax.experimental.custom_partitioning import (
     SdyShardingRule,
     custom_partitioning,
 )
+from jax.sharding import AbstractMesh, Mesh
+from jax.tree_util import KeyPath
+from jaxtyping import Array, PyTree
 
-from te_plugin import probes, resolver
 from te_plugin.errors import UsageError
+from te_plugin.runtime import resolver
 from te_plugin.sharding import meshes
 from te_plugin.sharding.lowering import whole_or_split
 from te_plugin.sharding.plans import Leaf, Signature, placement_of, plan
 from te_plugin.sharding.shards import Shards
 
 # local(shards, *arrays) computes one device's share of the results.
-Local = Callable[..., Any]
+Local = Callable[..., PyTree]
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
+class DimNames:
     """Names the dimensions of a call, as einsum does: "t k" for a matrix, "_" for one kept whole.
 
     `operands` maps each argument's role to its names, and `results` has theirs; where the value is
@@ -35,25 +37,25 @@ class Layout:
     `units` and `repair` are those of a Signature.
     """
 
-    operands: Mapping[str, Any]
-    results: Any
+    operands: Mapping[str, PyTree[str]]
+    results: PyTree[str]
     product: bool = False
     units: Mapping[str, int] = dataclasses.field(default_factory=dict)
     repair: str = "It needs that dimension whole. Shard another."
 
 
 @dataclasses.dataclass(frozen=True)
-class Caller:
+class CallSite:
     """The caller's words for the leading arguments, and whether a forced gather is an error."""
 
     roles: tuple[str, ...] = ()
     strict: bool = False
 
 
-def _leaves(role: str, tree: Any, names: Any) -> list[Leaf]:
+def _leaves(role: str, tree: PyTree, names: PyTree) -> list[Leaf]:
     found = []
 
-    def note(path: Any, x: Any, labels: str) -> None:
+    def note(path: KeyPath, x: Array | None, labels: str) -> None:
         if x is not None:
             field = jax.tree_util.keystr(path, simple=True, separator=" ")
             part = next((word for word in ("amax", "scale", "key") if word in field), None)
@@ -69,8 +71,10 @@ def _leaves(role: str, tree: Any, names: Any) -> list[Leaf]:
     return found
 
 
-def _signature(layout: Layout, caller: Caller, arrays: Sequence[Any], results: Any) -> Signature:
-    roles = [*caller.roles, *list(layout.operands)[len(caller.roles) :]]
+def _signature(
+    layout: DimNames, site: CallSite, arrays: Sequence[PyTree], results: PyTree
+) -> Signature:
+    roles = [*site.roles, *list(layout.operands)[len(site.roles) :]]
     groups = list(map(_leaves, roles, arrays, layout.operands.values()))
     return Signature(
         tuple(leaf for group in groups for leaf in group),
@@ -86,7 +90,7 @@ def _rule(signature: Signature) -> SdyShardingRule:
     sizes: dict[str, int] = {}
     whole: set[str] = set()
 
-    def factors(size: int, name: str) -> Any:
+    def factors(size: int, name: str) -> str | CompoundFactor:
         pieces, own = signature.pieces(name), f"own{len(sizes)}"
         if pieces == 1:
             sizes[own] = size
@@ -103,7 +107,7 @@ def _rule(signature: Signature) -> SdyShardingRule:
         tuple(ArrayMapping(*map(factors, leaf.shape, leaf.names)) for leaf in leaves)
         for leaves in (signature.operands, signature.results)
     )
-    stated: dict[str, Any] = {name: size for name, size in sizes.items() if name not in whole}
+    stated: dict[str, PyTree] = {name: size for name, size in sizes.items() if name not in whole}
     return SdyShardingRule(operands, results, **stated)
 
 
@@ -118,25 +122,21 @@ def _prime_factors(number: int) -> list[int]:
     return [*_prime_factors(number // smallest), smallest] if smallest else []
 
 
-def _mesh_for(array: Any, traced_on: Any) -> Any:
+def _mesh_for(array: Array, traced_on: AbstractMesh) -> Mesh:
     """The program's devices as the mesh of the trace, or else as one that refines most meshes."""
     count = array.sharding.num_devices
     devices = np.array(list(array.sharding.devices_indices_map((count,) * array.ndim)))
     unnamed = {f"#{i}": size for i, size in enumerate(_prime_factors(count))}
     shape = traced_on.shape if traced_on.size == count else unnamed
-    return jax.sharding.Mesh(devices.reshape(*shape.values()), tuple(shape))
+    return Mesh(devices.reshape(*shape.values()), tuple(shape))
 
 
-def _partitioned(local: Local, signature: Signature, strict: bool) -> Callable[..., list[Any]]:
+def _partitioned(local: Local, signature: Signature, strict: bool) -> Callable[..., list[Array]]:
     """`local` takes and returns flat lists."""
-    # Partitioning comes after the context that the call was traced in has closed.
-    machine = probes.capabilities()
 
-    def run(shards: Shards, *arrays: Any) -> list[Any]:
-        with probes.posing_as(machine):
-            return local(shards, *arrays)
-
-    def partition(traced_on: Any, mesh: Any, operands: Any, results: Any) -> Any:
+    def partition(
+        traced_on: AbstractMesh, mesh: Mesh, operands: Sequence[Array], results: Sequence[Array]
+    ) -> tuple[object, ...]:
         mesh = _mesh_for(results[0], traced_on) if mesh.empty else mesh
         placed = (
             [placement_of(x.sharding, mesh, x.ndim) for x in xs] for xs in (operands, results)
@@ -145,10 +145,10 @@ def _partitioned(local: Local, signature: Signature, strict: bool) -> Callable[.
         if chosen.problem:
             _report_gather(strict, chosen.problem)
 
-        def on_device(*arrays: Any) -> list[Any]:
-            return meshes.off_mesh(functools.partial(run, chosen.shards), arrays)
+        def on_device(*arrays: Array) -> list[Array]:
+            return meshes.off_mesh(functools.partial(local, chosen.shards), arrays)
 
-        def shardings(leaves: Sequence[Leaf]) -> list[Any]:
+        def shardings(leaves: Sequence[Leaf]) -> list[jax.NamedSharding]:
             return [jax.NamedSharding(mesh, chosen.spec(leaf)) for leaf in leaves]
 
         return mesh, on_device, shardings(signature.results), tuple(shardings(signature.operands))
@@ -157,9 +157,9 @@ def _partitioned(local: Local, signature: Signature, strict: bool) -> Callable[.
         _report_gather(strict, f"XLA cannot be told how to split a kernel's operand: {obstacle}.")
 
     @custom_vmap
-    def call(*arrays: Any) -> list[Any]:
-        def whole(*arrays: Any) -> list[Any]:
-            return run(Shards(), *arrays)
+    def call(*arrays: Array) -> list[Array]:
+        def whole(*arrays: Array) -> list[Array]:
+            return local(Shards(), *arrays)
 
         split = custom_partitioning(whole)
         split.def_partition(
@@ -170,10 +170,10 @@ def _partitioned(local: Local, signature: Signature, strict: bool) -> Callable[.
         return whole_or_split(whole, split, refuse, arrays)
 
     @call.def_vmap
-    def _(size: int, mapped: Sequence[bool], *arrays: Any) -> tuple[list[Any], list[bool]]:
-        def each(shards: Shards, *arrays: Any) -> list[Any]:
+    def _(size: int, mapped: Sequence[bool], *arrays: Array) -> tuple[list[Array], list[bool]]:
+        def each(shards: Shards, *arrays: Array) -> list[Array]:
             axes = tuple(0 if is_mapped else None for is_mapped in mapped)
-            return jax.vmap(functools.partial(run, shards), axes)(*arrays)
+            return jax.vmap(functools.partial(local, shards), axes)(*arrays)
 
         results = _partitioned(each, signature.batched(size, mapped), strict)(*arrays)
         return results, [True] * len(results)
@@ -181,7 +181,9 @@ def _partitioned(local: Local, signature: Signature, strict: bool) -> Callable[.
     return call
 
 
-def sharded(local: Local, layout: Callable[[Any], Layout], caller: Caller, *arrays: Any) -> Any:
+def sharded(
+    local: Local, layout: Callable[[PyTree], DimNames], site: CallSite, *arrays: PyTree
+) -> PyTree:
     """Runs `local` on each device's share of the arrays. `layout` takes the results' shapes."""
     leaves, structure = jax.tree.flatten(arrays)
     avals = list(map(jax.typeof, leaves))
@@ -193,16 +195,16 @@ def sharded(local: Local, layout: Callable[[Any], Layout], caller: Caller, *arra
     whole = jax.jit(functools.partial(local, Shards()))
     bare = (jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals)
     results = jax.eval_shape(whole, *jax.tree.unflatten(structure, bare))
-    signature = _signature(layout(results), caller, arrays, results)
+    signature = _signature(layout(results), site, arrays, results)
 
-    def flat(shards: Shards, *leaves: Any) -> list[Any]:
+    def flat(shards: Shards, *leaves: Array) -> list[Array]:
         run = functools.partial(local, shards) if shards.split else whole
         return jax.tree.leaves(run(*jax.tree.unflatten(structure, leaves)))
 
-    def typed_specs() -> list[Any]:
+    def typed_specs() -> list[jax.P]:
         placed = [meshes.axes_by_dim(aval.sharding.spec, aval.ndim) for aval in avals]
         return list(map(plan(signature, mesh.shape, placed).spec, signature.results))
 
-    run = _partitioned(flat, signature, caller.strict)
+    run = _partitioned(flat, signature, site.strict)
     outputs = meshes.with_auto_axes(run, leaves, typed_specs)
     return jax.tree.unflatten(jax.tree.structure(results), outputs)

@@ -6,7 +6,7 @@ import pytest
 
 from te_plugin.demo.job import Job
 from te_plugin.demo.timing import sustained_ms
-from te_plugin.probes import posing_as
+from te_plugin.runtime.probes import posing_as
 
 import toy
 from machines import A100, CPU, H100, like_h100

@@ -9,9 +9,9 @@ from flax import linen as nn
 from omegaconf import OmegaConf
 
 import te_plugin as te
-from te_plugin import registry
 from te_plugin.errors import UsageError
-from te_plugin.probes import posing_as
+from te_plugin.runtime import registry
+from te_plugin.runtime.probes import posing_as
 
 from helpers import (
     CURRENT,

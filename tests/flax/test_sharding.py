@@ -5,8 +5,7 @@ from flax import linen as nn
 from jax.sharding import AxisType
 
 import te_plugin as te
-from te_plugin.errors import UsageError
-from te_plugin.resolver import FallbackWarning
+from te_plugin.errors import FallbackWarning, UsageError
 
 from helpers import assert_close, normal, random_like
 

@@ -10,17 +10,17 @@ import numpy as np
 import pytest
 
 import te_plugin as te
-from te_plugin.numerics.quantized import Given, Wanted
-from te_plugin.numerics.sources import Activated, Plain
-from te_plugin.ops.casting import cast
-from te_plugin.ops.norms import norm_forward
-from te_plugin.probes import posing_as
+from te_plugin.ops.cast.op import cast
+from te_plugin.ops.cast.types import CastRequest, ScaleInputs
+from te_plugin.ops.norm.op import NORM_FORWARD
+from te_plugin.quant.sources import Activated, Plain
 from te_plugin.recipe import (
     Float8BlockScaling,
     Float8RowwiseScaling,
     MXFP8BlockScaling,
     NVFP4BlockScaling,
 )
+from te_plugin.runtime.probes import posing_as
 
 import oracle
 from helpers import (
@@ -30,6 +30,7 @@ from helpers import (
     assert_identical,
     error,
     normal,
+    on,
     pulled_back,
     random_like,
     with_gradients,
@@ -115,8 +116,8 @@ def test_fused_prologues(name, prologue):
     source = Activated(x, linear if "gated" in prologue else None, None, "gelu", x.dtype)
     if prologue == "norm":
         options = {"centered": True, "epsilon": 1e-5, "write": False, "measure": False}
-        source, _ = norm_forward(
-            "cuda", x, normal(3, 200), normal(4, 200), dtype=x.dtype, **options
+        source, _ = NORM_FORWARD.on(on("cuda"))(
+            x, normal(3, 200), normal(4, 200), dtype=x.dtype, **options
         )
     source = source.backward(dy) if "gradient" in prologue else source
 
@@ -126,9 +127,9 @@ def test_fused_prologues(name, prologue):
             count = len(source.values())
             options = {
                 "rule": CASES[name][0].casts.input,
-                "wanted": (Wanted(True, True, True),) * count,
+                "wanted": (CastRequest(True, True, True),) * count,
             }
-            results = cast("cuda", source, (Given(),) * count, **options)
+            results = cast(on("cuda"), source, (ScaleInputs(),) * count, **options)
             return [
                 (d.rowwise.dequantize(), d.columnwise.dequantize(), d.column_sum) for d in results
             ]
@@ -277,25 +278,25 @@ def lowered_gemms(machine, recipe):
     with posing_as(machine):
         text = jax.jit(step).trace(*arrays).lower(lowering_platforms=("cuda",)).as_text()
     lines = [line for line in text.splitlines() if "custom_call @te_gemm" in line]
-    modes = [re.search(r"scale_modes = \w+<(?:i32: |\[)?([\d, ]+)", line)[1] for line in lines]
-    modes = [pair if "," in pair else f"{pair}, {pair}" for pair in modes]
-    return modes, re.findall(r"tensor<(\w+)>", lines[0].rpartition(" : (")[2])[:4]
+    modes = [re.search(r'scale_modes = "(.*?)"', line)[1] for line in lines]
+    operands = lines[0].rpartition(" : (")[2].partition("->")[0]
+    return modes, re.findall(r"tensor<(\w+)>", operands)[:4]
 
 
 @pytest.mark.parametrize(
     ("machine", "recipe", "modes", "operands"),
     [
-        (H100, BLOCKED[0], ["3, 3"] * 3, "200x160xf8E4M3FN 48x160xf8E4M3FN 1x200xf32 1x48xf32"),
+        (H100, BLOCKED[0], ["vector,vector"] * 3, "200x160xf8E4M3FN 48x160xf8E4M3FN 1x200xf32 1x48xf32"),
         (
             H100,
             BLOCKED[1],
-            ["4, 5", "4, 5", "4, 4"],
+            ["128,128x128", "128,128x128", "128,128"],
             "200x256xf8E4M3FN 48x256xf8E4M3FN 2x200xf32 1x4xf32",
         ),
-        (B200, BLOCKED[2], ["2, 2"] * 3, "200x256xf8E4M3FN 48x256xf8E4M3FN 2048xui8 1024xui8"),
-        (B200, BLOCKED[3], ["1, 1"] * 3, "200x128xui8 48x128xui8 4096xui8 2048xui8"),
-        (B200, BLOCKED[1], ["0, 0"] * 3, "200x160xbf16 48x160xbf16 0xf32 0xf32"),
-        (A100, BLOCKED[3], ["0, 0"] * 3, "200x160xbf16 48x160xbf16 0xf32 0xf32"),
+        (B200, BLOCKED[2], ["32_e8m0,32_e8m0"] * 3, "200x256xf8E4M3FN 48x256xf8E4M3FN 2048xui8 1024xui8"),
+        (B200, BLOCKED[3], ["16_e4m3,16_e4m3"] * 3, "200x128xui8 48x128xui8 4096xui8 2048xui8"),
+        (B200, BLOCKED[1], ["tensor,tensor"] * 3, "200x160xbf16 48x160xbf16"),
+        (A100, BLOCKED[3], ["tensor,tensor"] * 3, "200x160xbf16 48x160xbf16"),
     ],
 )
 def test_what_cublaslt_is_given_on_each_gpu(machine, recipe, modes, operands):

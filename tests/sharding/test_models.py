@@ -12,8 +12,8 @@ from jax.sharding import AxisType, NamedSharding
 import te_plugin as te
 from te_plugin.demo.job import next_byte_loss
 from te_plugin.demo.model import Decoder
-from te_plugin.probes import posing_as
-from te_plugin.resolver import FallbackWarning
+from te_plugin.errors import FallbackWarning
+from te_plugin.runtime.probes import posing_as
 
 import eight_devices
 from eight_devices import collectives, needs_eight, partitioned
@@ -27,7 +27,7 @@ from helpers import (
     layers_of,
     normal,
 )
-from machines import H100
+from machines import H100, like_h100
 
 pytestmark = needs_eight
 
@@ -258,15 +258,15 @@ def test_a_scanned_model_with_every_kind_of_parallelism(recipe):
 
 
 @pytest.mark.parametrize("known_by", ["in_shardings", "set_mesh"])
-def test_no_kernel_of_the_demo_decoder_is_given_a_whole_batch(known_by, tmp_path, monkeypatch):
+def test_no_kernel_of_the_demo_decoder_is_given_a_whole_batch(known_by, tmp_path):
     model = te.swap(Decoder(1, 128, 256, 4, experts=2), CURRENT)
     mesh, batch = mesh_of(AxisType.Auto), jax.ShapeDtypeStruct((12, 33), jnp.int32)
     params = jax.eval_shape(model.init, jax.random.key(0), batch)["params"]
     shardings = NamedSharding(mesh, P()), NamedSharding(mesh, P("data"))
     step = jax.jit(jax.grad(functools.partial(next_byte_loss, model)), in_shardings=shardings)
     # cuDNN cannot be traced without a GPU.
-    monkeypatch.setattr("te_plugin.surgery.attention.rewrite", lambda *_: ())
-    with jax.set_mesh(mesh if known_by == "set_mesh" else None), posing_as(H100):
+    machine = like_h100(cudnn_version=None)
+    with jax.set_mesh(mesh if known_by == "set_mesh" else None), posing_as(machine):
         _, program = partitioned(step, params, batch, folder=tmp_path)
     calls = [line for line in program.splitlines() if 'custom_call_target="te_' in line]
     assert any("[96,128]" in line for line in calls)

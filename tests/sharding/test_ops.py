@@ -11,8 +11,8 @@ from jax import P, lax
 from jax.sharding import AxisType
 
 import te_plugin as te
-from te_plugin.probes import posing_as
-from te_plugin.resolver import FallbackWarning
+from te_plugin.errors import FallbackWarning
+from te_plugin.runtime.probes import posing_as
 from te_plugin.sharding.plans import Leaf, Signature, plan
 
 from eight_devices import collectives, mesh_of, needs_eight, partitioned, placed

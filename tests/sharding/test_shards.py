@@ -7,30 +7,31 @@ import jax.numpy as jnp
 import pytest
 
 import te_plugin as te
-from te_plugin.numerics.quantized import Given, Wanted
-from te_plugin.numerics.scaled_tensor import Flipped
-from te_plugin.numerics.sources import Activated, Plain
-from te_plugin.ops import casting, matmul
+from te_plugin.ops.cast import op as casting
+from te_plugin.ops.cast.types import CastRequest, ScaleInputs
 from te_plugin.ops.dispatch import Device
+from te_plugin.ops.matmul import op as matmul
+from te_plugin.quant.scaled_tensor import LazyTranspose
+from te_plugin.quant.sources import Activated, Plain
 
-from helpers import BLOCKED, CURRENT, assert_close, assert_identical, normal
+from helpers import BLOCKED, CURRENT, assert_close, assert_identical, normal, on
 
 X = normal(0, 4, 32, 40, dtype=jnp.bfloat16).at[3, 1, 2].set(200)
-BOTH = (Wanted(True, True),)
+BOTH = (CastRequest(True, True),)
 
 
 @pytest.mark.parametrize("scale", [None, 0.0, 2.0])
 def test_a_shard_is_cast_with_the_scale_of_all(backend, scale):
     rule = te.recipe.from_name(CURRENT).casts.input
-    givens = (Given(None if scale is None else jnp.float32(scale)),)
+    scales = (ScaleInputs(None if scale is None else jnp.float32(scale)),)
 
     def cast(device, x):
         source = Activated(x, x, None, "silu", x.dtype)
-        return casting._cast_local(device, source, givens, rule=rule, wanted=BOTH)[0]
+        return casting.cast_local(device, source, scales, rule=rule, wanted=BOTH)[0]
 
-    by_shard = functools.partial(cast, Device({"t0": ("i",)}, backend=backend))
+    by_shard = functools.partial(cast, Device({"t0": ("i",)}, backend=on(backend)))
     shards = jax.jit(jax.vmap(by_shard, axis_name="i"))(X)
-    whole = jax.jit(functools.partial(cast, Device(backend=backend)))(X)
+    whole = jax.jit(functools.partial(cast, Device(backend=on(backend))))(X)
     assert_identical(shards.rowwise.data, whole.rowwise.data)
     assert_identical(shards.rowwise.scale_inv[0], whole.rowwise.scale_inv)
     assert scale is None or shards.amax[0] == whole.amax
@@ -40,10 +41,12 @@ def test_a_shard_is_cast_with_the_scale_of_all(backend, scale):
 def test_amaxes_are_pooled_before_the_cast(backend, recipe):
     def cast(x, **options):
         rule = te.recipe.from_name(recipe).casts.input
-        (done,) = casting.cast(backend, Plain(x), (Given(),), rule=rule, wanted=BOTH, **options)
+        (done,) = casting.cast(
+            on(backend), Plain(x), (ScaleInputs(),), rule=rule, wanted=BOTH, **options
+        )
         return done.rowwise.dequantize(), done.columnwise.dequantize()
 
-    by_shard = functools.partial(cast, across=casting.Across(("i",), ("i",)))
+    by_shard = functools.partial(cast, axes=casting.ReductionAxes(("i",), ("i",)))
     assert_identical(jax.jit(jax.vmap(by_shard, axis_name="i"))(X), jax.jit(cast)(X))
 
 
@@ -55,8 +58,8 @@ def test_a_gathered_kernel_is_transposed_where_it_is_used(backend, recipe):
         pair = te.ops.quantize(kernel, recipe, operand="kernel", layout="both", backend=backend)
         options = {"out_dtype": jnp.float32, "fast_accumulation": False}
         return [
-            matmul.scaled_matmul(backend, lhs, rhs, None, None, **options)
-            for rhs in (Flipped(pair[0]), pair[1])
+            matmul.scaled_matmul(on(backend), lhs, rhs, None, None, **options)
+            for rhs in (LazyTranspose(pair[0]), pair[1])
         ]
 
     assert_close(*products(normal(0, 24, 200), normal(1, 200, 270)), 1e-6)

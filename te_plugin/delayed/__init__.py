@@ -1,0 +1,1 @@
+"""The state of delayed scaling."""

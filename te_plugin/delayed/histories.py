@@ -1,0 +1,39 @@
+"""Advances many delayed-scaling histories together, in a few launches."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from te_plugin.ops.pack.op import PACK, UNPACK
+from te_plugin.quant import scaling
+from te_plugin.quant.formats import History
+from te_plugin.runtime.resolver import Backend
+
+
+class Tracked(NamedTuple):
+    """One operand's state, this step's amax, and the largest value of its format."""
+
+    scale: jax.Array
+    amax_history: jax.Array
+    amax: jax.Array
+    limit: float
+
+
+def advance_all(
+    backend: Backend, tracked: Sequence[Tracked], rule: History
+) -> list[tuple[jax.Array, jax.Array]]:
+    """The next scale and history of each."""
+    scales, histories, amaxes, limits = zip(*tracked, strict=True)
+    limit = np.repeat(np.array(limits, np.float32), [scale.size for scale in scales])
+    scale, newest, history = jnp.split(
+        PACK.on(backend)(scales + amaxes + histories), [limit.size, 2 * limit.size]
+    )
+    scale, history = scaling.advance(scale, history.reshape(-1, rule.length), newest, limit, rule)
+    parts = UNPACK.on(backend)(
+        jnp.concatenate([scale, history.ravel()]),
+        shapes=tuple(x.shape for x in scales + histories),
+    )
+    return list(zip(parts[: len(scales)], parts[len(scales) :], strict=True))

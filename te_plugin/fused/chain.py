@@ -1,0 +1,268 @@
+"""A chain: stages strung together by activations, with a norm or an activation in front.
+
+It runs the stages' own halves in order. What passes between them is a source, so an activation
+and its gradient are computed inside the next cast and never stored.
+"""
+
+import dataclasses
+import functools
+import math
+from typing import Generic, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
+from jax.typing import DTypeLike
+from jaxtyping import Array, PyTree
+
+from te_plugin.fused.dense_gemms import Rows
+from te_plugin.fused.grouped_gemms import Groups
+from te_plugin.fused.stage import GradsNeeded, Residuals, Stage, Weights, WgradOperands
+from te_plugin.ops.activation.op import ACTIVATE
+from te_plugin.ops.cast.op import ends_with_a_block
+from te_plugin.ops.dispatch import SCOPE
+from te_plugin.ops.norm.op import NORM_BACKWARD, NORM_FORWARD
+from te_plugin.quant.sources import Activated, Normalized, Plain, Source
+from te_plugin.runtime.markers import reverse_only
+from te_plugin.runtime.resolver import PLAIN_JAX
+from te_plugin.sharding.meshes import spans_devices, vary, varying_axes
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass(frozen=True)
+class NormPrologue:
+    """`exported` also gives the normalized tensor as an output, for its other consumers."""
+
+    centered: bool
+    epsilon: float
+    exported: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class ActivationPrologue:
+    """`reads` picks its input, and its linear factor if gated, from the stage before."""
+
+    name: str
+    reads: tuple[int, ...] = ()
+
+
+class Operands(NamedTuple, Generic[T]):
+    """`inputs` is the first stage's x, with the linear factor of a gated activation.
+
+    With `group_sizes`, every kernel is a stack, and each run of rows meets one matrix of it.
+    """
+
+    inputs: tuple[T, ...]
+    weights: tuple[tuple[Weights[T], ...], ...]
+    gamma: T | None = None
+    beta: T | None = None
+    group_sizes: T | None = None
+
+
+class Outputs(NamedTuple):
+    """`projected` has None where the next stage has swallwgrads an output.
+
+    `passed` is a norm's input, unchanged. Its later consumers read it from here, so that their
+    gradient comes back here and the norm's backward kernel can add it.
+    """
+
+    projected: tuple[tuple[Rows | None, ...], ...]
+    normalized: Rows | None = None
+    passed: Rows | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Chain:
+    """One prologue for each stage. `skips` lists the (stage, projection) whose residual is x."""
+
+    prologues: tuple[NormPrologue | ActivationPrologue | None, ...]
+    stages: tuple[Stage, ...]
+    skips: frozenset[tuple[int, int]] = frozenset()
+
+    @jax.named_scope(SCOPE)
+    def __call__(self, operands: Operands[Array]) -> Outputs:
+        tokens = operands.inputs[0].shape[:-1]
+        rules = [rule for stage in self.stages for rule in stage.quantizer.recipe.casts or ()]
+        if not ends_with_a_block(tokens, rules):
+            outputs = self(_with_flat_tokens(operands))
+            return jax.tree.map(lambda y: y.reshape(*tokens, y.shape[-1]), outputs)
+        axes = varying_axes(*jax.tree.leaves(operands))
+
+        def prepare(x: Array) -> Array:
+            return vary(x, axes) if jnp.issubdtype(x.dtype, jnp.floating) else x
+
+        def wide(vector: Array | None) -> Array | None:
+            return None if vector is None else vector.astype(jnp.float32)
+
+        weights = tuple(tuple(w._replace(bias=wide(w.bias)) for w in ws) for ws in operands.weights)
+        operands = operands._replace(
+            weights=weights, gamma=wide(operands.gamma), beta=wide(operands.beta)
+        )
+        return _run(self._placed(operands), reverse_only(jax.tree.map(prepare, operands)))
+
+    def _placed(self, operands: Operands[Array]) -> "Chain":
+        """Tells each stage how an enclosing shard_map splits its operands."""
+        stages, upstream = [], jax.tree.leaves((operands.inputs, operands.group_sizes))
+        for stage, weights in zip(self.stages, operands.weights, strict=True):
+            kernels = [w.kernel for w in weights]
+            stages.append(
+                dataclasses.replace(stage, quantizer=stage.quantizer.splitting(upstream, kernels))
+            )
+            upstream += kernels
+        return dataclasses.replace(self, stages=tuple(stages))
+
+    def reads(self, stage: int) -> tuple[int, ...]:
+        """The outputs of `stage` that the next stage swallows."""
+        following = self.prologues[stage + 1] if stage + 1 < len(self.stages) else None
+        return following.reads if isinstance(following, ActivationPrologue) else ()
+
+
+def _with_flat_tokens(operands: Operands[Array]) -> Operands[Array]:
+    def flat(x: Array | None) -> Array | None:
+        return None if x is None else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+    weights = tuple(
+        tuple(w._replace(residual=flat(w.residual)) for w in ws) for ws in operands.weights
+    )
+    return operands._replace(inputs=jax.tree.map(flat, operands.inputs), weights=weights)
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Facts:
+    needs: tuple[GradsNeeded, ...]
+    input_dtype: DTypeLike
+
+
+# For each stage, its source if the backward pass recomputes from it, and its residuals.
+_Saved = tuple[_Facts, list[tuple[Source | None, Residuals]]]
+
+
+def _needs(perturbed: Operands[bool]) -> tuple[GradsNeeded, ...]:
+    needs, upstream = [], any((*perturbed.inputs, perturbed.gamma, perturbed.beta))
+    for weights in perturbed.weights:
+        needs.append(GradsNeeded(upstream, weights))
+        upstream = upstream or any(w.kernel or w.bias for w in weights)
+    return tuple(needs)
+
+
+def _forward(
+    chain: Chain, operands: Operands[Array], perturbed: Operands[bool]
+) -> tuple[Outputs, _Saved]:
+    facts = _Facts(_needs(perturbed), operands.inputs[0].dtype)
+    projected, kept, normalized, passed = [], [], None, None
+    inputs, sizes = operands.inputs, operands.group_sizes
+    groups = None if sizes is None else Groups.of(sizes, inputs[0].shape[0])
+    for s, (prologue, stage) in enumerate(zip(chain.prologues, chain.stages, strict=True)):
+        source: Source = Plain(inputs[0])
+        if isinstance(prologue, NormPrologue):
+            passed = inputs[0]
+            source, normalized = NORM_FORWARD.on(stage.quantizer.backend)(
+                passed,
+                operands.gamma,
+                operands.beta,
+                centered=prologue.centered,
+                epsilon=prologue.epsilon,
+                dtype=stage.dtype,
+                write=prologue.exported,
+                measure=not any(
+                    rule.history or rule.blocks for rule in stage.quantizer.recipe.casts or ()
+                ),
+            )
+            # The op returns copies of these, which a scan would save beside the originals.
+            source = dataclasses.replace(source, x=passed, gamma=operands.gamma, beta=operands.beta)
+        elif isinstance(prologue, ActivationPrologue):
+            linear = inputs[1] if len(inputs) > 1 else None
+            source = Activated(inputs[0], linear, None, prologue.name, stage.dtype)
+        weights = [
+            w._replace(residual=operands.inputs[0]) if (s, p) in chain.skips else w
+            for p, w in enumerate(operands.weights[s])
+        ]
+        outputs, saved = stage.forward(source, weights, groups, facts.needs[s])
+        kept.append((source if prologue and facts.needs[s].input else None, saved))
+        inputs = tuple(outputs[p] for p in chain.reads(s))
+        projected.append(tuple(None if p in chain.reads(s) else y for p, y in enumerate(outputs)))
+    return Outputs(tuple(projected), normalized, passed), (facts, kept)
+
+
+def _total(arrays: list[Array | None]) -> Array | None:
+    present = [x for x in arrays if x is not None]
+    return functools.reduce(jnp.add, present) if present else None
+
+
+def _backward(
+    chain: Chain, residuals: _Saved, cotangents: Outputs
+) -> tuple[Operands[Array | None]]:
+    facts, kept = residuals
+    cts = jax.tree.map(lambda ct: None if isinstance(ct, SymbolicZero) else ct, cotangents)
+    skipped = _total([cts.passed, *(cts.projected[s][p] for s, p in sorted(chain.skips))])
+
+    wgrads: list[WgradOperands] = []
+    pending: Activated | None = None
+    for s in reversed(range(len(chain.stages))):
+        (source, saved), needs = kept[s], facts.needs[s]
+        outgoing: list[tuple[Source, tuple[int, ...]]] = [
+            (Plain(ct), (p,)) for p, ct in enumerate(cts.projected[s]) if ct is not None
+        ]
+        if pending is not None:
+            outgoing.append((pending, chain.reads(s)))
+        addend = None
+        if s == 0 and needs.input:
+            addend = cts.normalized if chain.prologues[0] else skipped
+        dtype = facts.input_dtype if source is None else source.x.dtype
+        dx, operands = chain.stages[s].backward(saved, needs, outgoing, addend, dtype)
+        wgrads.insert(0, operands)
+        pending = source.backward(dx) if isinstance(source, Activated) and dx is not None else None
+
+    dinputs: PyTree = None if dx is None else (dx,)
+    dgamma = dbeta = None
+    if isinstance(source, Normalized):
+        dinputs = (skipped,)
+        if dx is not None:
+            dx, dgamma, dbeta = NORM_BACKWARD.on(chain.stages[0].quantizer.backend)(
+                source, dx, skipped
+            )
+            dinputs = (dx,)
+    elif pending is not None:
+        # No cast of ours follows, and XLA can fuse plain JAX with whatever does.
+        dinputs = ACTIVATE.on(PLAIN_JAX)(pending)
+    dinputs, grads = _weight_gradients(chain, dinputs, wgrads)
+    dweights = tuple(
+        tuple(
+            grad._replace(residual=ct if need.residual else None)
+            for grad, need, ct in zip(grads[s], needs.weights, cts.projected[s], strict=True)
+        )
+        for s, needs in enumerate(facts.needs)
+    )
+    return (Operands(dinputs, dweights, dgamma, dbeta),)
+
+
+def _weight_gradients(
+    chain: Chain, dinputs: PyTree, wgrads: list[WgradOperands]
+) -> tuple[PyTree, list[tuple[Weights[Array | None], ...]]]:
+    """Runs them after the chain's other work, when its 16-bit tensors are dead, and no later.
+
+    XLA would put them off to the end of the step, and keep their operands until then. On a
+    mesh it is left to, since a barrier would make it gather those operands a second time.
+    """
+    free = spans_devices(wgrads) or all(
+        stage.quantizer.backend.is_plain_jax for stage in chain.stages
+    )
+    in_order: PyTree = (lambda arrays: arrays) if free else lax.optimization_barrier
+    dinputs, wgrads = in_order((dinputs, wgrads))
+    return in_order((dinputs, list(map(Stage.weight_gradients, chain.stages, wgrads))))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _run(chain: Chain, operands: Operands[Array]) -> Outputs:
+    return _forward(chain, operands, jax.tree.map(lambda _: False, operands))[0]
+
+
+def _forward_rule(chain: Chain, primals: Operands[CustomVJPPrimal]) -> tuple[Outputs, _Saved]:
+    values = jax.tree.map(lambda primal: primal.value, primals)
+    return _forward(chain, values, jax.tree.map(lambda primal: primal.perturbed, primals))
+
+
+_run.defvjp(_forward_rule, _backward, symbolic_zeros=True)

@@ -1,0 +1,129 @@
+"""How a stage casts its operands and runs its three GEMMs, when all its rows meet one matrix."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Float32, UInt32
+
+from te_plugin.fused.quantizer import Quantizer
+from te_plugin.fused.scale_marks import LayerRef
+from te_plugin.ops.cast.types import CastRequest, Results
+from te_plugin.ops.matmul.op import scaled_matmul
+from te_plugin.quant.formats import Gemm, Role
+from te_plugin.quant.scaled_tensor import LazyTranspose, Operand, ScaledTensor
+from te_plugin.quant.sources import Plain, Source
+from te_plugin.sharding.meshes import is_on_mesh, spans_devices
+
+Rows = Float[Array, "*tokens width"]
+Kernel = Float[Array, "... k n"]
+Salt = UInt32[Array, ""] | None
+# What a GEMM multiplies. It is an array under a recipe that quantizes nothing.
+Factor = Operand | Array
+# What is wanted of one of a source's values, and the layers that read it.
+Request = tuple[CastRequest, Sequence[LayerRef]]
+
+
+class CastRows(NamedTuple):
+    """Rows as the GEMM along their width takes them, and as the GEMM along the tokens does."""
+
+    by_width: Factor | None
+    by_tokens: Factor | None
+    column_sum: Float32[Array, " width"] | None = None
+
+
+def as_dot_result(y: Rows) -> Rows:
+    """Remat policies such as `dots_saveable` save what a dot_general gives, and not a custom call.
+
+    So y goes through a dot_general with the scalar 1. The policy saves that, and XLA removes it.
+    """
+    return lax.dot_general(y, jnp.ones((), y.dtype), (((), ()), ((), ())), lax.Precision.HIGHEST)
+
+
+@dataclasses.dataclass(frozen=True)
+class DenseGemms:
+    """`dtype` is that of the input as the stock matmuls saw it."""
+
+    quantizer: Quantizer
+    dtype: DTypeLike
+
+    def _cast(
+        self,
+        source: Source,
+        role: Role,
+        requests: Sequence[Request],
+        salt: Salt = None,
+        transposed: bool = False,
+    ) -> Results:
+        """On a mesh, one layout stands for both where it can, and so is gathered once."""
+        if self.quantizer.rule(role).symmetric and spans_devices(source):
+            requests = [
+                (CastRequest(want.rowwise or want.columnwise, False, want.column_sum), layers)
+                for want, layers in requests
+            ]
+        return self.quantizer(source, role, requests, salt, transposed=transposed)
+
+    def cast_rows(
+        self, source: Source, role: Role, requests: Sequence[Request], salt: Salt = None
+    ) -> list[CastRows]:
+        return [
+            CastRows(
+                done.rowwise,
+                done.operand(columnwise=True) if want.columnwise else None,
+                done.column_sum,
+            )
+            for done, (want, _) in zip(
+                self._cast(source, role, requests, salt), requests, strict=True
+            )
+        ]
+
+    def cast_kernel(
+        self, kernel: Kernel, layer: LayerRef, transposed: bool, for_dgrad: bool
+    ) -> tuple[Factor, Factor | None]:
+        """The kernel for the forward GEMM, and for the input's gradient."""
+        want = CastRequest(transposed or for_dgrad, not transposed or for_dgrad)
+        (done,) = self._cast(Plain(kernel), "kernel", [(want, [layer])], None, transposed)
+        kept = done.operand(columnwise=transposed) if for_dgrad else None
+        return done.operand(columnwise=not transposed), kept
+
+    def _gemm(
+        self,
+        which: Gemm,
+        lhs: Factor,
+        rhs: Factor,
+        out_dtype: DTypeLike,
+        bias: Array | None = None,
+        addend: Rows | None = None,
+        swapped: bool = False,
+    ) -> Rows:
+        assert isinstance(lhs, ScaledTensor | LazyTranspose)
+        assert isinstance(rhs, ScaledTensor | LazyTranspose)
+        return scaled_matmul(
+            self.quantizer.backend,
+            *(lhs, rhs, bias, addend),
+            out_dtype=out_dtype,
+            sent_dtype=self.dtype if which == "dgrad" else None,
+            fast_accumulation=self.quantizer.accumulates_fast(which),
+            site=self.quantizer.call_site(which, swapped),
+        )
+
+    def fprop(
+        self, x: Factor, kernel: Factor, bias: Array | None, residual: Rows | None, dtype: DTypeLike
+    ) -> Rows:
+        return self._gemm("fprop", x, kernel, dtype, bias, residual)
+
+    def saveable(self, y: Rows) -> Rows:
+        is_dot = self.quantizer.backend.is_plain_jax and not is_on_mesh(y)
+        return y if is_dot else as_dot_result(y)
+
+    def dgrad(self, dy: Factor, kernel: Factor, addend: Rows | None, dtype: DTypeLike) -> Rows:
+        return self._gemm("dgrad", dy, kernel, dtype, addend=addend)
+
+    def wgrad(self, x: Factor, dy: Factor, transposed: bool, dtype: DTypeLike) -> Kernel:
+        lhs, rhs = (dy, x) if transposed else (x, dy)
+        # Shards add theirs in stock's dtype. It is widened only after XLA has sliced the sum.
+        sent = self.dtype if spans_devices(dy) else dtype
+        return self._gemm("wgrad", lhs, rhs, sent, swapped=transposed).astype(dtype)

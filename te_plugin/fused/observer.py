@@ -1,0 +1,24 @@
+"""Lets a tool look at every cast of a step. With no observer, nothing is added to the program."""
+
+from typing import NamedTuple
+
+import jax
+
+from te_plugin.fused.scale_marks import LayerIndex, WeightPath
+from te_plugin.quant.formats import Cast, Role
+from te_plugin.quant.scaled_tensor import ScaledTensor
+
+
+class CastRecord(NamedTuple):
+    """`values` were cast to `tensors`, for the layer with that index in its scanned stack."""
+
+    weight: WeightPath
+    layer: LayerIndex
+    operand: Role
+    rule: Cast
+    values: jax.Array
+    tensors: tuple[ScaledTensor, ...]
+
+
+# A function of a CastRecord. JAX keys its caches by it, so no trace is served without it in error.
+observer = jax.make_user_context(default_value=None)

@@ -1,0 +1,248 @@
+"""The public GEMMs, which also take operands that are quantized already."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from te_plugin.errors import UsageError
+from te_plugin.fused.dense import dense, gemm_backend
+from te_plugin.ops.arguments import check_bias, float_array
+from te_plugin.ops.cast.api import quantize
+from te_plugin.ops.matmul.contraction import Contraction, Dims, Side, checked_contraction
+from te_plugin.ops.matmul.op import MATMULS, scaled_matmul
+from te_plugin.ops.matmul.reference import Problem
+from te_plugin.quant.formats import E5M2, WHOLE, Cast
+from te_plugin.quant.scaled_tensor import (
+    ScaledTensor,
+    is_rotated,
+    rotate_axes,
+    rule_of,
+    stored_matrix,
+)
+from te_plugin.recipe import Recipe, as_recipe
+from te_plugin.runtime.registry import CUDA, REFERENCE, Call
+from te_plugin.runtime.resolver import Backend
+from te_plugin.sharding import meshes
+
+Factor = Float[Array, "..."] | ScaledTensor
+# lhs, rhs and bias.
+Arrays = tuple[Array, Array, Array | None]
+
+
+def _shape(x: Factor) -> tuple[int, ...]:
+    return x.shape if isinstance(x, ScaledTensor) else jnp.shape(x)
+
+
+def _scaling_of(rule: Cast) -> str:
+    """In words. Operands go together if this is the same."""
+    if not rule.blocks:
+        return "one scale"
+    if rule.blocks.length == WHOLE:
+        return "a scale for each vector"
+    return f"{rule.blocks.scale_dtype} scales for blocks of {rule.blocks.length}"
+
+
+def _check_one_recipe(kinds: Sequence[str]) -> None:
+    if len(distinct := list(dict.fromkeys(kinds))) > 1:
+        raise UsageError(
+            f"The operands are from mixed recipes: {'; '.join(distinct)}. Quantize all with one."
+        )
+
+
+def _check_pair(a: ScaledTensor, b: ScaledTensor) -> None:
+    rules = rule_of(a), rule_of(b)
+    _check_one_recipe(list(map(_scaling_of, rules)))
+    if all(rule.dtype == E5M2 for rule in rules):
+        raise UsageError("No GEMM takes E5M2 by E5M2. Quantize one operand as an input or kernel.")
+    if all(r.blocks and r.blocks.square and not r.blocks.two_level for r in rules):
+        raise UsageError("No GEMM takes tiles by tiles. Quantize one operand as an input or grad.")
+    if is_rotated(a) != is_rotated(b):
+        raise UsageError(
+            "Only one operand has the Hadamard transform, which a column-wise input or grad gets. "
+            "Pair it with another such, or quantize it with disable_rht=True."
+        )
+
+
+def _as_matrix(x: Array, side: Side) -> Array:
+    x = jnp.transpose(x, side.free + side.contracted)
+    return x.reshape(*side.sizes(side.free), math.prod(side.sizes(side.contracted)))
+
+
+def _contracted_last(tensor: ScaledTensor, side: Side, role: str) -> ScaledTensor:
+    """The same bytes as a row-wise tensor of [free..., K]. XLA drops the moves that cancel."""
+    rule, split = rule_of(tensor), tensor.flatten_axis
+    if not rule.blocks:
+        data = tensor.data
+        data = rotate_axes(data, data.ndim - split) if tensor.columnwise else data
+        return ScaledTensor(_as_matrix(data, side), tensor.scale_inv, tensor.dtype, len(side.free))
+
+    axes = tuple(range(split)), tuple(range(split, len(tensor.shape)))
+    along, across = axes[not tensor.columnwise], axes[tensor.columnwise]
+    data = stored_matrix(tensor).astype(rule.storage)
+    scales = tensor.scale_inv.reshape(
+        -(-data.shape[0] // rule.blocks.width), -1 if data.size else 0
+    )
+    if side.contracted == across and rule.symmetric:
+        data, scales = data.T, scales.T
+    elif side.contracted != along:
+        raise UsageError(
+            f"The blocks of {role} run along the wrong axis: they follow the axes {along}, and "
+            f"{side.contracted} are contracted. Quantize it with the layout and flatten_axis that "
+            "put the contracted axes last: rowwise for trailing axes, columnwise for leading ones."
+        )
+    return dataclasses.replace(
+        tensor, data=data, scale_inv=scales, flatten_axis=1, columnwise=False, _rows=None
+    )
+
+
+def gemm(
+    lhs: Factor,
+    rhs: Factor,
+    contracting_dims: Dims = ((1,), (0,)),
+    recipe: Recipe | str | None = None,
+    *,
+    backend: str = "auto",
+) -> Array:
+    """Contracts two arrays or ScaledTensors. The result has the dtype of lhs.
+
+    The recipe quantizes an array, lhs as an input and rhs as a kernel, and sets the accumulation.
+    Two arrays and no recipe give the plain product.
+    """
+    if not isinstance(lhs, ScaledTensor) and not isinstance(rhs, ScaledTensor):
+        return dense(lhs, rhs, None, contracting_dims, recipe or "none", backend=backend)
+    view = checked_contraction(_shape(lhs), _shape(rhs), contracting_dims)
+    chosen = as_recipe(recipe or "none")
+
+    def quantized(x: Factor, side: Side, name: str, role: str) -> tuple[ScaledTensor, Side]:
+        if isinstance(x, ScaledTensor):
+            return x, side
+        if recipe is None:
+            raise UsageError(
+                "One operand is quantized and the other is not. Pass recipe= to quantize it."
+            )
+        matrix = _as_matrix(float_array(x, name), side)
+        tensor = quantize(matrix, chosen, operand=role, backend=backend)
+        assert isinstance(tensor, ScaledTensor)
+        return tensor, Side(matrix.shape, (matrix.ndim - 1,))
+
+    left = quantized(lhs, view.input, "lhs", "input")
+    right = quantized(rhs, view.kernel, "rhs", "kernel")
+    _check_pair(left[0], right[0])
+    _check_one_recipe([_scaling_of(rule) for rule in (rule_of(left[0]), *(chosen.casts or ()))])
+    a, b = _contracted_last(*left, "lhs"), _contracted_last(*right, "rhs")
+    name = chosen.name if recipe else None
+    return scaled_matmul(
+        gemm_backend(name, [rule_of(a), rule_of(b)], backend, a.data, b.data),
+        a,
+        b,
+        out_dtype=a.dtype,
+        fast_accumulation=chosen.fast_accumulation.fprop,
+    ).reshape(view.tokens + view.features)
+
+
+def _side_by_side(
+    backend: Backend, views: Sequence[Contraction], problems: Sequence[Problem]
+) -> list[Array]:
+    if backend.name in (CUDA, REFERENCE) and not meshes.spans_devices(problems):
+        products = MATMULS.on(backend)(tuple(problems))
+    else:
+        products = [
+            scaled_matmul(backend, a, b, bias, out_dtype=a.dtype, fast_accumulation=False)
+            for a, b, bias in problems
+        ]
+    return [y.reshape(v.tokens + v.features) for y, v in zip(products, views, strict=True)]
+
+
+def _flat(bias: Array | None, operand: ScaledTensor) -> Array | None:
+    return None if bias is None else jnp.reshape(bias, operand.data.shape[:-1])
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _plain_products(
+    backend: Backend, views: Sequence[Contraction], arrays: Sequence[Arrays]
+) -> list[Array]:
+    def operand(x: Array, side: Side) -> ScaledTensor:
+        return ScaledTensor(_as_matrix(x, side), jnp.ones((), jnp.float32), x.dtype, len(side.free))
+
+    problems = []
+    for view, (lhs, rhs, bias) in zip(views, arrays, strict=True):
+        a, b = operand(lhs, view.input), operand(rhs.astype(lhs.dtype), view.kernel)
+        problems.append((a, b, _flat(bias, b)))
+    return _side_by_side(backend, views, problems)
+
+
+def _one_by_one(views: Sequence[Contraction], arrays: Sequence[Arrays]) -> list[Array]:
+    return [
+        dense(lhs, rhs, bias, (view.input.contracted, view.kernel.contracted), "none")
+        for view, (lhs, rhs, bias) in zip(views, arrays, strict=True)
+    ]
+
+
+@_plain_products.defjvp
+def _plain_tangents(
+    backend: Backend,
+    views: Sequence[Contraction],
+    primals: tuple[Sequence[Arrays]],
+    tangents: tuple[Sequence[Arrays]],
+) -> tuple[list[Array], list[Array]]:
+    linear = jax.jvp(functools.partial(_one_by_one, views), primals, tangents)[1]
+    return _plain_products(backend, views, *primals), linear
+
+
+def grouped_gemm(
+    lhs_list: Sequence[Factor],
+    rhs_list: Sequence[Factor],
+    contracting_dims_list: Sequence[Dims],
+    bias_list: Sequence[Array | None] | None = None,
+    *,
+    backend: str = "auto",
+) -> list[Array]:
+    """`gemm` of each pair, plus its bias. On a GPU they run side by side.
+
+    The shapes may differ. The operands are all arrays, or all ScaledTensors of one recipe.
+    """
+    lists: dict[str, Sequence[object]] = {
+        "lhs_list": lhs_list,
+        "rhs_list": rhs_list,
+        "contracting_dims_list": contracting_dims_list,
+    }
+    lists |= {} if bias_list is None else {"bias_list": bias_list}
+    if len({len(items) for items in lists.values()}) > 1:
+        lengths = ", ".join(f"{name} has {len(items)}" for name, items in lists.items())
+        raise UsageError(f"The lists differ in length: {lengths}. Give each one entry for a pair.")
+    operands = [*lhs_list, *rhs_list]
+    _check_one_recipe(
+        [
+            _scaling_of(rule_of(x)) if isinstance(x, ScaledTensor) else "not quantized"
+            for x in operands
+        ]
+    )
+    given = list(zip(lhs_list, rhs_list, bias_list or [None] * len(lhs_list), strict=True))
+    views = tuple(
+        checked_contraction(_shape(lhs), _shape(rhs), dims)
+        for (lhs, rhs, _), dims in zip(given, contracting_dims_list, strict=True)
+    )
+    for view, (_, _, bias) in zip(views, given, strict=True):
+        check_bias(bias, view.features)
+
+    tensors = [x for x in operands if isinstance(x, ScaledTensor)]
+    if not tensors:
+        arrays = [(float_array(a, "lhs"), float_array(b, "rhs"), bias) for a, b, bias in given]  # type: ignore[arg-type]
+        chosen = MATMULS.choose(backend, Call(tuple(jax.typeof(three[0]) for three in arrays)))
+        if chosen.is_reference or not arrays:
+            return _one_by_one(views, arrays)
+        return _plain_products(chosen.backend, views, arrays)
+
+    problems: list[Problem] = []
+    for i, (view, (_, _, bias)) in enumerate(zip(views, given, strict=True)):
+        pair = tensors[i], tensors[len(views) + i]
+        _check_pair(*pair)
+        a, b = map(_contracted_last, pair, (view.input, view.kernel), ("lhs", "rhs"))
+        problems.append((a, b, _flat(bias, b)))
+    rules, data = list(map(rule_of, tensors)), [x.data for x in tensors]
+    return _side_by_side(gemm_backend(None, rules, backend, *data), views, problems)

@@ -1,0 +1,116 @@
+"""Casts the operands of projections as their recipe says, wherever they are on the mesh."""
+
+import dataclasses
+import zlib
+from collections.abc import Sequence
+
+import jax
+from jaxtyping import Array, PyTree, UInt32
+
+from te_plugin.fused import scale_marks
+from te_plugin.fused.observer import CastRecord, observer
+from te_plugin.fused.scale_marks import LayerIndex, LayerRef, ScaleSite
+from te_plugin.ops.cast.op import ReductionAxes, cast
+from te_plugin.ops.cast.types import CastRequest, Results, ScaleInputs
+from te_plugin.quant import rounding
+from te_plugin.quant.formats import Cast, Gemm, Role
+from te_plugin.quant.scaled_tensor import ScaledTensor
+from te_plugin.quant.sources import Source
+from te_plugin.recipe import Recipe
+from te_plugin.runtime.resolver import Backend
+from te_plugin.sharding import meshes
+from te_plugin.sharding.meshes import AxisSet
+from te_plugin.sharding.wrapper import CallSite
+
+_ROLES = {"fprop": ("input", "kernel"), "dgrad": ("grad", "kernel"), "wgrad": ("input", "grad")}
+
+
+def salt_of(operands: PyTree) -> UInt32[Array, ""] | None:
+    """Bits of a step's own data, so that even a constant gradient is rounded afresh each step."""
+    tensors = jax.tree.leaves(operands, lambda x: isinstance(x, ScaledTensor))
+    scales = [getattr(tensor, "global_scale_inv", None) for tensor in tensors]
+    present = [scale for scale in scales if scale is not None]
+    return rounding.fold(0, *present) if len(present) == len(scales) else None
+
+
+@dataclasses.dataclass(frozen=True)
+class Quantizer:
+    """With `strict`, a sharding that forces a gather is an error.
+
+    `input_axes` and `kernel_axes` are those of an enclosing shard_map along which each differs.
+    """
+
+    recipe: Recipe
+    backend: Backend
+    strict: bool = False
+    input_axes: AxisSet = frozenset()
+    kernel_axes: AxisSet = frozenset()
+
+    def rule(self, role: Role) -> Cast:
+        return getattr(self.recipe.casts, role)
+
+    def accumulates_fast(self, gemm: Gemm) -> bool:
+        return getattr(self.recipe.fast_accumulation, gemm)
+
+    def splitting(self, inputs: Sequence[Array], kernels: Sequence[Array]) -> "Quantizer":
+        axes = meshes.splitting_axes(*inputs), meshes.splitting_axes(*kernels)
+        return dataclasses.replace(self, input_axes=axes[0], kernel_axes=axes[1])
+
+    def call_site(self, gemm: Gemm, swapped: bool = False) -> CallSite:
+        return CallSite(_ROLES[gemm][:: -1 if swapped else 1], self.strict)
+
+    def _reduction_axes(self, role: Role, transposed: bool) -> ReductionAxes:
+        """An axis of only the input splits the tokens, and one of only the kernel the features."""
+        x, w = self.input_axes, self.kernel_axes
+        every, rows, width = {
+            "input": (x, x - w, ()),
+            "kernel": (w, w - x, ()) if transposed else (w, (), w - x),
+            "grad": (x | w, x - w, w - x),
+        }[role]
+        return ReductionAxes(*map(meshes.ordered, (every, rows, width)))
+
+    def __call__(
+        self,
+        source: Source,
+        role: Role,
+        requests: Sequence[tuple[CastRequest, Sequence[LayerRef]]],
+        salt: UInt32[Array, ""] | None = None,
+        *,
+        transposed: bool = False,
+    ) -> Results:
+        """Casts each value of a source once, for all the projections that read it."""
+        rule = self.rule(role)
+
+        def sites(readers: Sequence[LayerRef]) -> list[tuple[ScaleSite, LayerIndex]]:
+            return [(ScaleSite(w, role, rule, self.backend.name), layer) for w, layer in readers]
+
+        def scale_inputs(readers: Sequence[LayerRef]) -> ScaleInputs:
+            # Readers of one tensor record the same amaxes, so one scale serves all.
+            site, layer = min(sites(readers), key=lambda pair: pair[0].weight.optional)
+            if rule.seed is not None:
+                where = zlib.crc32(f"{site.weight.name}/{site.weight.path}".encode())
+                salted = 0 if salt is None else salt
+                return ScaleInputs(key=rounding.fold(rule.seed, where, layer, salted))
+            stored = scale_marks.read_scale_p.bind(layer, site=site) if rule.history else None
+            return ScaleInputs(stored)
+
+        results = cast(
+            self.backend,
+            source,
+            tuple(scale_inputs(readers) for _, readers in requests),
+            rule=rule,
+            wanted=tuple(want for want, _ in requests),
+            axes=self._reduction_axes(role, transposed),
+            site=CallSite((role,), self.strict),
+        )
+        if observe := observer.value:
+            for values, done, (_, readers) in zip(source.values(), results, requests, strict=True):
+                tensors = tuple(filter(None, (done.rowwise, done.columnwise)))
+                for weight, layer in readers if tensors and values.size else ():
+                    observe(CastRecord(weight, layer, role, rule, values, tensors))
+        if rule.history is None:
+            return results
+        return tuple(
+            scale_marks.recorded(done, sites(readers))
+            for done, (_, readers) in zip(results, requests, strict=True)
+        )

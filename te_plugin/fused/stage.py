@@ -1,0 +1,189 @@
+"""A stage: one cast input and the projections that read it, as a forward and a backward half."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Generic, NamedTuple, TypeVar
+
+import jax
+from jax.typing import DTypeLike
+from jaxtyping import Array
+
+from te_plugin.fused.dense_gemms import DenseGemms, Factor, Rows, Salt
+from te_plugin.fused.grouped_gemms import GroupedGemms, Groups
+from te_plugin.fused.quantizer import Quantizer, salt_of
+from te_plugin.fused.scale_marks import LayerRef, WeightPath
+from te_plugin.ops.cast.types import CastRequest
+from te_plugin.quant.scaled_tensor import LazyTranspose, ScaledTensor
+from te_plugin.quant.sources import Source
+
+T = TypeVar("T")
+
+# Applies the sharding constraints and checkpoint names of a tensor that fusion has swallowed.
+Annotate = Callable[[Rows], Rows]
+
+
+def unannotated(x: Rows) -> Rows:
+    return x
+
+
+@dataclasses.dataclass(frozen=True)
+class Projection:
+    """`transposed` means that the kernel is [out, in].
+
+    `factor` multiplies the kernel. It goes into the kernel's scale, so that must be one number.
+    """
+
+    path: WeightPath
+    out_dtype: DTypeLike
+    kernel_dtype: DTypeLike
+    transposed: bool = False
+    annotate: Annotate = unannotated
+    factor: float = 1.0
+
+
+class Weights(NamedTuple, Generic[T]):
+    """A projection's arrays, or a fact about each. `layer` is its index in a scanned stack."""
+
+    kernel: T
+    bias: T | None = None
+    residual: T | None = None
+    layer: T | None = None
+
+
+class GradsNeeded(NamedTuple):
+    input: bool
+    weights: tuple[Weights[bool], ...]
+
+
+class Residuals(NamedTuple):
+    """The quantized operands, laid out for the backward GEMMs. The input itself is not kept."""
+
+    input: Factor | None
+    kernels: tuple[Factor | None, ...]
+    layers: tuple[Array | None, ...]
+    salt: Salt
+    groups: Groups | None
+
+
+class WgradOperands(NamedTuple):
+    """The operands of a stage's weight-gradient GEMMs, and its bias gradients."""
+
+    input: Factor | None
+    cotangents: list[Factor | None]
+    biases: list[Array | None]
+    groups: Groups | None
+
+
+def _with_tensor(operand: Factor | None, change: Callable[[ScaledTensor], ScaledTensor]) -> Factor:
+    def is_tensor(x: object) -> bool:
+        return isinstance(x, ScaledTensor)
+
+    return jax.tree.map(lambda x: change(x) if is_tensor(x) else x, operand, is_leaf=is_tensor)
+
+
+def _times(operand: Factor | None, factor: float) -> Factor:
+    def change(tensor: ScaledTensor) -> ScaledTensor:
+        scale_inv = tensor.scale_inv if factor == 1 else tensor.scale_inv * factor
+        return dataclasses.replace(tensor, scale_inv=scale_inv)
+
+    return _with_tensor(operand, change)
+
+
+def _annotated(
+    by_width: Factor | None, by_tokens: Factor | None, annotate: Annotate
+) -> tuple[Factor, Factor | None]:
+    """A layout that stands for both carries its annotations into both."""
+    done = _with_tensor(by_width, lambda x: dataclasses.replace(x, data=annotate(x.data)))
+    if isinstance(by_tokens, LazyTranspose) and isinstance(done, ScaledTensor):
+        return done, LazyTranspose(done)
+    return done, by_tokens
+
+
+@dataclasses.dataclass(frozen=True)
+class Stage:
+    """`dtype` and `width` are those of the input as the stock matmuls saw it.
+
+    Given groups, each run of rows meets a matrix of its own, as in a mixture of experts.
+    """
+
+    projections: tuple[Projection, ...]
+    quantizer: Quantizer
+    dtype: DTypeLike
+    width: int
+    annotate: Annotate = unannotated
+
+    def _gemms(self, groups: Groups | None) -> DenseGemms | GroupedGemms:
+        if groups is None:
+            return DenseGemms(self.quantizer, self.dtype)
+        return GroupedGemms(self.quantizer, self.projections[0].out_dtype, self.width, groups)
+
+    def _layer_refs(self, layers: Sequence[Array | None]) -> list[LayerRef]:
+        return [
+            LayerRef(projection.path, 0 if layer is None else layer)
+            for projection, layer in zip(self.projections, layers, strict=True)
+        ]
+
+    def forward(
+        self,
+        source: Source,
+        weights: Sequence[Weights[Array]],
+        groups: Groups | None,
+        needs: GradsNeeded,
+    ) -> tuple[list[Rows], Residuals]:
+        gemms, layers = self._gemms(groups), tuple(w.layer for w in weights)
+        refs, trained = self._layer_refs(layers), any(need.kernel for need in needs.weights)
+        (rows,) = gemms.cast_rows(source, "input", [(CastRequest(True, trained), refs)])
+        x, kept_x = _annotated(rows.by_width, rows.by_tokens, self.annotate)
+        outputs, kernels, used = [], [], [x]
+        for projection, w, ref in zip(self.projections, weights, refs, strict=True):
+            layouts = gemms.cast_kernel(w.kernel, ref, projection.transposed, needs.input)
+            kernel, kept = (_times(layout, projection.factor) for layout in layouts)
+            y = gemms.fprop(x, kernel, w.bias, w.residual, projection.out_dtype)
+            outputs.append(gemms.saveable(projection.annotate(y)))
+            kernels.append(kept)
+            used.append(kernel)
+        return outputs, Residuals(kept_x, tuple(kernels), layers, salt_of(used), groups)
+
+    def backward(
+        self,
+        saved: Residuals,
+        needs: GradsNeeded,
+        cotangents: Sequence[tuple[Source, tuple[int, ...]]],
+        addend: Rows | None,
+        dtype: DTypeLike,
+    ) -> tuple[Rows | None, WgradOperands]:
+        """The input's gradient in `dtype`, on top of `addend`, and what the weights' will need.
+
+        Each cotangent is a source, with the projections that its values belong to.
+        """
+        gemms, refs = self._gemms(saved.groups), self._layer_refs(saved.layers)
+        count, dx = len(self.projections), addend
+        later = WgradOperands(saved.input, [None] * count, [None] * count, saved.groups)
+        for source, members in cotangents:
+            wanted = [
+                CastRequest(needs.input, needs.weights[i].kernel, bool(needs.weights[i].bias))
+                for i in members
+            ]
+            if not any(map(any, wanted)):
+                continue
+            requests = [(want, [refs[i]]) for want, i in zip(wanted, members, strict=True)]
+            cast = gemms.cast_rows(source, "grad", requests, saved.salt)
+            for i, rows in zip(members, cast, strict=True):
+                projection, kernel = self.projections[i], saved.kernels[i]
+                dy, by_tokens = _annotated(rows.by_width, rows.by_tokens, projection.annotate)
+                if kernel is not None:
+                    dx = gemms.dgrad(dy, kernel, dx, dtype)
+                later.cotangents[i] = _times(by_tokens, projection.factor)
+                later.biases[i] = rows.column_sum
+        return None if dx is None else self.annotate(dx), later
+
+    def weight_gradients(self, operands: WgradOperands) -> tuple[Weights[Array | None], ...]:
+        gemms, x = self._gemms(operands.groups), operands.input
+
+        def kernel(projection: Projection, dy: Factor | None) -> Array | None:
+            if x is None or dy is None:
+                return None
+            return gemms.wgrad(x, dy, projection.transposed, projection.kernel_dtype)
+
+        parts = zip(self.projections, operands.cotangents, operands.biases, strict=True)
+        return tuple(Weights(kernel(projection, dy), bias) for projection, dy, bias in parts)

@@ -1,0 +1,208 @@
+"""The cast kernels, which compute their source as they read it."""
+
+import math
+from collections.abc import Mapping
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from te_plugin.ops import ffi
+from te_plugin.ops.cast.types import (
+    Amaxes,
+    CastRequest,
+    CastResult,
+    Requests,
+    Results,
+    Scales,
+    layout_of,
+)
+from te_plugin.quant.formats import E2M1, E8M0, WHOLE, Blocks, Cast
+from te_plugin.quant.scaled_tensor import ScaledTensor
+from te_plugin.quant.sources import Activated, Normalized, Source
+from te_plugin.runtime.probes import Capabilities
+from te_plugin.runtime.registry import Call
+
+_T = TypeVar("_T")
+_TILE = 128
+_LANES = 8
+_LENGTHS = {False: (WHOLE, 16, 32, 128), True: (16, 128)}
+_LAYOUTS = ("rowwise", "columnwise")
+
+
+def unknown_cast(call: Call, _: Capabilities) -> str | None:
+    for rule in call.casts:
+        blocks = rule.blocks
+        known = not blocks or blocks.length in _LENGTHS[blocks.square]
+        if not known or (rule.dtype == E2M1) != bool(blocks and blocks.two_level):
+            return f"no kernel casts to {rule.dtype} in {blocks}"
+    return None
+
+
+def _numbered(output: int, buffers: Mapping[str, _T]) -> dict[str, _T]:
+    return {f"{name}.{output}": buffer for name, buffer in buffers.items()}
+
+
+class KernelSource:
+    """A source as the handlers take it. Its matrices are padded to `cols`."""
+
+    def __init__(self, source: Source) -> None:
+        self.rows, self.width = math.prod(source.x.shape[:-1]), source.x.shape[-1]
+        self.cols = ffi.round_up(self.width, _LANES)
+        self._attributes = {"activation": "", "round_to": jnp.dtype(source.dtype).name}
+        matrices: dict[str, Array | None] = {"x": source.x}
+        vectors: dict[str, Array | None] = {}
+        if isinstance(source, Normalized):
+            prologue = "norm"
+            vectors = {name: getattr(source, name) for name in ("mean", "rstd", "gamma", "beta")}
+        elif isinstance(source, Activated):
+            prologue = "activation" if source.linear is None else "gated"
+            prologue += "" if source.cotangent is None else "_grad"
+            self._attributes["activation"] = source.activation
+            matrices |= {"linear": source.linear, "cotangent": source.cotangent}
+        else:
+            prologue, vectors = "none", {"keep": source.keep}
+        self._attributes["prologue"] = prologue
+        # Every activation and gradient maps the zeros of this padding to zero.
+        self._operands = vectors | {
+            name: ffi.as_matrix(x, x.ndim - 1, (1, _LANES))
+            for name, x in matrices.items()
+            if x is not None
+        }
+
+    def call(
+        self,
+        target: str,
+        per_output: list[tuple[ffi.Operands, ffi.Results]],
+        **attributes: ffi.Attribute,
+    ) -> list[dict[str, Array]]:
+        """Runs a handler, given the further operands and the results of each of the values."""
+        operands, results = dict(self._operands), dict[str, jax.ShapeDtypeStruct | None]()
+        for output, (given, wanted) in enumerate(per_output):
+            operands |= _numbered(output, given)
+            results |= _numbered(output, wanted)
+        out = ffi.call(target, operands, results, **self._attributes, **attributes)
+        return [
+            {name: out[key] for name in wanted if (key := f"{name}.{output}") in out}
+            for output, (_, wanted) in enumerate(per_output)
+        ]
+
+    def cast_results(self, rule: Cast, want: CastRequest) -> ffi.Results:
+        rows, cols = self.rows, self.cols
+        return {
+            "rowwise": ffi.result((rows, cols), rule.storage, want.rowwise),
+            "columnwise": ffi.result((cols, ffi.round_up(rows, 16)), rule.storage, want.columnwise),
+            "column_sum": ffi.result((cols,), jnp.float32, want.column_sum),
+            "partial_sums": ffi.result((-(-rows // _TILE), cols), jnp.float32, want.column_sum),
+        }
+
+    def trimmed(self, data: Array, rule: Cast, columnwise: bool) -> Array:
+        if not columnwise:
+            return data[:, : self.width]
+        return data[: self.width] if rule.hadamard else data[: self.width, : self.rows]
+
+    def scales_shape(self, blocks: Blocks, columnwise: bool) -> tuple[int, ...]:
+        vectors, depth = (self.cols, self.rows) if columnwise else (self.rows, self.cols)
+        shape = -(-vectors // blocks.width), -(-depth // (blocks.length or depth))
+        return shape[::-1] if blocks.scale_dtype == "float32" else shape
+
+
+def _per_tensor(
+    source: Source, scales: Scales, rule: Cast, wanted: Requests, casting: bool
+) -> list[dict[str, Array]]:
+    matrix, per_output = KernelSource(source), []
+    for given, want in zip(scales, wanted, strict=True):
+        measured = given.amaxes[0]
+        if measured is None and isinstance(source, Normalized):
+            measured = source.partial_amax
+        operands: ffi.Operands = {"stored_scale": given.scale, "measured": measured}
+        results: ffi.Results = {
+            **matrix.cast_results(rule, want if casting else CastRequest()),
+            "scale_inv": ffi.result((), jnp.float32, casting),
+            "amax": ffi.result((), jnp.float32, casting and given.scale is not None),
+            "partial_amax": ffi.result((ffi.AMAX_SLOTS,), jnp.float32, measured is None),
+        }
+        per_output.append((operands, results))
+    return matrix.call("te_cast", per_output, format=rule.storage, power_of_two=rule.power_of_two)
+
+
+def _by_blocks(
+    source: Source, scales: Scales, rule: Cast, wanted: Requests, casting: bool
+) -> list[dict[str, Array]]:
+    blocks, matrix = rule.blocks, KernelSource(source)
+    assert blocks
+    stored_as = "uint8" if blocks.scale_dtype == E8M0 else blocks.scale_dtype
+    amax_shapes = [(), ()] if blocks.length else [(matrix.rows,), (matrix.cols,)]
+    per_output: list[tuple[ffi.Operands, ffi.Results]] = []
+    for given, want in zip(scales, wanted, strict=True):
+        rowwise, columnwise = given.amaxes
+        if columnwise is not None and not blocks.length:
+            columnwise = ffi.as_matrix(columnwise, 0, (1, _LANES))
+        operands = {"key": given.key, "rowwise_amax": rowwise, "columnwise_amax": columnwise}
+        results = dict(matrix.cast_results(rule, want)) if casting else {}
+        for i, layout in enumerate(_LAYOUTS):
+            if casting:
+                shape = matrix.scales_shape(blocks, bool(i))
+                results[f"{layout}_scales"] = ffi.result(shape, stored_as, want[i])
+            else:
+                results[f"{layout}_amax"] = ffi.result(amax_shapes[i], jnp.float32, want[i])
+        per_output.append((operands, results))
+    return matrix.call(
+        "te_block_cast",
+        per_output,
+        format=rule.storage,
+        length=np.int32(blocks.length),
+        square=blocks.square,
+        scale_format=blocks.scale_dtype,
+        power_of_two=rule.power_of_two,
+        hadamard=rule.hadamard,
+        stochastic=scales[0].key is not None,
+        measure=not casting,
+    )
+
+
+def measure(source: Source, scales: Scales, *, rule: Cast, wanted: Requests) -> tuple[Amaxes, ...]:
+    if isinstance(source, Normalized) and source.partial_amax is not None:
+        return ((source.partial_amax, None),)
+    if not rule.blocks:
+        outputs = _per_tensor(source, scales, rule, wanted, False)
+        return tuple((out["partial_amax"], None) for out in outputs)
+    if not any(want.rowwise or want.columnwise for want in wanted):
+        return ((None, None),) * len(wanted)
+    outputs = _by_blocks(source, scales, rule, wanted, False)
+    pairs = [(out.get("rowwise_amax"), out.get("columnwise_amax")) for out in outputs]
+    if rule.blocks.length:
+        return tuple(pairs)
+    *tokens, width = source.x.shape
+    return tuple(
+        (None if a is None else a.reshape(tokens), None if b is None else b[:width])
+        for a, b in pairs
+    )
+
+
+def encode(source: Source, scales: Scales, *, rule: Cast, wanted: Requests) -> Results:
+    matrix, blocks = KernelSource(source), rule.blocks
+
+    def layout(out: dict[str, Array], amaxes: Amaxes, columnwise: bool) -> ScaledTensor | None:
+        if (name := _LAYOUTS[columnwise]) not in out:
+            return None
+        data = matrix.trimmed(out[name], rule, columnwise)
+        if not blocks:
+            return layout_of(source, rule, columnwise, data, out["scale_inv"])
+        stored = out[f"{name}_scales"]
+        stored = stored.T if blocks.scale_dtype == "float32" else stored
+        stored = stored[: -(-data.shape[0] // blocks.width)]
+        return layout_of(source, rule, columnwise, data, stored, amaxes[columnwise])
+
+    outputs = (_by_blocks if blocks else _per_tensor)(source, scales, rule, wanted, True)
+    return tuple(
+        CastResult(
+            layout(out, given.amaxes, False),
+            layout(out, given.amaxes, True),
+            out.get("amax"),
+            out["column_sum"][: matrix.width] if "column_sum" in out else None,
+        )
+        for given, out in zip(scales, outputs, strict=True)
+    )

@@ -1,0 +1,155 @@
+"""Who runs a cast, and how its amaxes are pooled over a mesh."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jax import lax
+from jaxtyping import PyTree
+
+from te_plugin.ops import dimensions, ffi
+from te_plugin.ops.cast import cuda, reference
+from te_plugin.ops.cast.types import Amaxes, Requests, Results, Scales
+from te_plugin.ops.dimensions import WIDTH, tokens_of
+from te_plugin.ops.dispatch import Device, Op
+from te_plugin.quant import rounding
+from te_plugin.quant.formats import WHOLE, Cast
+from te_plugin.quant.sources import Normalized, Source
+from te_plugin.runtime.resolver import Backend
+from te_plugin.sharding.meshes import Axes
+from te_plugin.sharding.shards import max_magnitude
+from te_plugin.sharding.wrapper import CallSite, DimNames
+
+
+class ReductionAxes(NamedTuple):
+    """The mesh axes that split a source: all, and those known to split its rows or width."""
+
+    every: Axes = ()
+    rows: Axes = ()
+    width: Axes = ()
+
+    def pooled(self, amaxes: tuple[Amaxes, ...], rule: Cast) -> tuple[Amaxes, ...]:
+        if not rule.blocks or rule.blocks.length != WHOLE:
+            return max_magnitude(amaxes, self.every)
+        rowwise, columnwise = zip(*amaxes, strict=True)
+        layouts = max_magnitude(rowwise, self.width), max_magnitude(columnwise, self.rows)
+        return tuple(zip(*layouts, strict=True))
+
+
+def _reduction_axes(device: Device, source: Source) -> ReductionAxes:
+    rows, width = device.axes(tokens_of(source.x)), device.axes([WIDTH])
+    return ReductionAxes(rows + width, rows, width)
+
+
+def _named(like: tuple[object, ...], *names: PyTree[str]) -> PyTree[str]:
+    return type(like)(*names)
+
+
+def _amax_names(amaxes: Amaxes, source: Source, rule: Cast) -> PyTree[str]:
+    if rule.blocks and rule.blocks.length == WHOLE:
+        return " ".join(tokens_of(source.x)), WIDTH
+    return dimensions.replicated(tuple(amaxes))
+
+
+def _operand_names(source: Source, scales: Scales, rule: Cast) -> dict[str, PyTree[str]]:
+    names = tuple(_named(s, "", "", _amax_names(s.amaxes, source, rule)) for s in scales)
+    return {"input": dimensions.of_source(source), "stored": names}
+
+
+def _measure_names(
+    out: tuple[Amaxes, ...], source: Source, scales: Scales, *, rule: Cast, wanted: Requests
+) -> DimNames:
+    results = tuple(_amax_names(amaxes, source, rule) for amaxes in out)
+    units = {tokens_of(source.x)[-1]: rule.block_length} if rule.hadamard else {}
+    operands = _operand_names(source, scales, rule)
+    return DimNames(operands, results, False, units, dimensions.STRADDLING)
+
+
+def _measure_local(
+    device: Device, source: Source, scales: Scales, *, rule: Cast, wanted: Requests
+) -> tuple[Amaxes, ...]:
+    amaxes = MEASURE.alone(device.backend)(source, scales, rule=rule, wanted=wanted)
+    # A norm's own amax has been pooled already.
+    known = isinstance(source, Normalized) and source.partial_amax is not None
+    return amaxes if known else _reduction_axes(device, source).pooled(amaxes, rule)
+
+
+def _cast_names(
+    out: Results, source: Source, scales: Scales, *, rule: Cast, wanted: Requests
+) -> DimNames:
+    tokens, results = tokens_of(source.x), []
+    units: dict[str, int] = {}
+    for done in out:
+        layouts = (done.rowwise, tokens, [WIDTH]), (done.columnwise, [WIDTH], tokens)
+        results.append(_named(done, *(dimensions.of_tensor(*each) for each in layouts), "", WIDTH))
+        for each in layouts:
+            units |= dimensions.units_of(*each)
+    operands = _operand_names(source, scales, rule)
+    return DimNames(operands, tuple(results), False, units, dimensions.STRADDLING)
+
+
+def _with_amaxes(scales: Scales, amaxes: Sequence[Amaxes]) -> Scales:
+    return tuple(each._replace(amaxes=pair) for each, pair in zip(scales, amaxes, strict=True))
+
+
+def _with_own_keys(scales: Scales, axes: Axes) -> Scales:
+    """Gives each shard its own random bits."""
+    return tuple(
+        s._replace(key=rounding.fold(s.key, lax.axis_index(axes)))
+        if axes and s.key is not None
+        else s
+        for s in scales
+    )
+
+
+def cast_local(
+    device: Device, source: Source, scales: Scales, *, rule: Cast, wanted: Requests
+) -> Results:
+    axes = _reduction_axes(device, source).every
+    if axes and not rule.blocks:
+        amaxes = _measure_local(device, source, scales, rule=rule, wanted=wanted)
+        scales = _with_amaxes(scales, amaxes)
+    encode = CAST.alone(device.backend)
+    return tuple(
+        done._replace(
+            amax=max_magnitude(done.amax, axes),
+            column_sum=device.sum(done.column_sum, tokens_of(source.x)),
+        )
+        for done in encode(source, _with_own_keys(scales, axes), rule=rule, wanted=wanted)
+    )
+
+
+MEASURE = Op(
+    "amax", [ffi.kernel("te_cast", cuda.measure)], reference.measure, _measure_names, _measure_local
+)
+CAST = Op(
+    "cast",
+    [ffi.kernel("te_cast", cuda.encode, cuda.unknown_cast)],
+    reference.encode,
+    _cast_names,
+    cast_local,
+)
+
+
+def cast(
+    backend: Backend,
+    source: Source,
+    scales: Scales,
+    *,
+    rule: Cast,
+    wanted: Requests,
+    axes: ReductionAxes = ReductionAxes(),  # noqa: B008
+    site: CallSite = CallSite(),  # noqa: B008
+) -> Results:
+    """Casts each of the source's values. `axes` are those of an enclosing shard_map."""
+    if rule.measured_first or (axes.every and not rule.blocks):
+        amaxes = MEASURE.on(backend, site)(source, scales, rule=rule, wanted=wanted)
+        scales = _with_amaxes(scales, axes.pooled(amaxes, rule))
+    scales = _with_own_keys(scales, axes.every)
+    return CAST.on(backend, site)(source, scales, rule=rule, wanted=wanted)
+
+
+def ends_with_a_block(tokens: Sequence[int], rules: Sequence[Cast]) -> bool:
+    """Whether a source with these token axes can be cast as it is. If not, flatten them."""
+    length = math.lcm(*(rule.block_length for rule in rules))
+    return length == 1 or len(tokens) == 1 or (len(tokens) > 1 and tokens[-1] % length == 0)

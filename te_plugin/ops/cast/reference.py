@@ -1,0 +1,73 @@
+"""The cast, and the measuring before it, in plain JAX."""
+
+import math
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from te_plugin.ops.cast.types import (
+    Amaxes,
+    CastRequest,
+    CastResult,
+    Requests,
+    Results,
+    ScaleInputs,
+    Scales,
+    layout_of,
+)
+from te_plugin.quant import blocks, scaling
+from te_plugin.quant.formats import WHOLE, Cast
+from te_plugin.quant.scaled_tensor import ScaledTensor
+from te_plugin.quant.sources import Source
+
+Matrix = Float[Array, "rows width"]
+
+
+def _matrices(source: Source) -> list[Matrix]:
+    return [x.reshape(math.prod(x.shape[:-1]), x.shape[-1]) for x in source.values()]
+
+
+def measure(source: Source, scales: Scales, *, rule: Cast, wanted: Requests) -> tuple[Amaxes, ...]:
+    """What a cast would measure. Where it has a stored scale, a kernel may give zeros."""
+    del scales
+    if not rule.blocks:
+        return tuple((scaling.amax(x), None) for x in source.values())
+    shapes = (source.x.shape[:-1], source.x.shape[-1:]) if rule.blocks.length == WHOLE else ((), ())
+
+    def one(x: Matrix, want: CastRequest) -> Amaxes:
+        rowwise, columnwise = (
+            blocks.measure(x, rule, bool(i)).reshape(shapes[i]) if want[i] else None for i in (0, 1)
+        )
+        return rowwise, columnwise
+
+    return tuple(map(one, _matrices(source), wanted))
+
+
+def encode(source: Source, scales: Scales, *, rule: Cast, wanted: Requests) -> Results:
+    def by_blocks(x: Matrix, given: ScaleInputs, want: CastRequest) -> CastResult:
+        def layout(columnwise: bool) -> ScaledTensor | None:
+            if not want[columnwise]:
+                return None
+            amax = given.amaxes[columnwise]
+            data, block_scales = blocks.encode(x, rule, columnwise, amax, given.key)
+            return layout_of(source, rule, columnwise, data, block_scales, amax)
+
+        return CastResult(layout(False), layout(True), None, column_sum(x, want))
+
+    def per_tensor(x: Matrix, given: ScaleInputs, want: CastRequest) -> CastResult:
+        amax, measured = scaling.amax(x), given.amaxes[0]
+        scale = scaling.current_scale(amax if measured is None else scaling.amax(measured), rule)
+        if given.scale is not None:
+            scale = jnp.where(given.scale == 0, scale, given.scale)
+        data, scale_inv = scaling.encode(x, scale, rule.dtype), scaling.divide(1.0, scale)
+        return CastResult(
+            layout_of(source, rule, False, data, scale_inv) if want.rowwise else None,
+            layout_of(source, rule, True, data.T, scale_inv) if want.columnwise else None,
+            None if given.scale is None else amax,
+            column_sum(x, want),
+        )
+
+    def column_sum(x: Matrix, want: CastRequest) -> Array | None:
+        return jnp.sum(x, 0, jnp.float32) if want.column_sum else None
+
+    return tuple(map(by_blocks if rule.blocks else per_tensor, _matrices(source), scales, wanted))

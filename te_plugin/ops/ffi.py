@@ -1,0 +1,98 @@
+"""The one way to declare and call a CUDA kernel."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+from jaxtyping import Array, Shaped
+
+from te_plugin.runtime import extension
+from te_plugin.runtime.probes import Capabilities, Version
+from te_plugin.runtime.registry import CUDA, Call, Check, Implementation, Requirements, accepts
+from te_plugin.sharding.meshes import partly_manual, vary, varying_axes
+
+AMAX_SLOTS = 1024
+
+Attribute = str | bool | np.generic
+# By name. None stands for an absent operand, and for a result that is not wanted.
+Operands = Mapping[str, Array | None]
+Results = Mapping[str, jax.ShapeDtypeStruct | None]
+
+
+def kernel(
+    name: str,
+    run: Callable[..., object],
+    declines: Check = accepts,
+    emulates: Check = accepts,
+    *,
+    cublaslt: Version | None = None,
+) -> Implementation:
+    """An implementation that calls the CUDA extension."""
+
+    def refusal(call: Call, machine: Capabilities) -> str | None:
+        return partly_manual(*call.operands) or declines(call, machine)
+
+    requires = Requirements(
+        compute_capability=(8, 0), cuda=(13, 0), cublaslt=cublaslt, jax=(0, 10, 2), extension=True
+    )
+    return Implementation(name, CUDA, run, requires, refusal, emulates)
+
+
+@functools.cache
+def register_handlers() -> None:
+    module = extension.load().module
+    for name, stages in module.handlers().items() if module else ():
+        jax.ffi.register_ffi_target(name, stages, platform="CUDA")
+
+
+def result(
+    shape: Sequence[int], dtype: DTypeLike, wanted: bool = True
+) -> jax.ShapeDtypeStruct | None:
+    return jax.ShapeDtypeStruct(tuple(shape), dtype) if wanted else None
+
+
+def call_in_order(
+    target: str,
+    operands: Sequence[Array],
+    results: Sequence[jax.ShapeDtypeStruct],
+    **attributes: Attribute,
+) -> list[Array]:
+    """Runs a handler that takes a list of like buffers."""
+    register_handlers()
+    axes = varying_axes(*operands)
+    run = jax.ffi.ffi_call(target, results, vmap_method="sequential")
+    return [vary(y, axes) for y in run(*(vary(x, axes) for x in operands), **attributes)]
+
+
+def call(
+    target: str, operands: Operands, results: Results, **attributes: Attribute
+) -> Mapping[str, Array]:
+    """Runs a handler that reads its buffers by name, and refuses a name that it does not know."""
+    given = {name: x for name, x in operands.items() if x is not None}
+    wanted = {name: like for name, like in results.items() if like is not None}
+    names = ",".join([*given, *wanted])
+    outputs = call_in_order(
+        target, [*given.values()], [*wanted.values()], buffers=names, **attributes
+    )
+    return dict(zip(wanted, outputs, strict=True))
+
+
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+def as_matrix(
+    x: Array, row_axes: int, multiples: tuple[int, int] = (1, 1)
+) -> Shaped[Array, "rows columns"]:
+    """Flattens the first `row_axes` axes and the rest, and pads each with zeros to a multiple."""
+    sizes = math.prod(x.shape[:row_axes]), math.prod(x.shape[row_axes:])
+    padding = [
+        (0, round_up(size, multiple) - size)
+        for size, multiple in zip(sizes, multiples, strict=True)
+    ]
+    matrix = x.reshape(sizes)
+    return jnp.pad(matrix, padding) if any(after for _, after in padding) else matrix

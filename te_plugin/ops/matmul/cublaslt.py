@@ -1,0 +1,165 @@
+"""GEMMs on cuBLASLt. Block scales that the GPU cannot apply are multiplied in, as bfloat16."""
+
+import functools
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Shaped
+
+from te_plugin.ops import ffi
+from te_plugin.ops.cast.cuda import unknown_cast
+from te_plugin.ops.matmul import scale_modes
+from te_plugin.ops.matmul.reference import Bias, Problem, Product
+from te_plugin.quant.formats import E2M1
+from te_plugin.quant.scaled_tensor import (
+    ScaledTensor,
+    block_values,
+    free_shape,
+    rule_of,
+    stored_matrix,
+    tensor_scale,
+)
+from te_plugin.runtime import probes
+from te_plugin.runtime.probes import Capabilities
+from te_plugin.runtime.registry import Call
+
+_ALIGNMENT = 16
+_BLOCKED_DEPTH = 128
+_MAX_LANES = 4
+
+
+def _workspace(lanes: int) -> jax.ShapeDtypeStruct:
+    """The sizes that cuBLAS recommends."""
+    hopper_or_later = max(probes.capabilities().compute_capabilities, default=()) >= (9, 0)
+    return jax.ShapeDtypeStruct((lanes, (32 if hopper_or_later else 4) * 2**20), jnp.uint8)
+
+
+class _Gemm:
+    """One GEMM as the handler takes it. If `decoded`, its block scales are multiplied in."""
+
+    def __init__(
+        self, problem: Problem, addend: Product | None, dtype: DTypeLike, decoded: bool
+    ) -> None:
+        lhs, rhs, bias = problem
+        self._shape, self._dtype = (free_shape(lhs), free_shape(rhs)), dtype
+        rules = [rule_of(lhs), rule_of(rhs)]
+        self._decoded = decoded and bool(rules[0].blocks)
+        self.modes = [scale_modes.name_of(None if decoded else rule.blocks) for rule in rules]
+        (a, a_scale), (b, b_scale) = (
+            self._side(lhs, 4 if rules[0].blocks and not decoded else 1),
+            self._side(rhs, _ALIGNMENT),
+        )
+        # bfloat16 operands cannot give float16, and the epilogue takes only a 16-bit bias.
+        written = jnp.float32 if self._decoded and dtype == jnp.float16 else dtype
+        self._late_bias = bias if written == jnp.float32 else None
+        if bias is not None:
+            bias = (
+                None
+                if written == jnp.float32
+                else ffi.as_matrix(bias.astype(dtype), 0, (1, _ALIGNMENT))
+            )
+        if addend is not None:
+            addend = ffi.as_matrix(
+                addend.astype(written), len(self._shape[0]), (a.shape[0], _ALIGNMENT)
+            )
+        coefficients = None
+        if lhs.global_scale_inv is not None:
+            alpha, beta = tensor_scale(lhs) * tensor_scale(rhs), float(addend is not None)
+            coefficients = jnp.where(jnp.arange(8) < 4, alpha, beta).astype(jnp.float32)
+        self.operands = {
+            "lhs": a,
+            "rhs": b,
+            "lhs_scale": a_scale,
+            "rhs_scale": b_scale,
+            "bias": bias,
+            "addend": addend,
+            "coefficients": coefficients,
+        }
+        self.result = ffi.result((a.shape[0], b.shape[0]), written)
+
+    def _side(
+        self, tensor: ScaledTensor, row_multiple: int
+    ) -> tuple[Shaped[Array, "rows depth"], Array | None]:
+        rule, matrix = rule_of(tensor), stored_matrix(tensor)
+        if self._decoded:
+            matrix = block_values(tensor).astype(jnp.bfloat16)
+        if self._decoded or not rule.blocks:
+            padded = ffi.as_matrix(matrix, 1, (row_multiple, _ALIGNMENT))
+            return padded, tensor.scale_inv if matrix.dtype.itemsize == 1 else None
+        depth = _BLOCKED_DEPTH if rule.blocks.length else _ALIGNMENT
+        padded = ffi.as_matrix(matrix, 1, (row_multiple, depth))
+        scales = scale_modes.laid_out(tensor.scale_inv, rule.blocks, len(matrix), padded.shape)
+        return scale_modes.packed_e2m1(padded) if rule.dtype == E2M1 else padded, scales
+
+    def finished(self, out: Shaped[Array, "rows columns"]) -> Product:
+        rows, cols = self._shape
+        out = out[: math.prod(rows), : math.prod(cols)]
+        if self._late_bias is not None:
+            out += self._late_bias.astype(self._dtype).reshape(1, -1)
+        return out.reshape(*rows, *cols).astype(self._dtype)
+
+
+def _run(target: str, gemms: Sequence[_Gemm], fast_accumulation: bool) -> list[Product]:
+    out = ffi.call(
+        target,
+        {f"{name}.{i}": x for i, gemm in enumerate(gemms) for name, x in gemm.operands.items()},
+        {
+            **{f"out.{i}": gemm.result for i, gemm in enumerate(gemms)},
+            "workspace": _workspace(min(len(gemms), _MAX_LANES)),
+        },
+        scale_modes=",".join(mode for gemm in gemms for mode in gemm.modes),
+        fast_accumulation=fast_accumulation,
+    )
+    return [gemm.finished(out[f"out.{i}"]) for i, gemm in enumerate(gemms)]
+
+
+def _matmul(
+    lhs: ScaledTensor,
+    rhs: ScaledTensor,
+    bias: Bias | None,
+    addend: Product | None,
+    *,
+    out_dtype: DTypeLike,
+    fast_accumulation: bool,
+    decoded: bool = False,
+) -> Product:
+    # cuBLASLt has no fast accumulation under block scales.
+    fast = fast_accumulation and rule_of(lhs).block_length == 1
+    return _run("te_gemm", [_Gemm((lhs, rhs, bias), addend, out_dtype, decoded)], fast)[0]
+
+
+def _matmuls(problems: Sequence[Problem]) -> list[Product]:
+    def prepared(problem: Problem) -> _Gemm:
+        call = Call(casts=[rule_of(problem[0]), rule_of(problem[1])])
+        decoded = bool(scale_modes.lacking(call, probes.capabilities()))
+        return _Gemm(problem, None, problem[0].dtype, decoded)
+
+    return _run("te_concurrent_gemms", list(map(prepared, problems)), False)
+
+
+def _not_native(call: Call, machine: Capabilities) -> str | None:
+    return unknown_cast(call, machine) or scale_modes.lacking(call, machine)
+
+
+def _not_decodable(call: Call, machine: Capabilities) -> str | None:
+    decodable = all(rule.fits_bfloat16 for rule in call.casts)
+    return (unknown_cast if decodable else _not_native)(call, machine)
+
+
+def _not_16_bit(call: Call, _: Capabilities) -> str | None:
+    wide = any(x.dtype == jnp.float32 for x in call.operands)
+    return "it takes bfloat16 and float16, not float32" if wide else None
+
+
+NATIVE = ffi.kernel("cublaslt", _matmul, _not_native, cublaslt=(13, 0))
+ON_BFLOAT16 = ffi.kernel(
+    "cublaslt_bfloat16",
+    functools.partial(_matmul, decoded=True),
+    _not_decodable,
+    scale_modes.lacking,
+    cublaslt=(13, 0),
+)
+SIDE_BY_SIDE = ffi.kernel("cublaslt_streams", _matmuls, _not_16_bit, cublaslt=(13, 0))

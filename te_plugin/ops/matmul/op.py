@@ -1,0 +1,116 @@
+"""Who runs a GEMM, and how it is split over a mesh."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from jax.typing import DTypeLike
+from jaxtyping import PyTree
+
+from te_plugin.ops import dimensions
+from te_plugin.ops.dimensions import numbered
+from te_plugin.ops.dispatch import Device, Op
+from te_plugin.ops.matmul import cublaslt, reference
+from te_plugin.ops.matmul.reference import Bias, Product
+from te_plugin.ops.transpose.op import TRANSPOSE, last_axis_first
+from te_plugin.quant.scaled_tensor import (
+    LazyTranspose,
+    Operand,
+    ScaledTensor,
+    contracted_shape,
+    free_shape,
+)
+from te_plugin.runtime.resolver import Backend
+from te_plugin.sharding.plans import SCATTERS
+from te_plugin.sharding.wrapper import CallSite, DimNames
+
+
+def _materialized(device: Device, operand: Operand) -> ScaledTensor:
+    if not isinstance(operand, LazyTranspose):
+        return operand
+    tensor = operand.tensor
+    scales = last_axis_first(tensor.scale_inv) if tensor.scale_inv.ndim else tensor.scale_inv
+    data = TRANSPOSE.alone(device.backend)(tensor.data)
+    return dataclasses.replace(tensor, data=data, scale_inv=scales, columnwise=True)
+
+
+def _ranks(operand: Operand) -> tuple[int, int]:
+    """How many axes are free, and how many contracted."""
+    if isinstance(operand, LazyTranspose):
+        return _ranks(operand.tensor)[::-1]
+    return len(free_shape(operand)), len(contracted_shape(operand))
+
+
+def _side_names(
+    operand: Operand, free: Sequence[str], contracted: Sequence[str]
+) -> tuple[PyTree[str], dict[str, int]]:
+    if isinstance(operand, LazyTranspose):
+        names, units = _side_names(operand.tensor, contracted, free)
+        return LazyTranspose(names), units
+    return dimensions.of_tensor(operand, free, contracted), dimensions.units_of(
+        operand, free, contracted
+    )
+
+
+def _dim_names(
+    _: Product, lhs: Operand, rhs: Operand, bias: Bias | None, addend: Product | None, **__: object
+) -> DimNames:
+    contracted = numbered("c", _ranks(lhs)[1])
+    rows, cols = numbered("m", _ranks(lhs)[0]), numbered("n", _ranks(rhs)[0])
+    of_lhs, lhs_units = _side_names(lhs, rows, contracted)
+    of_rhs, rhs_units = _side_names(rhs, cols, contracted)
+    # XLA can merge a sum with the slicing after it, unless an addend comes between.
+    out = [name + SCATTERS * (addend is not None) for name in rows + cols]
+    operands = {
+        "lhs": of_lhs,
+        "rhs": of_rhs,
+        "bias": " ".join(out[len(rows) :]),
+        "addend": " ".join(out),
+    }
+    return DimNames(operands, " ".join(out), True, lhs_units | rhs_units, dimensions.STRADDLING)
+
+
+def _local(
+    device: Device,
+    lhs: Operand,
+    rhs: Operand,
+    bias: Bias | None,
+    addend: Product | None,
+    *,
+    out_dtype: DTypeLike,
+    sent_dtype: DTypeLike,
+    fast_accumulation: bool,
+) -> Product:
+    a, b = _materialized(device, lhs), _materialized(device, rhs)
+    contracted, multiply = numbered("c", _ranks(a)[1]), MATMUL.alone(device.backend)
+    if not device.axes(contracted):
+        return multiply(
+            a, b, bias, addend, out_dtype=out_dtype, fast_accumulation=fast_accumulation
+        )
+    dims = numbered("m", _ranks(a)[0]) + numbered("n", _ranks(b)[0])
+    share = multiply(a, b, None, None, out_dtype=sent_dtype, fast_accumulation=fast_accumulation)
+    total = device.sum(share, contracted, dims).astype(out_dtype)
+    return reference.with_epilogue(total, bias, addend, out_dtype)
+
+
+MATMUL: Op[..., Product] = Op(
+    "gemm", [cublaslt.NATIVE, cublaslt.ON_BFLOAT16], reference.matmul, _dim_names, _local
+)
+MATMULS = Op("gemms", [cublaslt.SIDE_BY_SIDE], reference.matmuls, dimensions.on_every_device)
+
+
+def scaled_matmul(
+    backend: Backend,
+    lhs: Operand,
+    rhs: Operand,
+    bias: Bias | None = None,
+    addend: Product | None = None,
+    *,
+    out_dtype: DTypeLike,
+    fast_accumulation: bool,
+    sent_dtype: DTypeLike | None = None,
+    site: CallSite = CallSite(),  # noqa: B008
+) -> Product:
+    """Shards add their products in `sent_dtype`, which is by default the result's."""
+    dtypes = {"out_dtype": out_dtype, "sent_dtype": out_dtype if sent_dtype is None else sent_dtype}
+    multiply = MATMUL.on(backend, site)
+    return multiply(lhs, rhs, bias, addend, **dtypes, fast_accumulation=fast_accumulation)

@@ -1,0 +1,75 @@
+"""cuBLASLt's scale modes: which GPUs have each, and how each wants its scales laid out."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from te_plugin.ops import ffi
+from te_plugin.quant.formats import E4M3, E8M0, WHOLE, Blocks
+from te_plugin.runtime.probes import Capabilities
+from te_plugin.runtime.registry import Call, Requirements
+
+HOPPER = Requirements(compute_capability=(9, 0), only_that_generation=True)
+_BLACKWELL = Requirements(compute_capability=(10, 0))
+
+
+class Mode(NamedTuple):
+    """csrc/handlers/gemm.cc turns `name` into a cublasLtMatmulMatrixScale_t."""
+
+    name: str
+    requires: Requirements
+
+
+_MODES = {
+    None: Mode("tensor", Requirements(compute_capability=(8, 9))),
+    Blocks(16, scale_dtype=E4M3): Mode("16_e4m3", _BLACKWELL),
+    Blocks(16, True, E4M3): Mode("16_e4m3", _BLACKWELL),
+    Blocks(32, scale_dtype=E8M0): Mode("32_e8m0", _BLACKWELL),
+    Blocks(WHOLE): Mode("vector", HOPPER),
+    Blocks(128): Mode("128", HOPPER),
+    Blocks(128, True): Mode("128x128", HOPPER),
+}
+
+
+def name_of(blocks: Blocks | None) -> str:
+    return _MODES[blocks].name
+
+
+def lacking(call: Call, machine: Capabilities) -> str | None:
+    """Why the tensor cores here cannot apply these scales."""
+    for rule in call.casts:
+        if rule.blocks not in _MODES:
+            return f"cuBLASLt has no scale mode for {rule.blocks}"
+        if unmet := _MODES[rule.blocks].requires.unmet(machine):
+            return unmet
+    return None
+
+
+def swizzle(scales: jax.Array) -> jax.Array:
+    """Byte scales [R, C] in Blackwell's order: tiles of 128 x 4, rows interleaved in fours."""
+    padded = ffi.as_matrix(scales, 1, (128, 4))
+    tiles = padded.reshape(-1, 4, 32, padded.shape[1] // 4, 4)
+    return tiles.transpose(0, 3, 2, 1, 4).ravel()
+
+
+def laid_out(scales: jax.Array, blocks: Blocks, vectors: int, padded: tuple[int, ...]) -> jax.Array:
+    """The scales of `vectors` rows, for a matrix that was padded with zeros to that shape."""
+    scales = scales.reshape(-(-vectors // blocks.width), -1)
+    if scales.dtype.itemsize == 1:
+        scales = jnp.repeat(scales.view(jnp.uint8), blocks.width, 0)[:vectors]
+    rows = -(-padded[0] // blocks.width) if scales.dtype.itemsize > 1 else padded[0]
+    along = padded[1] // blocks.length if blocks.length else 1
+    scales = ffi.as_matrix(scales, 1, (rows, along))
+    if scales.dtype.itemsize == 1:
+        return swizzle(scales)
+    return ffi.as_matrix(scales, 1, (1, 4)) if blocks.square else scales.T
+
+
+def packed_e2m1(data: jax.Array) -> jax.Array:
+    """E2M1 values that are held as E4M3, two to a byte, with the first in the low half."""
+    byte = data.view(jnp.uint8)
+    # E4M3 has 0.5 at 0x30, and the values from 1 to 6 in steps of 4 from 0x38.
+    magnitude = byte & 0x7F
+    code = jnp.where(magnitude < 0x38, magnitude >> 5, (magnitude >> 2) - 12) | byte >> 7 << 3
+    return code[:, 0::2] | code[:, 1::2] << 4

@@ -1,0 +1,1 @@
+"""LayerNorm and RMSNorm over the last axis, and their gradients."""

@@ -1,0 +1,74 @@
+"""The LayerNorm and RMSNorm kernels."""
+
+import math
+
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from te_plugin.ops import ffi
+from te_plugin.ops.norm.reference import Gradients, Rows, Vector
+from te_plugin.quant.sources import Normalized
+from te_plugin.runtime.probes import Capabilities
+from te_plugin.runtime.registry import Call
+
+_MAX_WIDTH = 16384
+# Room for a row of partial sums from every group of threads that a GPU runs at once.
+_PARTIAL_SUMS = 2**21
+
+
+def declines(call: Call, _: Capabilities) -> str | None:
+    width = call.operands[0].shape[-1]
+    if width % 8 or width > _MAX_WIDTH:
+        return f"the norm kernels take widths in steps of 8 up to {_MAX_WIDTH}, not {width}"
+    return None
+
+
+def forward(
+    x: Rows,
+    gamma: Vector | None,
+    beta: Vector | None,
+    *,
+    centered: bool,
+    epsilon: float,
+    dtype: DTypeLike,
+    write: bool,
+    measure: bool,
+) -> tuple[Normalized, Rows | None]:
+    out = ffi.call(
+        "te_norm_forward",
+        {"x": ffi.as_matrix(x, x.ndim - 1), "gamma": gamma, "beta": beta},
+        {
+            "mean": ffi.result(x.shape[:-1], jnp.float32, centered),
+            "rstd": ffi.result(x.shape[:-1], jnp.float32),
+            "y": ffi.result(x.shape, x.dtype, write),
+            "partial_amax": ffi.result((ffi.AMAX_SLOTS,), jnp.float32, measure),
+        },
+        epsilon=np.float32(epsilon),
+        round_to=jnp.dtype(dtype).name,
+    )
+    norm = Normalized(x, out.get("mean"), out["rstd"], gamma, beta, out.get("partial_amax"), dtype)
+    return norm, out.get("y")
+
+
+def backward(norm: Normalized, dy: Rows, residual_grad: Rows | None) -> Gradients:
+    *tokens, width = norm.x.shape
+    partial_rows = min(ffi.round_up(math.prod(tokens), 8), _PARTIAL_SUMS // width)
+    out = ffi.call(
+        "te_norm_backward",
+        {
+            "dy": dy,
+            "x": ffi.as_matrix(norm.x, len(tokens)),
+            "residual_grad": residual_grad,
+            "mean": norm.mean,
+            "rstd": norm.rstd,
+            "gamma": norm.gamma,
+        },
+        {
+            "dx": ffi.result(norm.x.shape, norm.x.dtype),
+            "dgamma": ffi.result((width,), jnp.float32, norm.gamma is not None),
+            "dbeta": ffi.result((width,), jnp.float32, norm.beta is not None),
+            "partial_sums": ffi.result((2, partial_rows, width), jnp.float32),
+        },
+    )
+    return out["dx"], out.get("dgamma"), out.get("dbeta")

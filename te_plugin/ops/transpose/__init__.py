@@ -1,0 +1,1 @@
+"""Turns a row-wise tensor of bytes into a column-wise one, on one device."""

@@ -1,0 +1,1 @@
+"""Number formats, scale rules, and the values that a cast reads and writes."""

@@ -1,0 +1,89 @@
+"""What a recipe is made of: the format, blocks and scale rule of one operand."""
+
+import dataclasses
+from typing import Literal, NamedTuple
+
+E4M3, E5M2, E2M1, E8M0 = "float8_e4m3fn", "float8_e5m2", "float4_e2m1fn", "float8_e8m0fnu"
+WHOLE = 0
+
+# A projection's three GEMMs: forward, the input's gradient and the kernel's gradient.
+Gemm = Literal["fprop", "dgrad", "wgrad"]
+# Their operands.
+Role = Literal["input", "kernel", "grad"]
+
+
+@dataclasses.dataclass(frozen=True)
+class History:
+    """A scale that is taken from the amaxes of earlier steps."""
+
+    length: int
+    margin: int
+    most_recent: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Blocks:
+    """Runs of `length` elements along a GEMM's contraction, or WHOLE vectors, with a scale each.
+
+    A `square` block covers `length` vectors too. E4M3 scales come with one for the whole tensor.
+    """
+
+    length: int
+    square: bool = False
+    scale_dtype: str = "float32"
+
+    @property
+    def width(self) -> int:
+        return self.length if self.square else 1
+
+    @property
+    def two_level(self) -> bool:
+        return self.scale_dtype == E4M3
+
+
+@dataclasses.dataclass(frozen=True)
+class Cast:
+    """With no `blocks` the tensor has one scale.
+
+    `hadamard` transforms the column-wise layout first. With a `seed`, E2M1 rounds stochastically.
+    """
+
+    dtype: str
+    power_of_two: bool = False
+    history: History | None = None
+    blocks: Blocks | None = None
+    hadamard: bool = False
+    seed: int | None = None
+
+    @property
+    def storage(self) -> str:
+        """E2M1 values are held as E4M3, which has them all, so that every element is one byte."""
+        return E4M3 if self.dtype == E2M1 else self.dtype
+
+    @property
+    def block_length(self) -> int:
+        """What a contracted axis must be a multiple of, to end where a block does."""
+        return self.blocks.length or 1 if self.blocks else 1
+
+    @property
+    def symmetric(self) -> bool:
+        """Whether one layout is the transpose of the other."""
+        return self.blocks is None or (self.blocks.square and not self.hadamard)
+
+    @property
+    def measured_first(self) -> bool:
+        """Whether blocks need an amax from beyond themselves."""
+        return self.blocks is not None and (self.blocks.length == WHOLE or self.blocks.two_level)
+
+    @property
+    def fits_bfloat16(self) -> bool:
+        """Whether each element times its block's scale is a bfloat16 number."""
+        return self.blocks is not None and (
+            self.power_of_two or self.blocks.scale_dtype != "float32"
+        )
+
+
+class Casts(NamedTuple):
+    input: Cast
+    kernel: Cast
+    grad: Cast

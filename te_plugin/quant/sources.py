@@ -1,0 +1,117 @@
+"""Sources: tensors that are not computed yet, so that a kernel can compute them as it reads.
+
+`values` defines each in plain JAX. Arithmetic is float32, rounded once to `dtype`.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+
+from te_plugin.quant.pytrees import static
+
+# The dtypes that kernels compute in.
+FLOATS = (jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.float16), jnp.dtype(jnp.float32))
+
+
+def _gelu(x: jax.Array) -> jax.Array:
+    # The clip changes no value, and keeps 0 * inf out of the gradient.
+    inner = jnp.clip(x, -100.0, 100.0)
+    return x * jax.nn.sigmoid(1.5957691216057308 * (inner + 0.044715 * inner**3))
+
+
+# csrc/handlers/cast.cc knows them by these names.
+ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "gelu": _gelu,
+    "gelu_erf": functools.partial(jax.nn.gelu, approximate=False),
+    "quick_gelu": lambda x: x * jax.nn.sigmoid(1.702 * x),
+    "silu": jax.nn.silu,
+    "relu": jax.nn.relu,
+    "squared_relu": lambda x: jnp.square(jax.nn.relu(x)),
+    # A relu whose slope at zero is a half.
+    "maximum": lambda x: jnp.maximum(x, 0.0),
+}
+
+
+def rounded(x: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """x.astype(dtype), in a form that XLA may not skip for the sake of precision."""
+    if dtype == jnp.bfloat16:
+        return lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7).astype(dtype)
+    return lax.optimization_barrier(x.astype(dtype)) if dtype == jnp.float16 else x
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Plain:
+    """An array. Rows where `keep` is false read as zero, whatever they hold."""
+
+    x: jax.Array
+    keep: jax.Array | None = None
+
+    @property
+    def dtype(self) -> DTypeLike:
+        return self.x.dtype
+
+    def values(self) -> tuple[jax.Array, ...]:
+        return (self.x if self.keep is None else jnp.where(self.keep[..., None], self.x, 0),)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Normalized:
+    """A norm whose row statistics are known. An RMSNorm has no `mean`; vectors are float32.
+
+    `partial_amax`, if a kernel has measured the values already, has their amax as its maximum.
+    """
+
+    x: jax.Array
+    mean: jax.Array | None
+    rstd: jax.Array
+    gamma: jax.Array | None
+    beta: jax.Array | None
+    partial_amax: jax.Array | None
+    dtype: DTypeLike = static()
+
+    def standardized(self) -> jax.Array:
+        x = self.x.astype(jnp.float32)
+        return (x if self.mean is None else x - self.mean[..., None]) * self.rstd[..., None]
+
+    def exact(self) -> jax.Array:
+        y = self.standardized()
+        y = y if self.gamma is None else y * lax.broadcast_to_rank(self.gamma, y.ndim)
+        return y if self.beta is None else y + lax.broadcast_to_rank(self.beta, y.ndim)
+
+    def values(self) -> tuple[jax.Array, ...]:
+        return (rounded(self.exact(), self.dtype),)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Activated:
+    """activation(x), times `linear` if it is gated. With a `cotangent`, its inputs' gradients."""
+
+    x: jax.Array
+    linear: jax.Array | None
+    cotangent: jax.Array | None
+    activation: str = static()
+    dtype: DTypeLike = static()
+
+    def backward(self, cotangent: jax.Array) -> "Activated":
+        return dataclasses.replace(self, cotangent=cotangent, dtype=self.x.dtype)
+
+    def values(self) -> tuple[jax.Array, ...]:
+        def forward(x: jax.Array, linear: jax.Array | float = 1.0) -> jax.Array:
+            return ACTIVATIONS[self.activation](x) * linear
+
+        inputs = [x.astype(jnp.float32) for x in (self.x, self.linear) if x is not None]
+        if self.cotangent is None:
+            return (rounded(forward(*inputs), self.dtype),)
+        gradients = jax.vjp(forward, *inputs)[1](self.cotangent.astype(jnp.float32))
+        return tuple(rounded(gradient, self.dtype) for gradient in gradients)
+
+
+Source = Plain | Normalized | Activated

@@ -1,0 +1,1 @@
+"""What a swap did, and what quantization does to the numbers."""

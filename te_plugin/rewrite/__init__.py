@@ -1,0 +1,1 @@
+"""The pass: it recognises layers in a traced program, and replaces them."""

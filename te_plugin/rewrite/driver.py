@@ -1,0 +1,166 @@
+"""The pass: traces a stock computation, matches it against the rules, and runs it rewritten."""
+
+import collections
+import dataclasses
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import NamedTuple
+
+import jax
+from jax.extend.core import jaxpr_as_fun
+from jaxtyping import Array, PyTree
+
+from te_plugin.config import Settings
+from te_plugin.ops.dispatch import SCOPE
+from te_plugin.rewrite import audit, entries, fuse, policy, routers, splice
+from te_plugin.rewrite.entries import Entry, Outcome
+from te_plugin.rewrite.graph import Graph, Node
+from te_plugin.rewrite.matches import Context, Match, leave
+from te_plugin.rewrite.rules import RULES
+from te_plugin.rewrite.rules.linear import Linear
+from te_plugin.rewrite.weights import Weights
+from te_plugin.runtime import control_flow, private
+from te_plugin.runtime.control_flow import Program
+from te_plugin.runtime.tracing import trace
+
+
+@dataclasses.dataclass(frozen=True)
+class Swap:
+    """What one call of `te.swap` asked for. `owner` is set if the model keeps scales."""
+
+    settings: Settings
+    owner: Hashable = None
+
+
+# The swap whose pass is tracing. JAX keys its caches by it, so no stock trace is served in error.
+tracing_for = jax.make_user_context(default_value=None)
+
+
+class _Found(NamedTuple):
+    """One graph's typed nodes. `sealed` is the reason why nothing in it may change."""
+
+    graph: Graph
+    matches: list[Match]
+    trips: int
+    sealed: str | None
+
+
+def _matches(graph: Graph, weights: Weights) -> list[Match]:
+    nodes, by_name = list(graph.nodes), collections.defaultdict(list)
+    for node in nodes:
+        by_name[node.name].append(node)
+    found, taken = [], set[Node]()
+    for rule in RULES:
+        anchors = (
+            nodes if rule.anchors is None else [n for name in rule.anchors for n in by_name[name]]
+        )
+        for anchor in sorted(anchors, key=lambda node: node.position):
+            if anchor not in taken and (match := rule.match(anchor, weights)):
+                taken.update((anchor, *match.nodes))
+                found.append(match)
+    return found
+
+
+def _seal(node: Node) -> str | None:
+    repair = "give its module a plain JAX form with te.register_layer"
+    if node.name in control_flow.CUSTOM_DERIVATIVES:
+        return f"it is inside a {node.name.removesuffix('_call')}, which keeps its rule; {repair}"
+    if not control_flow.bodies(node.eqn):
+        return f"it is inside {node.name}, which cannot be rebuilt; {repair}"
+    return None
+
+
+def _recognise(
+    graph: Graph, weights: Weights, trips: int = 1, sealed: str | None = None
+) -> Iterator[_Found]:
+    yield _Found(graph, _matches(graph, weights), trips, sealed)
+    for node in graph.nodes:
+        # JAX's own softmax has been matched as a whole.
+        for body in () if node.bodies and private.has_softmax_rule(node.eqn) else node.bodies:
+            yield from _recognise(
+                body, weights, trips * control_flow.trips(node.eqn), sealed or _seal(node)
+            )
+
+
+def _rewrite(found: _Found, context: Context) -> dict[Match, Outcome]:
+    if found.sealed:
+        return dict.fromkeys(found.matches, Outcome(leave(found.sealed)))
+    decisions = {match: match.decide(context) for match in found.matches}
+    plan = fuse.plan(decisions, context)
+    outcomes = {match: Outcome(decision) for match, decision in (decisions | plan.left).items()}
+    for match, decision in decisions.items():
+        if replacement := match.replacement(decision, context):
+            replacement.install(found.graph, match.anchor)
+    splices = [
+        s
+        for chain in plan.chains
+        for s in splice.install(found.graph, chain, plan.epilogues, context)
+    ]
+    if found.graph.changed:
+        found.graph.prune()
+    for each in splices:
+        outcomes.update(entries.outcomes_of(each))
+        each.reroute_residual_stream()
+    return outcomes
+
+
+def _run_pass(
+    graph: Graph, paths: Sequence[str | None], swap: Swap, rules: audit.RuleAudit | None
+) -> list[Entry]:
+    weights, order = Weights(graph, paths), {node: i for i, node in enumerate(graph.all_nodes())}
+    found = list(_recognise(graph, weights))
+    projections = {m.anchor for each in found for m in each.matches if isinstance(m, Linear)}
+    followed = policy.followed_values(graph, projections)
+    context = Context(swap.settings, swap.owner, weights, followed, routers.find(graph))
+    if rules and swap.settings.rules:
+        named = [m for each in found if not each.sealed for m in each.matches if m.path is not None]
+        governed = ((m, swap.settings.rule_for(m.path or "")) for m in named)
+        rules.record(
+            [
+                path
+                for path, value in zip(paths, graph.inputs, strict=True)
+                if path is not None and value.users
+            ],
+            [rule for match, rule in governed if rule and match.obeys(rule, context)],
+        )
+    done = [(*item, each.trips) for each in found for item in _rewrite(each, context).items()]
+    return entries.listed(sorted(done, key=lambda item: order[item[0].anchor]))
+
+
+def run_swapped(
+    fn: Callable[..., PyTree],
+    arrays: Sequence[Array],
+    paths: Sequence[str | None],
+    swap: Swap,
+    model: Hashable,
+    rules: audit.RuleAudit | None = None,
+) -> PyTree:
+    """`fn(*arrays)` under a swap. `paths` has the path of each array that is a parameter.
+
+    `model` tells one caller's warnings from another's.
+    """
+    with tracing_for(swap):
+        traced = trace(fn, *arrays)
+    graph = Graph(traced.jaxpr)
+    audit.check_registered_layers(graph)
+    listed = _run_pass(graph, paths, swap, rules)
+    audit.check_share(listed, swap.settings, model)
+    with jax.named_scope(SCOPE):
+        outputs = graph.run(arrays, {}) if graph.changed else jaxpr_as_fun(traced.jaxpr)(*arrays)
+    return traced.rebuild(entries.mark(outputs, swap.settings.name, listed))
+
+
+def outside_swaps(program: Program) -> list[Entry]:
+    """The large things that a program's forward pass computes outside its swapped calls."""
+    graph = Graph(program, opaque=frozenset({SCOPE, "transpose"}))
+    outcome = Outcome(leave("it is outside every swapped call; swap the function that holds it"))
+    found = _recognise(graph, Weights(graph, [None] * len(graph.inputs)))
+    return entries.listed(
+        [
+            (match, outcome, each.trips)
+            for each in found
+            for match in each.matches
+            if not match.flops
+            or not isinstance(match.flops, int)
+            or match.flops >= entries.LARGE_FLOPS
+        ]
+    )

@@ -1,0 +1,128 @@
+"""The report's entries, derived from typed nodes and what was decided about them."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import jax
+from jax.interpreters import batching
+from jaxtyping import Array
+
+from te_plugin.rewrite.fuse import StagePlan
+from te_plugin.rewrite.matches import Decision, Match, Refusal
+from te_plugin.rewrite.rules.activation import Activation
+from te_plugin.rewrite.rules.norm import Norm
+from te_plugin.rewrite.splice import Splice
+from te_plugin.runtime.markers import marker
+
+STOCK = "stock"
+# A matmul with no parameter is listed from this size, or from this share of the largest one.
+LARGE_FLOPS, _LARGE_SHARE = 2**30, 0.01
+
+
+@dataclasses.dataclass(frozen=True)
+class Layer:
+    """What became of one layer. One that was left alone has the back end "stock"."""
+
+    path: str
+    kind: str
+    recipe: str
+    backend: str
+    fused_with: tuple[str, ...]
+    reason: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    """`flops` include the trips of the loops inside the swapped call."""
+
+    layer: Layer
+    flops: int
+    quantized: bool
+    as_asked: bool
+
+
+class Outcome(NamedTuple):
+    decision: Decision
+    fused_with: tuple[str, ...] = ()
+
+
+def _label(stage: StagePlan) -> str:
+    prologue = stage.prologue
+    assert prologue is not None
+    return prologue.label if isinstance(prologue, Activation) else prologue.path or prologue.kind
+
+
+def outcomes_of(splice: Splice) -> Iterator[tuple[Match, Outcome]]:
+    members: list[tuple[Match, str]] = []
+    for stage in splice.stages:
+        members += [(stage.prologue, _label(stage))] if stage.prologue else []
+        members += [(linear, linear.path) for linear in stage.linears]
+
+    def outcome(member: Match, decision: Decision, *reasons: str) -> tuple[Match, Outcome]:
+        others = tuple(label for other, label in members if other is not member)
+        reason = "; ".join(filter(None, reasons))
+        return member, Outcome(dataclasses.replace(decision, reason=reason), others)
+
+    for stage in splice.stages:
+        if isinstance(stage.prologue, Norm):
+            yield outcome(stage.prologue, stage.decision, "computed inside the cast")
+        for linear in stage.linears:
+            parts = {
+                "bias": splice.epilogues[linear].bias,
+                "residual": splice.residuals.get(linear),
+            }
+            absorbed = " and ".join(name for name, part in parts.items() if part)
+            epilogue = absorbed and f"{absorbed} in the GEMM"
+            yield outcome(linear, stage.decision, stage.decision.reason, epilogue, stage.note)
+
+
+def listed(found: Sequence[tuple[Match, Outcome, int]]) -> list[Entry]:
+    """The entries of typed nodes, each with its outcome and the trips of the loops around it."""
+
+    def flops(match: Match) -> int:
+        return match.flops if isinstance(match.flops, int) else 0
+
+    large = min(LARGE_FLOPS, _LARGE_SHARE * max((flops(match) for match, *_ in found), default=0))
+    entries, unnamed = [], dict[str, int]()
+    for match, (decision, fused_with), trips in found:
+        minor, path = isinstance(match, Refusal) and match.minor, match.path
+        if path is None or (minor and flops(match) < large):
+            continue
+        if minor:
+            # With no parameter to tell them apart, like ones are numbered.
+            unnamed[path] = count = unnamed.get(path, 0) + 1
+            path += f"_{count}" * (count > 1)
+        backend = decision.backend.name if decision.backend else STOCK
+        layer = Layer(path, match.kind, decision.recipe.name, backend, fused_with, decision.reason)
+        quantized = decision.recipe.casts is not None
+        entries.append(Entry(layer, flops(match) * trips, quantized, decision.as_asked))
+    return entries
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class SwappedCall:
+    name: str | None
+    entries: Sequence[Entry] = dataclasses.field(repr=False)
+
+
+# `copies` counts the vmaps around the call.
+report_p = marker("te_report")
+
+
+def _mark_batch(
+    args: Sequence[Array], axes: Sequence[int], *, call: SwappedCall, copies: int
+) -> tuple[Array, int]:
+    return report_p.bind(args[0], call=call, copies=copies * args[0].shape[axes[0]]), axes[0]
+
+
+batching.primitive_batchers[report_p] = _mark_batch
+
+
+def mark(outputs: Sequence[Array], name: str | None, entries: Sequence[Entry]) -> list[Array]:
+    """Attaches a swapped call's entries to each of its outputs: any may be the one that is used."""
+    call = SwappedCall(name, entries)
+    return [
+        report_p.bind(x, call=call, copies=1) if isinstance(x, jax.core.Tracer) else x
+        for x in outputs
+    ]

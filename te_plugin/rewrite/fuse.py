@@ -1,0 +1,215 @@
+"""Plans chains: which projections share a cast, and which norms and activations go into it."""
+
+import collections
+import dataclasses
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+
+import jax
+import jax.numpy as jnp
+
+from te_plugin.ops.norm.op import NORM_FORWARD
+from te_plugin.rewrite import layouts, policy, views
+from te_plugin.rewrite.epilogue import Epilogue, epilogue_of
+from te_plugin.rewrite.graph import Node, Value
+from te_plugin.rewrite.layouts import Layout, NoLayoutError
+from te_plugin.rewrite.matches import Context, Decision, Match, leave
+from te_plugin.rewrite.rules.activation import Activation
+from te_plugin.rewrite.rules.linear import DEPTH, FEATURES, Linear
+from te_plugin.rewrite.rules.norm import Norm
+from te_plugin.rewrite.views import View
+from te_plugin.runtime.registry import REFERENCE, Call
+
+
+@dataclasses.dataclass(eq=False)
+class StagePlan:
+    """Projections of one input under one decision. `note` says why a prologue was not fused.
+
+    `trail` leads from the first one's operand back to the prologue's output.
+    """
+
+    linears: list[Linear]
+    decision: Decision
+    prologue: Norm | Activation | None = None
+    trail: Sequence[View] = ()
+    note: str = ""
+
+    @property
+    def first(self) -> Linear:
+        return self.linears[0]
+
+    @property
+    def dots(self) -> set[Node]:
+        return {linear.anchor for linear in self.linears}
+
+    def placed(self, layout: Layout) -> Layout:
+        """One of the prologue's layouts, in terms of the matmuls' axes."""
+        return layouts.translated(layout, self.trail[-1].layout)
+
+    @property
+    def inputs(self) -> list[View]:
+        """What the cast reads."""
+        if self.prologue is None:
+            return [self.first.x]
+        own = [self.prologue.x] if isinstance(self.prologue, Norm) else self.prologue.inputs
+        return [View(view.value, self.placed(view.layout)) for view in own]
+
+
+@dataclasses.dataclass
+class Plan:
+    """`left` has the decisions that fusion has changed to leaving a node alone."""
+
+    chains: list[list[StagePlan]]
+    epilogues: Mapping[Linear, Epilogue]
+    left: dict[Match, Decision]
+
+
+def _varying(linear: Linear) -> Hashable:
+    """In a shard_map, all that a chain gives varies along the same axes."""
+    return linear.anchor.outputs[0].aval.manual_axis_type
+
+
+def _groups(linear: Linear) -> Hashable:
+    if not (sizes := linear.group_sizes):
+        return None
+    *_, source = View(sizes, layouts.numbered(sizes.shape)).copies()
+    return source, linear.output.value.dtype
+
+
+def _stages(decisions: Mapping[Linear, Decision]) -> list[StagePlan]:
+    members = collections.defaultdict(list)
+    for linear, decision in decisions.items():
+        trail = list(linear.x.copies())
+        casts = frozenset(view.value.dtype for view in trail), linear.x.value.dtype
+        shared = trail[-1], casts, _varying(linear), _groups(linear)
+        members[linear if linear.contraction.batch else shared, decision].append(linear)
+    return [StagePlan(linears, decision) for (_, decision), linears in members.items()]
+
+
+def _find_prologue(stage: StagePlan, by_output: Mapping[Value, Norm | Activation]) -> None:
+    """A prologue rounds once, to the matmul's dtype, so no other rounding may lie between."""
+    trail: list[View] = []
+    for view in () if stage.first.contraction.batch else stage.first.x.copies():
+        trail.append(view)
+        if prologue := by_output.get(view.value):
+            stage.prologue, stage.trail = prologue, trail
+            return
+        if view.value.dtype not in (stage.first.x.value.dtype, jnp.float32):
+            return
+
+
+def _norm_refusal(stage: StagePlan, norm: Norm, context: Context) -> str | None:
+    rule = None if norm.path is None else context.settings.rule_for(norm.path)
+    if rule and norm.obeys(rule, context):
+        return f"the rule {rule.match!r} exempts it"
+    if not layouts.same_axes(stage.placed(norm.columns), stage.first.axis(DEPTH)):
+        return "its rows are not those of the projection after it"
+    for vector in norm.vectors.values():
+        stage.placed(vector.layout)
+    if stage.decision.backend and stage.decision.backend.name == REFERENCE:
+        return None
+    aval, width = norm.x.value.aval, stage.first.contraction.k
+    row = aval.update(shape=(width,), sharding=aval.sharding.update(spec=jax.P()))
+    return NORM_FORWARD.choose("auto", Call((row,))).refusal
+
+
+def _activation_refusal(stage: StagePlan, activation: Activation) -> str | None:
+    inner = (node.outputs[0] for node in activation.nodes)
+    readers = {*activation.nodes, *stage.dots}
+    private = all(views.only_feeds(value, readers) for value in inner)
+    return None if private else "it has another consumer"
+
+
+def _check_prologue(stage: StagePlan, context: Context, left: dict[Match, Decision]) -> None:
+    if (prologue := stage.prologue) is None:
+        return
+    try:
+        _ = stage.inputs
+        if isinstance(prologue, Norm):
+            refusal = _norm_refusal(stage, prologue, context)
+        else:
+            refusal = _activation_refusal(stage, prologue)
+    except NoLayoutError:
+        refusal = "a reshape cuts across its axes"
+    if refusal:
+        label = prologue.kind if isinstance(prologue, Norm) else prologue.label
+        stage.prologue, stage.note = None, f"the {label} before it is not fused, as {refusal}"
+        left[prologue] = leave(f"not fused, as {refusal}")
+
+
+def swallowed(
+    stage: StagePlan, before: StagePlan, epilogues: Mapping[Linear, Epilogue]
+) -> list[tuple[Linear, list[View]]]:
+    """The projections of `before` that only the activation of `stage` reads, with the views between.
+
+    It is empty unless all of the activation's inputs are such.
+    """
+    if not isinstance(stage.prologue, Activation) or not _alike(stage.first, before.first):
+        return []
+    found, dtypes = [], set()
+    outputs = {epilogues[linear].output.value: linear for linear in before.linears}
+    for view in stage.inputs:
+        trail = list(View(view.value, layouts.renamed(view.layout, DEPTH, FEATURES)).copies())
+        end = next((i for i, each in enumerate(trail) if each.value in outputs), None)
+        if end is None:
+            return []
+        linear, trail = outputs[trail[end].value], trail[: end + 1]
+        if (
+            trail[-1] != epilogues[linear].output
+            or linear.contraction.n != stage.first.contraction.k
+        ):
+            return []
+        readers = {*stage.prologue.nodes, *views.nodes_of(trail)}
+        if not all(views.only_feeds(each.value, readers) for each in trail):
+            return []
+        found.append((linear, trail))
+        dtypes |= {each.value.dtype for each in trail}
+    distinct = len({linear for linear, _ in found}) == len(found)
+    one_dtype = len(dtypes) == 1 and dtypes <= {stage.first.x.value.dtype, jnp.dtype(jnp.float32)}
+    return found if distinct and one_dtype else []
+
+
+def _alike(a: Linear, b: Linear) -> bool:
+    return not b.contraction.batch and (_varying(a), _groups(a)) == (_varying(b), _groups(b))
+
+
+def _chains(
+    stages: Sequence[StagePlan], epilogues: Mapping[Linear, Epilogue]
+) -> Iterator[list[StagePlan]]:
+    """Strings the stages together, and yields each string in the order of its first stage."""
+    makers = {epilogues[linear].output.value: stage for stage in stages for linear in stage.linears}
+    following: dict[StagePlan, StagePlan] = {}
+    for stage in stages:
+        before = next(
+            (makers[v.value] for v in stage.inputs[0].copies() if v.value in makers), None
+        )
+        if before and before not in following and swallowed(stage, before, epilogues):
+            following[before] = stage
+    continued = set(following.values())
+    for stage in stages:
+        chain = [] if stage in continued else [stage]
+        while chain and chain[-1] in following:
+            chain.append(following[chain[-1]])
+        if chain:
+            yield chain
+
+
+def plan(decisions: Mapping[Match, Decision], context: Context) -> Plan:
+    """The chains of one graph's typed nodes."""
+    taken = {m: d for m, d in decisions.items() if isinstance(m, Linear) and d.backend}
+    by_output = {m.output: m for m in decisions if isinstance(m, Norm | Activation)}
+    left: dict[Match, Decision] = {}
+    stages = []
+    for stage in _stages(taken):
+        _find_prologue(stage, by_output)
+        _check_prologue(stage, context, left)
+        shapes = [linear.contraction for linear in stage.linears]
+        if stage.decision.if_faster and (why := policy.too_small(shapes, bool(stage.prologue))):
+            left |= dict.fromkeys(stage.linears, leave(f"auto: {why}; {policy.NAME_A_RECIPE}"))
+            continue
+        if stage.prologue and not stage.first.group_sizes:
+            # A norm is computed once. Any other stage reads what this one exports.
+            del by_output[stage.prologue.output]
+        stages.append(stage)
+    biases: set[Node] = set()
+    epilogues = {m: epilogue_of(m, context.weights, biases) for s in stages for m in s.linears}
+    return Plan(list(_chains(stages, epilogues)), epilogues, left)

@@ -1,0 +1,149 @@
+"""What a rule gives: a typed node, or a refusal. The policy, fusion and the report work on these."""
+
+import dataclasses
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from typing import NamedTuple
+
+import jax
+from jaxtyping import Array, PyTree
+
+from te_plugin.config import Rule as ConfigRule
+from te_plugin.config import Settings
+from te_plugin.recipe import Recipe, none
+from te_plugin.rewrite.graph import Graph, Node, Steps, Value
+from te_plugin.rewrite.weights import Weights
+from te_plugin.runtime.resolver import Backend
+from te_plugin.sharding import meshes
+
+
+@dataclasses.dataclass(frozen=True)
+class Decision:
+    """With no `backend` the stock code runs. A reason gives its repair after a semicolon.
+
+    With `if_faster`, it holds only if the projections that share an input are large enough.
+    `as_asked` means that the config itself left the layer alone.
+    """
+
+    recipe: Recipe
+    backend: Backend | None
+    reason: str = dataclasses.field(compare=False)
+    if_faster: bool = False
+    as_asked: bool = False
+
+
+def leave(reason: str, recipe: Recipe | None = None, *, as_asked: bool = False) -> Decision:
+    return Decision(recipe or none(), None, reason, as_asked=as_asked)
+
+
+@dataclasses.dataclass(frozen=True)
+class Context:
+    """What a decision may depend on, beside its own node. `owner` is set if the model keeps scales.
+
+    `followed` has the values that some projection depends on, and `routers` the matmuls whose
+    results pick indices.
+    """
+
+    settings: Settings
+    owner: Hashable
+    weights: Weights
+    followed: Collection[Value] = ()
+    routers: Collection[Node] = ()
+
+
+class Replacement(NamedTuple):
+    """`compute(arrays, steps)` gives the outputs. Its arrays are `inputs`, a pytree of values.
+
+    `prepare` runs first, on the mesh that the stock code saw.
+    """
+
+    inputs: PyTree[Value]
+    outputs: Sequence[Value]
+    compute: Callable[[PyTree[Array], Steps], Sequence[Array]]
+    prepare: Callable[[PyTree[Array]], PyTree[Array]] = lambda arrays: arrays
+
+    def install(self, graph: Graph, like: Node) -> Node:
+        """Puts it in the graph, to run under the names and the mesh of the node `like`."""
+        inputs, structure = jax.tree.flatten(self.inputs)
+
+        def run(args: Sequence[Array], steps: Steps) -> list[Array]:
+            results = meshes.with_auto_axes(
+                lambda arrays: list(self.compute(arrays, steps)),
+                [self.prepare(jax.tree.unflatten(structure, args))],
+                lambda: [value.aval.sharding.spec for value in self.outputs],
+            )
+            return [_typed_as(y, value) for y, value in zip(results, self.outputs, strict=True)]
+
+        node = Node("opaque", like.eqn, inputs, [*self.outputs], like.callers, replacement=run)
+        graph.install(node)
+        return node
+
+
+def _typed_as(y: Array, stock: Value) -> Array:
+    """In a shard_map, a value's type decides where the backward pass adds over devices."""
+    y = meshes.vary(y, stock.aval.manual_axis_type.varying)
+    ours, theirs = ((a.shape, a.dtype, a.manual_axis_type) for a in (jax.typeof(y), stock.aval))
+    assert ours == theirs, f"te_plugin rewrote a {stock.aval} as a {jax.typeof(y)}"
+    return y
+
+
+@dataclasses.dataclass(eq=False, kw_only=True)
+class Match:
+    """A typed node. It stands for `nodes`, which no later rule may start from.
+
+    One with no `path` is not listed in the report. `flops` count towards the quantized share.
+    """
+
+    anchor: Node
+    nodes: Collection[Node] = ()
+    kind: str
+    path: str | None
+    flops: int = 0
+
+    def decide(self, context: Context) -> Decision:
+        raise NotImplementedError
+
+    def replacement(self, decision: Decision, context: Context) -> Replacement | None:
+        """What runs in its place, unless that is a part of a chain, which `fuse.py` plans."""
+        return None
+
+    def obeys(self, rule: ConfigRule, context: Context) -> bool:
+        """Whether this rule of the config, which matches its path, can change what becomes of it."""
+        return False
+
+
+@dataclasses.dataclass(eq=False, kw_only=True)
+class Refusal(Match):
+    """Something that a rule knows and cannot take. A `minor` one is listed only if it is large."""
+
+    reason: str
+    minor: bool = False
+
+    def decide(self, context: Context) -> Decision:
+        return leave(self.reason)
+
+
+class Rule(NamedTuple):
+    """`match` is tried on each node whose primitive is one of `anchors`, or with None, on all."""
+
+    anchors: Collection[str] | None
+    match: Callable[[Node, Weights], Match | None]
+
+
+def type_obstacle(nodes: Iterable[Node]) -> str | None:
+    """Why no rewrite could give these nodes' values the types that they have."""
+    for value in (value for node in nodes for value in (*node.inputs, *node.outputs)):
+        if not isinstance(value.size, int):
+            return "its shape is symbolic; export it with fixed shapes"
+        if value.size == 0:
+            return "it is empty"
+        if meshes.defers_a_sum(value.aval):
+            return (
+                "its type puts off a sum over devices, which our kernels would do at once; "
+                "reshard it without reduced= or unreduced= to have it taken"
+            )
+    return None
+
+
+def scope_path(node: Node, leaf: str) -> str:
+    """A path for something that has no parameter: the name scopes that it was traced in."""
+    return "/".join([*(name for name in node.scopes if name not in ("jvp", "vmap")), leaf])

@@ -1,0 +1,26 @@
+"""The table of rules. Each is one file, and one line here.
+
+They are tried in this order, and a node that one rule has taken is no anchor for the later ones.
+"""
+
+from te_plugin.rewrite.rules import (
+    activation,
+    attention,
+    experts,
+    kernels,
+    linear,
+    matmul,
+    norm,
+    softmax,
+)
+
+RULES = (
+    attention.RULE,
+    softmax.RULE,
+    norm.RULE,
+    activation.RULE,
+    linear.RULE,
+    experts.RULE,
+    matmul.RULE,
+    kernels.RULE,
+)

@@ -1,0 +1,65 @@
+"""Primitives that compute nothing: they label a value, or refuse a transformation of it."""
+
+from collections.abc import Callable
+from typing import NoReturn, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+_T = TypeVar("_T")
+
+
+def marker(name: str, tangent: Callable[[jax.Array], jax.Array] = lambda t: t) -> Primitive:
+    """An identity. Differentiating it applies `tangent` to the tangent."""
+    primitive = Primitive(name)
+    primitive.def_impl(lambda x, **_: x)
+    primitive.def_abstract_eval(lambda x, **_: x)
+    mlir.register_lowering(primitive, lambda _, x, **__: [x], cacheable=False)
+    batching.defvectorized(primitive)
+    ad.defjvp(primitive, lambda t, x, **_: tangent(t))
+    return primitive
+
+
+def _refuse_forward_mode(*_: object, **__: object) -> NoReturn:
+    raise TypeError(
+        "te_plugin's kernels define reverse-mode gradients only. Use jax.grad, jax.vjp or "
+        "jax.jacrev, or run forward mode on the model as it was before te.swap: it takes the same "
+        "parameters."
+    )
+
+
+def _refuse_derivative(_: object) -> NoReturn:
+    raise TypeError(
+        "A te_plugin kernel cannot be differentiated here. For second derivatives, use the model "
+        "as it was before te.swap: it takes the same parameters. Put jax.grad inside "
+        "te.with_scales, not around it. For a quantized matmul with gradients, use te.ops.dense."
+    )
+
+
+# Reverse mode transposes this away, so only forward mode ever runs it.
+_tangent_p = marker("te_tangent")
+_tangent_p.def_impl(_refuse_forward_mode)
+mlir.register_lowering(_tangent_p, _refuse_forward_mode)
+ad.deflinear2(_tangent_p, lambda cotangent, _: [cotangent])
+
+_reverse_only_p = marker("te_reverse_only", _tangent_p.bind)
+_no_derivative_p = marker("te_no_derivative", _refuse_derivative)
+
+
+def _on_floats(primitive: Primitive, tree: _T) -> _T:
+    def bind(x: jax.Array) -> jax.Array:
+        return primitive.bind(x) if jnp.issubdtype(jnp.result_type(x), jnp.floating) else x
+
+    return jax.tree.map(bind, tree)
+
+
+def reverse_only(tree: _T) -> _T:
+    """For the inputs of a custom_vjp, whose own error under forward mode names no repair."""
+    return _on_floats(_reverse_only_p, tree)
+
+
+def no_derivative(tree: _T) -> _T:
+    """For the inputs of a cast, whose derivative would otherwise be zero without a word."""
+    return _on_floats(_no_derivative_p, tree)

@@ -1,0 +1,35 @@
+"""`te.preview`: make every choice as on a GPU that is not here."""
+
+from contextlib import AbstractContextManager
+
+from te_plugin.errors import UsageError
+from te_plugin.runtime import probes
+
+COMPUTE_CAPABILITIES = {
+    "a100": (8, 0),
+    "l40s": (8, 9),
+    "h100": (9, 0),
+    "h200": (9, 0),
+    "b200": (10, 0),
+}
+
+
+def preview(gpu: str) -> AbstractContextManager[None]:
+    """Inside it, every choice is made as on `gpu`, and plain JAX computes the rewritten program.
+
+    `gpu` is a100, l40s, h100, h200 or b200, with the libraries that the kernels were tested on.
+    """
+    name = str(gpu).strip().lower()
+    if name not in COMPUTE_CAPABILITIES:
+        known = ", ".join(COMPUTE_CAPABILITIES)
+        raise UsageError(f"There is no preview of the GPU {gpu!r}. Choose from: {known}.")
+    machine = probes.Capabilities(
+        compute_capabilities=(COMPUTE_CAPABILITIES[name],),
+        cuda_version=(13, 0),
+        cublaslt_version=(13, 1, 0),
+        cudnn_version=(9, 19, 0),
+        jax_version=probes.jax_version(),
+        xla_flags=probes.xla_flags(),
+        previewed=name,
+    )
+    return probes.posing_as(machine)

@@ -1,0 +1,128 @@
+"""Every use of a JAX or Flax name that is not public API. A test guards each."""
+
+import contextlib
+import copy
+import dataclasses
+import types
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+from flax.core import lift
+from flax.linen import module as linen_module
+from flax.linen import transforms
+from jax.extend import source_info_util
+from jax.extend.core import JaxprEqn
+from jax.interpreters import mlir
+from jaxtyping import PyTree
+
+# Linen routes every method of a module through this one.
+LINEN_CALL_HOOK = "_call_wrapped_method"
+
+
+def bind(eqn: JaxprEqn, args: Sequence[jax.Array]) -> list[jax.Array]:
+    """Runs an equation on new arguments."""
+    if eqn.primitive.name.startswith("custom_"):
+        # A user's rule is Python that expects JAX arrays, and a jaxpr's constants are NumPy's.
+        args = [x if isinstance(x, jax.Array) else jnp.asarray(x) for x in args]
+    out = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params))
+    return list(out) if eqn.primitive.multiple_results else [out]
+
+
+@contextlib.contextmanager
+def context_of(eqn: JaxprEqn, callers: Sequence[JaxprEqn] = ()) -> Iterator[None]:
+    """Restores the names, source line and mesh that an equation was traced under."""
+    names = source_info_util.current_name_stack()
+    for frame in (*callers, eqn):
+        names += frame.source_info.name_stack
+    with (
+        source_info_util.user_context(eqn.source_info.traceback, name_stack=names),
+        eqn.ctx.manager,
+    ):
+        yield
+
+
+def has_softmax_rule(eqn: JaxprEqn) -> bool:
+    """Whether this is the custom_jvp that jax.nn.softmax is from JAX 0.12 on, and no user's."""
+    if eqn.primitive.name != "custom_jvp_call":
+        return False
+    rule = eqn.params["jvp_jaxpr_fun"].debug_info
+    return rule.func_name == "_softmax_jvp" and "jax/_src/" in (rule.func_filename or "")
+
+
+def linen_twin(module: nn.Module, cls: type) -> nn.Module:
+    """The module as an instance of `cls`. A module that has a parent keeps its place there."""
+    twin = module.clone() if module.parent is None else object.__new__(cls)
+    if module.parent is not None:
+        vars(twin).update(vars(module), _state=copy.copy(module._state))
+    object.__setattr__(twin, "__class__", cls)
+    return twin
+
+
+def lift_linen(
+    module: nn.Module,
+    method: Callable[[nn.Module], PyTree],
+    transform: Callable[[Callable[[PyTree], PyTree], PyTree, PyTree], PyTree],
+) -> PyTree:
+    """Runs `method(module)` as `transform(pure, variables, paths)`, and writes back what changed.
+
+    `variables` has the collections of the module's scope, and of other scopes that it holds, and
+    `paths` has the path of each scope.
+    """
+
+    # Flax would wrap a bare function as a method, and so call the hook again.
+    method.method_handler_wrapped = True  # type: ignore[attr-defined]
+
+    def lifted(core: Callable[..., PyTree], scopes: PyTree) -> PyTree:
+        def packed(scope_fn: PyTree, repack: PyTree, groups: PyTree, rngs: PyTree) -> PyTree:
+            def pure(variables: PyTree) -> PyTree:
+                inner = scope_fn((tuple(variables),), rngs)
+                return core(inner), repack(inner)
+
+            roots, _ = lift._dedup_scopes(scopes)
+            return transform(pure, groups[0], [scope.path for scope in roots])
+
+        return lift.pack(packed, (True,), (True,), (True,))(scopes)
+
+    return transforms.lift_direct_transform(lifted, (method,), module)
+
+
+def is_setting_up(module: nn.Module, method: Callable[..., PyTree]) -> bool:
+    """Whether `setup` is calling this method, or Flax is rehearsing `setup` through it."""
+    return module._state.in_setup or method.__module__ == nn.Module.__module__
+
+
+def outermost_linen_variables() -> Mapping[str, PyTree]:
+    """Those of the model that is running. Inside a lifted transform, a scope shows only a part."""
+    bound = (m for m in linen_module._context.module_stack if m is not None and m.scope)
+    return next((module.scope.root.variables() for module in bound), {})  # type: ignore[union-attr]
+
+
+def scope_names(eqn: JaxprEqn) -> list[str]:
+    """The name scopes that an equation was traced in, and "transpose" if it is a backward one."""
+    return [part.name for part in eqn.source_info.name_stack.stack]
+
+
+def python_stack(eqn: JaxprEqn) -> Sequence[types.CodeType]:
+    """The functions that were running when an equation was traced."""
+    traceback = eqn.source_info.traceback
+    return traceback.raw_frames()[0] if traceback else ()
+
+
+def is_exporting(ctx: mlir.LoweringRuleContext) -> bool:
+    return ctx.module_context.lowering_parameters.for_export
+
+
+def device_count(ctx: mlir.LoweringRuleContext) -> int:
+    """Of the program that is being lowered."""
+    return getattr(ctx.module_context.axis_context, "num_devices", 1)
+
+
+def with_devices(ctx: mlir.LoweringRuleContext) -> mlir.LoweringRuleContext:
+    """XLA knows devices by their places in the program, so any will stand for those not given."""
+    module = ctx.module_context
+    axes: PyTree = module.axis_context
+    devices = axes.device_assignment or tuple(jax.devices()[: device_count(ctx)])
+    axes = dataclasses.replace(axes, device_assignment=devices)
+    return ctx.replace(module_context=module.replace(axis_context=axes))

@@ -1,1 +1,0 @@
-"""Swapping: the passes over the traced program, their Flax front ends, and the report."""

@@ -1,1 +1,0 @@
-"""Finds projections, norms and activations in a graph, however they were written."""

@@ -1,0 +1,73 @@
+import jax
+import jax.numpy as jnp
+import pytest
+from flax import linen as nn
+
+import te_plugin as te
+
+from helpers import CURRENT, layers_of
+
+
+class Block(nn.Module):
+    @nn.compact
+    def __call__(self, x, _=None):
+        h, width = nn.RMSNorm(dtype=x.dtype)(x), x.shape[-1]
+        weight = nn.softmax(nn.Dense(16, dtype=x.dtype, name="router")(jnp.tanh(x)))[..., :1]
+        h = nn.gelu(nn.Dense(4 * width, dtype=x.dtype, name="up")(h))
+        return x + weight * nn.Dense(width, dtype=x.dtype, name="down")(h), None
+
+
+class Model(nn.Module):
+    head: bool = True
+
+    @nn.compact
+    def __call__(self, x):
+        x, _ = nn.remat(Block)(name="block")(x, None)
+        return nn.Dense(32768, dtype=x.dtype, name="head")(x) if self.head else x
+
+
+def choices(tokens, width, config="auto", head=True):
+    x, model = jax.ShapeDtypeStruct((tokens, width), jnp.bfloat16), Model(head)
+    with te.preview("h100"):
+        return layers_of(
+            te.swap(model, config).apply, jax.eval_shape(model.init, jax.random.key(0), x), x
+        )
+
+
+@pytest.mark.parametrize("head", [False, True])
+def test_auto_takes_large_layers_but_no_head_or_router(head):
+    layers = choices(8192, 4096, head=head)
+    assert {path for path, layer in layers.items() if layer.backend == "cuda"} == {
+        "block/RMSNorm_0",
+        "block/up",
+        "block/down",
+    }
+    assert layers["block/up"].recipe == CURRENT
+    if head:
+        assert "too narrow" in layers["block/router"].reason
+        assert "output head" in layers["head"].reason
+
+
+@pytest.mark.parametrize(
+    ("tokens", "width", "reason"),
+    [
+        (1, 4096, "too few"),
+        (128, 4096, "too few"),
+        (65536, 256, "too narrow"),
+        (8191, 4096, "padding"),
+    ],
+)
+def test_auto_leaves_what_would_be_slower_and_a_named_recipe_does_not(tokens, width, reason):
+    assert reason in choices(tokens, width)["block/up"].reason
+    assert {layer.backend for layer in choices(tokens, width, CURRENT).values()} == {"cuda"}
+
+
+def test_auto_takes_a_fused_mlp_at_a_width_where_a_lone_projection_would_lose():
+    x = jax.ShapeDtypeStruct((16384, 1024), jnp.bfloat16)
+    model = nn.Sequential([nn.Dense(1024, dtype=x.dtype), Model(head=False)])
+    with te.preview("h100"):
+        layers = layers_of(
+            te.swap(model).apply, jax.eval_shape(model.init, jax.random.key(0), x), x
+        )
+    assert "too narrow" in layers["layers_0"].reason
+    assert layers["layers_1/block/up"].backend == layers["layers_1/block/down"].backend == "cuda"

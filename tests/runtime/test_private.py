@@ -1,0 +1,100 @@
+"""Guards for what te_plugin.runtime.private takes from JAX and Flax."""
+
+import re
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import pytest
+from flax import linen as nn
+
+import te_plugin
+from te_plugin.runtime import control_flow, private
+
+
+def test_no_other_file_uses_a_private_name():
+    names = r"\._src\b|get_bind_params|\.source_info\b|\.ctx\b|flax\.core import lift"
+    forbidden = rf"{names}|\b(?!self\b)\w+\._(?!replace|fields|asdict|exit)[a-z]"
+    for path in Path(te_plugin.__file__).parent.rglob("*.py"):
+        found = [
+            m[0]
+            for m in re.finditer(forbidden, path.read_text())
+            if not m[0].startswith(("te_plugin", "tensor"))
+        ]
+        assert path.name == "private.py" or not found, (path, found)
+
+
+def test_an_equation_runs_again_under_its_names():
+    def named(x):
+        with jax.named_scope("inner"):
+            return jax.nn.relu(x)
+
+    (eqn,) = jax.make_jaxpr(named)(1.0).eqns
+
+    def again(x):
+        with private.context_of(eqn):
+            return private.bind(eqn, [x])[0]
+
+    assert jax.grad(again)(0.0) == 0
+    assert "inner" in jax.jit(again).lower(1.0).as_text(debug_info=True)
+
+
+@pytest.mark.parametrize(
+    ("fn", "operands"),
+    [
+        (lambda x: jax.lax.scan(lambda c, v: (c + v + x, c), x, jnp.stack([x, x])), [[0, None, 2]]),
+        (lambda x: jax.lax.while_loop(lambda c: c < x, lambda c: c + x, x), [[0, None], [1, None]]),
+        (lambda x: jax.lax.cond(x > 0, jnp.sin, jnp.cos, x), [[1], [1]]),
+        (jax.checkpoint(jnp.sin), [[0]]),
+        (jax.jit(lambda x: x + 1), [[0]]),
+        (jax.nn.relu, [[0]]),
+    ],
+)
+def test_the_primitives_that_hold_programs_are_known(fn, operands):
+    eqn = jax.make_jaxpr(fn)(jnp.float32(1)).eqns[-1]
+    assert [list(body.operands) for body in control_flow.bodies(eqn)] == operands
+
+
+def test_only_jaxs_own_softmax_rule_is_trusted():
+    def trusted(fn):
+        return [private.has_softmax_rule(eqn) for eqn in jax.make_jaxpr(fn)(jnp.ones(3)).eqns]
+
+    def _softmax_jvp(primals, tangents):
+        return jax.nn.softmax(*primals), tangents[0]
+
+    mine = jax.custom_jvp(lambda x: jax.nn.softmax(x))
+    mine.defjvp(_softmax_jvp)
+    assert trusted(mine) == trusted(jax.nn.relu) == [False]
+    assert trusted(jax.nn.softmax) == [True] or len(trusted(jax.nn.softmax)) > 1
+
+
+def test_linen_routes_methods_through_the_hook():
+    seen = []
+
+    def hook(self, method, args, kwargs):
+        seen.append((method.__name__, private.is_setting_up(self, method)))
+        return getattr(nn.Module, private.LINEN_CALL_HOOK)(self, method, args, kwargs)
+
+    def setup(self):
+        self.helper()
+
+    methods = {
+        "setup": setup,
+        "helper": lambda self: None,
+        private.LINEN_CALL_HOOK: nn.nowrap(hook),
+    }
+    hooked = private.linen_twin(nn.Dense(2), type("Hooked", (nn.Dense,), methods))
+    hooked.init(jax.random.key(0), jnp.ones(2))
+    assert seen[:3] == [("__call__", False), ("setup", True), ("<lambda>", True)]
+
+
+def test_lifting_gives_the_variables_and_paths_and_writes_back():
+    x, module = jnp.ones((4, 2)), nn.Sequential([nn.BatchNorm(use_running_average=False)])
+    bound = module.bind(module.init(jax.random.key(0), x), mutable="batch_stats").layers[0]
+
+    def transform(pure, variables, paths):
+        assert (set(variables[0]), paths) == ({"params", "batch_stats"}, [("layers_0",)])
+        return jax.jit(pure)(variables)
+
+    private.lift_linen(bound, lambda norm: norm(x), transform)
+    assert (bound.variables["batch_stats"]["mean"] > 0).all()
