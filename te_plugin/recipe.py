@@ -100,6 +100,12 @@ class BF16(Recipe):
     """No quantization, but fused attention. Dtypes stay the model's."""
 
 
+class _Rule(typing.TypedDict, total=False):
+    power_of_two: bool
+    history: History
+    blocks: Blocks
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _Float8(Recipe):
     fp8_format: Format | str = Format.HYBRID
@@ -111,7 +117,7 @@ class _Float8(Recipe):
             check_choice(f"{self.name}.fp8_format", name, Format.__members__)
             object.__setattr__(self, "fp8_format", Format[name])
 
-    def _casts(self, **rule: typing.Any) -> Casts:
+    def _casts(self, **rule: typing.Unpack[_Rule]) -> Casts:
         forward = Cast(E4M3, **rule)
         backward = Cast(E5M2, **rule) if self.fp8_format is Format.HYBRID else forward
         return Casts(forward, forward, backward)

@@ -1,13 +1,13 @@
 """Help for testing and timing models that run in low precision."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import linen as nn
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
+from jaxtyping import Array, PyTree
 
 from te_plugin.errors import UsageError
 from te_plugin.flax.sharding import mesh_axes, rules_in_force
@@ -23,8 +23,8 @@ __all__ = [
 
 
 def assert_allclose(
-    actual: Any,
-    desired: Any,
+    actual: PyTree[ArrayLike],
+    desired: PyTree[ArrayLike],
     *,
     dtype: DTypeLike | None = None,
     rtol: float | None = None,
@@ -39,7 +39,7 @@ def assert_allclose(
     if dtype is not None and not jnp.issubdtype(dtype, jnp.floating):
         raise UsageError(f"dtype is {jnp.dtype(dtype)}. Give a floating-point type.")
 
-    def compare(path: Any, ours: Any, theirs: Any) -> None:
+    def compare(path: jax.tree_util.KeyPath, ours: ArrayLike, theirs: ArrayLike) -> None:
         ours, theirs, where = np.asarray(ours), np.asarray(theirs), jax.tree_util.keystr(path)
         if ours.shape != theirs.shape:
             raise AssertionError(f"The shapes differ{where}: {ours.shape} and {theirs.shape}.")
@@ -61,11 +61,11 @@ def assert_allclose(
     jax.tree.map_with_path(compare, actual, desired)
 
 
-def _is_box(node: Any) -> bool:
+def _is_box(node: object) -> bool:
     return isinstance(node, nn.Partitioned) or is_nnx(node, "Variable")
 
 
-def _declared(leaf: Any) -> list[Any]:
+def _declared(leaf: PyTree[Array]) -> list[object]:
     """The spec that a Flax box asks for. A name that has no logical rule stands for itself."""
     if is_nnx(leaf, "Variable"):
         fields = leaf.get_metadata()
@@ -81,7 +81,10 @@ def _declared(leaf: Any) -> list[Any]:
 
 
 def assert_params_sufficiently_sharded(
-    params: Any, mesh: jax.sharding.Mesh, tolerance: float = 0.01, print_info: bool = False
+    params: PyTree[Array],
+    mesh: jax.sharding.Mesh,
+    tolerance: float = 0.01,
+    print_info: bool = False,
 ) -> None:
     """Checks each leaf whose spec names an axis of `mesh` against an even split over those axes.
 

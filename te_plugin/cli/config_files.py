@@ -5,7 +5,6 @@ import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
@@ -21,9 +20,11 @@ def with_defaults(cfg: DictConfig, name: str) -> DictConfig:
     """A config that was written for an earlier release lacks the keys that came later."""
     demo = conf_folder() / "demo"
     files = (OmegaConf.load(demo / f"{file}.yaml") for file in ("config", name))
-    merged: Any = OmegaConf.merge({"model": {"experts": 0, "experts_per_token": 2}}, *files)
+    merged = OmegaConf.merge({"model": {"experts": 0, "experts_per_token": 2}}, *files)
+    assert isinstance(merged, DictConfig)
     del merged["defaults"], merged["hydra"]
-    given: Any = OmegaConf.to_container(cfg, resolve=True)
+    given = OmegaConf.to_container(cfg, resolve=True)
+    assert isinstance(given, dict)
     if given.get("te") is None:
         raise UsageError(
             "The config's te section is empty. Put `te: default` in its defaults list, and remove "

@@ -8,9 +8,10 @@ import re
 import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
+import jax
 import orbax.checkpoint as ocp
+from jaxtyping import Array, PyTree
 
 from te_plugin.demo import cluster, files
 from te_plugin.errors import UsageError
@@ -26,7 +27,7 @@ class Checkpoint:
 
     path: Path
     step: int
-    settings: Mapping[str, Any]
+    settings: Mapping[str, object]
 
     @classmethod
     def read(cls, path: Path) -> "Checkpoint":
@@ -36,7 +37,7 @@ class Checkpoint:
                 raise files.DamagedError(f"{path / name} is missing, or is not {size} bytes long.")
         return cls(path, manifest["step"], manifest["settings"])
 
-    def restore(self, part: str, shapes: Any) -> Any:
+    def restore(self, part: str, shapes: PyTree[jax.ShapeDtypeStruct]) -> PyTree[Array]:
         """Each process reads what the shardings of `shapes` give it, whatever mesh wrote it."""
         try:
             with _checkpointer() as checkpointer:
@@ -101,7 +102,7 @@ def remove_unfinished(folder: Path) -> None:
         shutil.rmtree(path, ignore_errors=True)
 
 
-def _finish(partial: Path, manifest: Mapping[str, Any]) -> None:
+def _finish(partial: Path, manifest: Mapping[str, object]) -> None:
     written = sorted(partial.rglob("*"))
     for path in written:
         files.sync(path)
@@ -114,7 +115,11 @@ def _finish(partial: Path, manifest: Mapping[str, Any]) -> None:
 
 
 def save(
-    folder: Path, step: int, state: Mapping[str, Any], settings: Mapping[str, Any], config: Any
+    folder: Path,
+    step: int,
+    state: Mapping[str, PyTree[Array]],
+    settings: Mapping[str, object],
+    config: object,
 ) -> None:
     """Every process calls it, and writes its own shards."""
     partial = folder / f"{step}.partial"

@@ -8,7 +8,7 @@ import re
 import sys
 import traceback
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, TypedDict
 
 import jax
 import numpy as np
@@ -25,7 +25,15 @@ class SharedError(UsageError):
     """Every process raises it at the same point, so none is left waiting."""
 
 
-def _by_hand(given: DictConfig) -> dict[str, Any]:
+class LaunchOptions(TypedDict, total=False):
+    coordinator_address: str
+    num_processes: int
+    process_id: int
+    coordinator_bind_address: str | None
+    cluster_detection_method: str
+
+
+def _by_hand(given: DictConfig) -> LaunchOptions:
     address, count, number = given.coordinator, given.processes, given.process_id
     parts = re.fullmatch(r"(.+):(\d+)", str(address))
     if not parts or not 0 < int(parts[2]) < 2**16:
@@ -46,7 +54,7 @@ def _by_hand(given: DictConfig) -> dict[str, Any]:
     }
 
 
-def launch_options(cfg: DictConfig) -> dict[str, Any] | None:
+def launch_options(cfg: DictConfig) -> LaunchOptions | None:
     """The arguments of `jax.distributed.initialize`, or None for a process that trains alone."""
     if any(value is not None for value in cfg.distributed.values()):
         return _by_hand(cfg.distributed)
@@ -69,7 +77,7 @@ def join(cfg: DictConfig) -> None:
         require_same(_probes(), "Give each the same kind of GPU, install and XLA_FLAGS.")
 
 
-def _probes() -> dict[str, Any]:
+def _probes() -> dict[str, object]:
     machine = te.capabilities()
     probes = dataclasses.asdict(machine)
     # Each process may have its own folder for dumps, and its own path in an error.
@@ -82,7 +90,7 @@ def is_first() -> bool:
     return jax.process_index() == 0
 
 
-def exchange(value: Any) -> list[Any]:
+def exchange(value: object) -> list[Any]:
     """Each process's value, by way of JSON. It waits for them all."""
     message = json.dumps(value).encode()
     if jax.process_count() == 1:
@@ -94,7 +102,7 @@ def exchange(value: Any) -> list[Any]:
     return [json.loads(row.tobytes()) for row in rows]
 
 
-def require_same(facts: Mapping[str, Any], repair: str) -> None:
+def require_same(facts: Mapping[str, object], repair: str) -> None:
     """Processes that differ would compile different programs, and hang in a collective."""
     first, *others = exchange(facts)
     for number, other in enumerate(others, start=1):

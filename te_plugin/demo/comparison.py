@@ -91,7 +91,9 @@ def _train_apart(cfg: DictConfig, folder: Path) -> Result:
     return result or {"error": f"Its process ended with status {process.exitcode}."}
 
 
-def _require_comparable(path: Path, runs: Mapping[str, Result], wanted: Mapping[str, Any]) -> None:
+def _require_comparable(
+    path: Path, runs: Mapping[str, Result], wanted: Mapping[str, settings.Settings]
+) -> None:
     """A finished run is never replaced, nor put beside runs of another model, seed or text."""
     shared = {k: v for k, v in next(iter(wanted.values())).items() if not k.startswith("te.")}
     for name, run in runs.items():

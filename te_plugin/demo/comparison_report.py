@@ -22,7 +22,7 @@ def reseeded(baseline: str) -> str:
     return f"{baseline}-seed2"
 
 
-def _finished(record: Record) -> dict[str, Any]:
+def _finished(record: Record) -> dict[str, Record]:
     return {name: run for name, run in record["runs"].items() if "error" not in run}
 
 

@@ -49,7 +49,7 @@ def replace(path: Path, content: bytes) -> None:
         sync(path.parent)
 
 
-def write_record(path: Path, version: int, record: Mapping[str, Any]) -> None:
+def write_record(path: Path, version: int, record: Mapping[str, object]) -> None:
     replace(path, (json.dumps({"format": version, **record}, allow_nan=False) + "\n").encode())
 
 

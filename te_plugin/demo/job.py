@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from flax import linen as nn
+from jaxtyping import Array, PyTree
 from omegaconf import DictConfig, OmegaConf
 
 import te_plugin as te
@@ -39,11 +40,11 @@ def _check(cfg: DictConfig) -> None:
         if not valid(value := OmegaConf.select(cfg, key)):
             raise UsageError(f"{key} is {value!r}. Give {expected}.")
 
-    def whole(low: int, high: int) -> Callable[[Any], bool]:
+    def whole(low: int, high: int) -> Callable[[object], bool]:
         return lambda value: type(value) is int and low <= value <= high
 
-    def real(value: Any) -> bool:
-        return type(value) in (int, float) and math.isfinite(value)
+    def real(value: object) -> bool:
+        return (type(value) is int or type(value) is float) and math.isfinite(value)
 
     for key, (low, high) in _WHOLE_NUMBERS.items():
         require(key, whole(low, high), f"a whole number from {low} to {high:,}")
@@ -91,13 +92,13 @@ class Job:
     def batch_shape(self) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((self.cfg.train.batch_size, self.window), jnp.int32)
 
-    def init(self, model: nn.Module) -> Any:
+    def init(self, model: nn.Module) -> PyTree[Array]:
         tokens = jax.ShapeDtypeStruct((1, self.cfg.model.context), jnp.int32)
         key = jax.random.key(self.cfg.train.seed)
         return model.lazy_init(key, tokens, mutable="params")["params"]
 
 
-def next_byte_loss(model: nn.Module, params: Any, batch: jax.Array) -> jax.Array:
+def next_byte_loss(model: nn.Module, params: PyTree[Array], batch: jax.Array) -> jax.Array:
     """The mean cross-entropy. The experts' balance adds to its gradient, and not to its value."""
     logits, sown = model.apply({"params": params}, batch[:, :-1], mutable="balance")
     loss = optax.softmax_cross_entropy_with_integer_labels(logits, batch[:, 1:]).mean()

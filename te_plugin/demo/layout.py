@@ -4,12 +4,12 @@ import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import jax
 import numpy as np
 from jax import P
 from jax.sharding import AxisType, Mesh, NamedSharding, Sharding
+from jaxtyping import PyTree
 
 from te_plugin.errors import UsageError
 
@@ -23,7 +23,7 @@ _MATRIX_AXES = {
 }
 
 
-def _sizes(given: Mapping[str, Any], devices: int) -> list[int]:
+def _sizes(given: Mapping[str, int], devices: int) -> list[int]:
     sizes = [given[axis] for axis in AXES]
     for axis, size in zip(AXES, sizes, strict=True):
         if type(size) is not int or (size < 1 and (size != -1 or sizes.count(-1) > 1)):
@@ -44,7 +44,7 @@ class Layout:
     mesh: Mesh | None = None
 
     @classmethod
-    def of(cls, given: Mapping[str, Any]) -> "Layout":
+    def of(cls, given: Mapping[str, int]) -> "Layout":
         devices, processes = jax.devices(), jax.process_count()
         sizes = _sizes(given, len(devices))
         count = math.prod(sizes)
@@ -68,27 +68,27 @@ class Layout:
             names = " x ".join(f"mesh.{axis}" for axis in axes)
             raise UsageError(f"{key} is {value}. Give a multiple of {names}, {self.size(*axes)}.")
 
-    def in_force(self) -> contextlib.AbstractContextManager[Any]:
+    def in_force(self) -> contextlib.AbstractContextManager[object]:
         return jax.set_mesh(self.mesh) if self.mesh else contextlib.nullcontext()
 
-    def sharding(self, *spec: Any) -> Sharding:
+    def sharding(self, *spec: str | tuple[str, ...] | None) -> Sharding:
         if self.mesh:
             return NamedSharding(self.mesh, P(*spec))
         return jax.sharding.make_single_device_sharding(jax.local_devices()[0])
 
-    def shardings(self, tree: Any) -> Any:
+    def shardings(self, tree: PyTree[jax.ShapeDtypeStruct]) -> PyTree[Sharding]:
         """For parameters, or trees that hold copies of them. Other leaves are replicated."""
 
-        def of_leaf(path: Any, leaf: Any) -> Sharding:
+        def of_leaf(path: jax.tree_util.KeyPath, leaf: jax.ShapeDtypeStruct) -> Sharding:
             names = [getattr(key, "key", None) for key in path]
-            name: Any = names[-2] if names[-1] == "kernel" else names[-1]
+            name = names[-2] if names[-1] == "kernel" else names[-1]
             if leaf.ndim < 2 or name not in _MATRIX_AXES:
                 return self.sharding()
             return self.sharding(*[None] * (leaf.ndim - 2), *_MATRIX_AXES[name])
 
         return jax.tree.map_with_path(of_leaf, tree)
 
-    def replicated(self, value: Any) -> jax.Array:
+    def replicated(self, value: np.ndarray | np.bool_) -> jax.Array:
         """A host value that every process has, with no check that costs a collective."""
         return jax.make_array_from_callback(value.shape, self.sharding(), lambda _: value)
 

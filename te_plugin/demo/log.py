@@ -4,7 +4,6 @@ import math
 import sys
 import time
 from pathlib import Path
-from typing import Any
 
 from rich import progress
 from rich.console import Console
@@ -42,7 +41,7 @@ class StepLog:
 
     def __init__(self, folder: Path, done: int, steps: int, tokens_per_step: int) -> None:
         self._folder, self._tokens, self._skips = folder, tokens_per_step, 0
-        self.lines: list[dict[str, Any]] = []
+        self.lines: list[run_folder.Line] = []
         self._bar = progress.Progress(
             *progress.Progress.get_default_columns(),
             progress.MofNCompleteColumn(),
@@ -68,7 +67,11 @@ class StepLog:
     def record(self, step: int, loss: float, finite: bool, sync: bool = False) -> None:
         now = time.perf_counter()
         speed, self._last = self._tokens / (now - self._last), now
-        line = {"step": step, "loss": loss if math.isfinite(loss) else None, "tokens_per_s": speed}
+        line: run_folder.Line = {
+            "step": step,
+            "loss": loss if math.isfinite(loss) else None,
+            "tokens_per_s": speed,
+        }
         if not finite:
             line["skipped"] = True
             self._skips += 1

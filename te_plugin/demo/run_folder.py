@@ -4,7 +4,7 @@ import dataclasses
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 import yaml
 
@@ -16,6 +16,15 @@ from te_plugin.errors import UsageError
 FORMAT = 1
 METRICS = "metrics.jsonl"
 CHECKPOINTS = "checkpoints"
+
+
+class Line(TypedDict):
+    """One step's metrics. A loss that is not finite is None."""
+
+    step: int
+    loss: float | None
+    tokens_per_s: float
+    skipped: NotRequired[bool]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +61,7 @@ def _model_in_hydras_record(folder: Path) -> Settings:
         return {}
 
 
-def _require_same_model(folder: Path, old: Mapping[str, Any], new: Settings) -> None:
+def _require_same_model(folder: Path, old: Mapping[str, object], new: Settings) -> None:
     changes = settings.changes(old, {key: new[key] for key in settings.MODEL_KEYS})
     if changes:
         raise UsageError(
@@ -139,7 +148,7 @@ def claim(folder: Path, start: Start, new: Settings, checkpoint_every: int) -> l
     return notices
 
 
-def append(folder: Path, line: Mapping[str, Any], sync: bool) -> None:
+def append(folder: Path, line: Line, sync: bool) -> None:
     with files.writing(folder / METRICS):
         with (folder / METRICS).open("a") as file:
             file.write(json.dumps(line) + "\n")
@@ -147,6 +156,6 @@ def append(folder: Path, line: Mapping[str, Any], sync: bool) -> None:
             files.sync(folder / METRICS)
 
 
-def own_lines(folder: Path) -> list[dict[str, Any]]:
+def own_lines(folder: Path) -> list[Line]:
     """The metrics of the folder's present run, from its first step."""
     return [json.loads(line) for line in _lines(folder)[_record(folder)["earlier_lines"] :]]

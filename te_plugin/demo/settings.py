@@ -23,7 +23,7 @@ _OTHER_KEYS = (
 _NOT_NUMERICS = ("backend", "fallback")
 
 
-def _of_te(config: Any) -> Iterator[tuple[str, Any]]:
+def _of_te(config: Any) -> Iterator[tuple[str, object]]:
     for key, value in config.items():
         if key == "recipe":
             yield "te.recipe", te.recipe.from_name(value).name
@@ -46,7 +46,7 @@ def of(cfg: DictConfig, text_sha256: str) -> Settings:
     return {**plain, "data.sha256": text_sha256, **dict(recipes)}
 
 
-def changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, str]:
+def changes(old: Mapping[str, object], new: Mapping[str, object]) -> dict[str, str]:
     """A phrase for each key that differs. One that only one release knows is no change."""
     phrases = {
         key: f"{key} was {old[key]!r} and is now {new[key]!r}"

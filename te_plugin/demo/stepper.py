@@ -1,22 +1,24 @@
 """The compiled training step. Three calls concern FP8: `swap`, `init_scales` and `with_scales`."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.sharding import Sharding
+from jaxtyping import Array, PyTree
 from omegaconf import DictConfig
 
 import te_plugin as te
+from te_plugin.delayed.scales import Scales
 from te_plugin.demo import memory
 from te_plugin.demo.job import Job, next_byte_loss
 from te_plugin.demo.layout import BATCH_AXES, Layout
 from te_plugin.report.monitor import Findings, Monitor
 
 # "params", "optimizer" and "scales", as plain dicts: checkpoints outlive optax's classes.
-State = dict[str, Any]
+State = dict[str, PyTree[Array]]
 
 
 def _optimizer(train: DictConfig) -> optax.GradientTransformation:
@@ -38,7 +40,9 @@ def _check_fit(job: Job, layout: Layout) -> None:
     memory.require(state + outputs // layout.size(*BATCH_AXES, "tp"))
 
 
-def _placed(tree: Any, shardings: Any) -> Any:
+def _placed(
+    tree: PyTree[Array | jax.ShapeDtypeStruct], shardings: PyTree[Sharding]
+) -> PyTree[jax.ShapeDtypeStruct]:
     return jax.tree.map(
         lambda x, sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
         tree,
@@ -46,11 +50,11 @@ def _placed(tree: Any, shardings: Any) -> Any:
     )
 
 
-def _shardings(tree: Any) -> Any:
+def _shardings(tree: PyTree[jax.ShapeDtypeStruct]) -> PyTree[Sharding]:
     return jax.tree.map(lambda x: x.sharding, tree)
 
 
-def _moments(optimizer_state: Any) -> dict[str, Any]:
+def _moments(optimizer_state: PyTree[Array]) -> dict[str, PyTree[Array]]:
     return optax.tree.get(optimizer_state, "ScaleByAdamState")._asdict()
 
 
@@ -80,7 +84,9 @@ class Stepper:
         params = self._job.init(self._job.stock_model)
         return {"params": params, "optimizer": _moments(self._optimizer.init(params))}
 
-    def _update(self, learned: State, batch: jax.Array, learn: jax.Array) -> tuple[State, Any]:
+    def _update(
+        self, learned: State, batch: jax.Array, learn: jax.Array
+    ) -> tuple[State, tuple[jax.Array, jax.Array]]:
         params = learned["params"]
         loss, grads = jax.value_and_grad(self.loss)(params, batch)
         optimizer_state = optax.tree.set(self._optimizer.init(params), **learned["optimizer"])
@@ -92,7 +98,7 @@ class Stepper:
         finite = jnp.isfinite(loss) & jnp.isfinite(optax.tree.norm(grads))
         return optax.tree.where(finite & learn, new, learned), (loss, finite)
 
-    def new_scales(self) -> Any:
+    def new_scales(self) -> Scales:
         return jax.tree.map(self._layout.replicated, self._new_scales)
 
     def new_state(self) -> State:
@@ -112,7 +118,8 @@ class Stepper:
             self._compiled = step.lower(
                 scales, self._learned, self._batch, self._flags[True]
             ).compile()
-        needs: Any = self._compiled.memory_analysis()
+        needs = self._compiled.memory_analysis()
+        assert needs is not None
         memory.require(needs.argument_size_in_bytes + needs.temp_size_in_bytes)
 
     @functools.cached_property

@@ -4,10 +4,10 @@ import random
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, PyTree
 
 import te_plugin as te
 
@@ -15,7 +15,7 @@ import te_plugin as te
 class CompiledStep:
     """A compiled `step(*args)`. Each call carries its delayed-scaling state to the next."""
 
-    def __init__(self, step: Callable[..., Any], *args: Any) -> None:
+    def __init__(self, step: Callable[..., PyTree[Array]], *args: PyTree[Array]) -> None:
         self._args, self._scales = args, te.init_scales(step, *args)
         start = time.perf_counter()
         scaled = (
@@ -24,17 +24,18 @@ class CompiledStep:
         self.compiled = jax.jit(scaled, donate_argnums=0).lower(self._scales, *args).compile()
         self.compile_seconds = time.perf_counter() - start
 
-    def __call__(self) -> Any:
+    def __call__(self) -> PyTree[Array]:
         result, self._scales = self.compiled(self._scales, *self._args)
         return result
 
     @property
     def temporary_mib(self) -> float:
-        memory: Any = self.compiled.memory_analysis()
+        memory = self.compiled.memory_analysis()
+        assert memory is not None
         return memory.temp_size_in_bytes / 2**20
 
 
-def sustained_ms(run: Callable[[], Any], steps: int) -> float:
+def sustained_ms(run: Callable[[], object], steps: int) -> float:
     """The mean time of back-to-back calls, with the device idle at the start and waited for."""
     jax.block_until_ready(run())
     start = time.perf_counter()
@@ -45,7 +46,7 @@ def sustained_ms(run: Callable[[], Any], steps: int) -> float:
 
 
 def interleaved_ms(
-    runs: Mapping[str, Callable[[], Any]], rounds: int = 5, steps: int = 15
+    runs: Mapping[str, Callable[[], object]], rounds: int = 5, steps: int = 15
 ) -> dict[str, float]:
     """Each run's median over rounds in which they take turns, so that drift hits all alike.
 
@@ -57,10 +58,10 @@ def interleaved_ms(
 
 
 @jax.jit
-def relative_error(actual: Any, desired: Any) -> jax.Array:
+def relative_error(actual: PyTree[Array], desired: PyTree[Array]) -> jax.Array:
     """The norm of the difference of two pytrees, over the norm of the second."""
 
-    def squares(tree: Any) -> Any:
+    def squares(tree: PyTree[Array]) -> jax.Array | int:
         return sum(jnp.square(x.astype(jnp.float32)).sum() for x in jax.tree.leaves(tree))
 
     return jnp.sqrt(squares(jax.tree.map(jnp.subtract, actual, desired)) / squares(desired))

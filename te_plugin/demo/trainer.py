@@ -7,7 +7,6 @@ import math
 import statistics
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
@@ -27,9 +26,9 @@ _HELD_OUT_BATCHES = 32
 class Outcome:
     """What one call of `train` did. `memory` has a reading early in it and one at its end."""
 
-    lines: list[dict[str, Any]]
+    lines: list[run_folder.Line]
     held_out_loss: float | None
-    memory: list[dict[str, Any]]
+    memory: list[dict[str, float | None]]
     projections: dict[str, int]
 
 
@@ -94,7 +93,7 @@ class _Run:
 
     def take_steps(
         self, stepper: Stepper, state: State, done: int, steps: log.StepLog
-    ) -> tuple[State, list[dict[str, Any]]]:
+    ) -> tuple[State, list[dict[str, float | None]]]:
         train, readings = self.cfg.train, []
         last, every, size, seed = train.steps, train.checkpoint_every, train.batch_size, train.seed
         early = done + math.ceil((last - done) / 10)

@@ -30,13 +30,18 @@ class _Sink(nn.Module):
     @nn.compact
     def __call__(self, heads: int) -> jax.Array:
         axes = None, sharding.HEAD, None, None
-        init: Any = nn.with_logical_partitioning(nn.initializers.zeros, axes)
+        init: Callable[..., Any] = nn.with_logical_partitioning(nn.initializers.zeros, axes)
         return self.param("softmax_offset", init, (1, heads, 1, 1), jnp.float32)
 
 
 def _with_sink(
-    query: jax.Array, key: jax.Array, value: jax.Array, bias: Any, visible: Visibility, offset: Any
-) -> tuple[Any, ...]:
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    bias: jax.Array | None,
+    visible: Visibility,
+    offset: jax.Array | None,
+) -> tuple[jax.Array, jax.Array, jax.Array | None, Visibility]:
     """A sink is one more key, which every query sees, with a fixed score and no value."""
     keys, zero = key.shape[1], jnp.zeros((1, 1, 1, 1))
     mask = with_column(visible.dense(query.shape[1], keys), keys, zero == 0)
@@ -85,8 +90,8 @@ class DotProductAttention(nn.Module):
     context_parallel_strategy: str = "DEFAULT"
     context_checkpoint_name: str = "context"
     softmax_type: str = "vanilla"
-    score_mod: Callable[..., Any] | None = None
-    score_mod_bprop: Callable[..., Any] | None = None
+    score_mod: Callable[..., jax.Array] | None = None
+    score_mod_bprop: Callable[..., jax.Array] | None = None
     return_max_logit: bool = False
 
     @nn.compact
@@ -100,8 +105,8 @@ class DotProductAttention(nn.Module):
         *,
         deterministic: bool = False,
         mask: jax.Array | None = None,
-        score_mod_tensors: Mapping[str, Any] | None = None,
-        score_mod_bprop_tensors: Mapping[str, Any] | None = None,
+        score_mod_tensors: Mapping[str, jax.Array] | None = None,
+        score_mod_bprop_tensors: Mapping[str, jax.Array] | None = None,
     ) -> jax.Array:
         self._refuse_unsupported(score_mod_tensors, score_mod_bprop_tensors)
         if mask is not None and sequence_descriptor is not None:
@@ -117,8 +122,15 @@ class DotProductAttention(nn.Module):
             offset = _Sink(name="_FusedDotProductAttention_0")(self.num_attention_heads)
         rate = 0.0 if deterministic else self.attention_dropout
 
-        def attend(query: Any, key: Any, value: Any, bias: Any, visible: Any, *rest: Any) -> Any:
-            offset, dropout_key = rest
+        def attend(
+            query: jax.Array,
+            key: jax.Array,
+            value: jax.Array,
+            bias: jax.Array | None,
+            visible: Visibility,
+            offset: jax.Array | None,
+            dropout_key: jax.Array | None,
+        ) -> jax.Array:
             if sink != "vanilla":
                 key, value, bias, visible = _with_sink(query, key, value, bias, visible, offset)
             return ops.attention(
@@ -137,7 +149,7 @@ class DotProductAttention(nn.Module):
         return out.swapaxes(0, 1) if self.transpose_batch_sequence else out
 
     @nn.nowrap
-    def _refuse_unsupported(self, tensors: Any, backward_tensors: Any) -> None:
+    def _refuse_unsupported(self, tensors: object, backward_tensors: object) -> None:
         parts.check_rate("attention_dropout", self.attention_dropout)
         parts.refuse(
             self,
@@ -160,7 +172,7 @@ class DotProductAttention(nn.Module):
         )
 
     @nn.nowrap
-    def _unpacked(self, *given: Any) -> list[jax.Array]:
+    def _unpacked(self, *given: jax.Array | None) -> list[jax.Array]:
         """Query, key and value as [batch, tokens, heads, head_dim]."""
         layout = parts.spelled(self.qkv_layout)
         if layout in ("t3hd", "thd_t2hd", "thd_thd_thd"):
@@ -195,7 +207,9 @@ class DotProductAttention(nn.Module):
         return [x.swapaxes(0, 1) if self.transpose_batch_sequence else x for x in arrays]
 
     @nn.nowrap
-    def _bias(self, bias: Any, scores: tuple[int, ...], scale: float) -> jax.Array | None:
+    def _bias(
+        self, bias: jax.Array | None, scores: tuple[int, ...], scale: float
+    ) -> jax.Array | None:
         """The bias, as it is added after the scale."""
         implied = "no_bias" if bias is None else "post_scale_bias"
         kind = parts.spelled(self.attn_bias_type or implied)

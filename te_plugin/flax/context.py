@@ -4,7 +4,7 @@ import contextlib
 import contextvars
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TypeVar
 
 import jax
 from flax import linen as nn
@@ -17,6 +17,8 @@ from te_plugin.frontends import linen
 from te_plugin.rewrite.audit import RuleAudit
 from te_plugin.rewrite.driver import Swap
 from te_plugin.runtime import private
+
+T = TypeVar("T")
 
 # JAX keys its caches by it, and each thread has its own.
 swap_in_force = jax.make_user_context(default_value=None)
@@ -60,8 +62,10 @@ class Autocasting(nn.Module):
     """Under an enabled autocast, the outermost call of such a layer goes through the pass."""
 
 
-def _call(self: nn.Module, fun: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    def plain(module: nn.Module) -> Any:
+def _call(
+    self: nn.Module, fun: Callable[..., T], args: tuple[object, ...], kwargs: dict[str, object]
+) -> T:
+    def plain(module: nn.Module) -> T:
         return getattr(nn.Module, private.LINEN_CALL_HOOK)(module, fun, args, kwargs)
 
     swap = swap_in_force.value

@@ -1,7 +1,7 @@
 """A norm, a projection, and the two together."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Protocol
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,17 @@ from te_plugin.flax.sharding import Axes, constrain
 from te_plugin.ops.arguments import float_array
 
 
-def _dense(module: Any, x: jax.Array, axes: Shape) -> jax.Array:
+class _NormFirst(parts.Normalizing, Protocol):
+    axis: int | Iterable[int]
+    enable_layernorm: bool
+    layernorm_input_axes: Axes | None
+    ln_bias_axes: Axes
+
+    @property
+    def ln_bias_init(self) -> Initializer: ...
+
+
+def _dense(module: "DenseGeneral | LayerNormDenseGeneral", x: jax.Array, axes: Shape) -> jax.Array:
     parts.refuse_named_casts(module)
     features, init = parts.as_tuple(module.features), module.kernel_init or parts.TRUNCATED_NORMAL
     shape = (*(x.shape[axis] for axis in axes), *features)
@@ -29,7 +39,7 @@ def _dense(module: Any, x: jax.Array, axes: Shape) -> jax.Array:
     return y
 
 
-def normalized_input(module: Any, inputs: jax.Array) -> jax.Array:
+def normalized_input(module: _NormFirst, inputs: jax.Array) -> jax.Array:
     """What the projection of a module that starts with an optional norm reads."""
     x = float_array(inputs, "inputs")
     if parts.as_tuple(module.axis) not in [(-1,), (x.ndim - 1,)]:

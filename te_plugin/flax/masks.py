@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +21,7 @@ _TYPES = (
 )
 
 
-def like_scores(x: Any, role: str, scores: tuple[int, ...]) -> jax.Array:
+def like_scores(x: jax.Array, role: str, scores: tuple[int, ...]) -> jax.Array:
     if not is_array(x):
         raise UsageError(f"The {role} is a {type(x).__name__}. Pass an array like {scores}.")
     shape = (1,) * (4 - x.ndim) + x.shape
@@ -48,7 +47,7 @@ class Masking:
     right: int | None
 
     @classmethod
-    def of(cls, mask_type: Any, window: Sequence[int] | None) -> "Masking":
+    def of(cls, mask_type: str, window: Sequence[int] | None) -> "Masking":
         name = spelled(mask_type)
         check_choice("attention mask type", name, _TYPES)
         window = (-1, -1) if window is None else window
@@ -60,7 +59,7 @@ class Masking:
         return cls(name, left, 0 if "causal" in name else right)
 
     def visible(
-        self, mask: Any, scores: tuple[int, ...], start: jax.Array | None = None
+        self, mask: jax.Array | None, scores: tuple[int, ...], start: jax.Array | None = None
     ) -> Visibility:
         """A true `mask` hides. `start` is the first query's place among the keys, when decoding."""
         queries, keys = scores[2:]
@@ -73,7 +72,7 @@ class Masking:
         if shown is not None and "padding" not in self.name:
             warn_of_mask(f"the mask type {self.name!r}", "'padding' or 'padding_causal'")
 
-        shift: Any = start
+        shift: jax.Array | int | None = start
         if start is None and "bottom_right" in self.name:
             shift = keys - queries or None
             if shown is not None and "padding" in self.name:

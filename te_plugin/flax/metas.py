@@ -5,16 +5,18 @@ The forward and the backward half of a call each run under `with_scales`, inside
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
-from jax.custom_derivatives import SymbolicZero
+from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
+from jax.extend.core import Jaxpr
 from jax.interpreters.ad import zeros_like_aval
+from jaxtyping import PyTree
 
 from te_plugin.config import Settings
-from te_plugin.delayed.scales import with_scales
+from te_plugin.delayed.scales import Scales, with_scales
 from te_plugin.errors import UsageError
 from te_plugin.frontends import linen
 from te_plugin.quant import scaling
@@ -39,6 +41,12 @@ _ROUNDING = 1.001
 
 # By operand and field.
 State = dict[str, dict[str, jax.Array]]
+Arrays = Sequence[jax.Array]
+# None stands for a constant that is not differentiated.
+_Varied = Sequence[jax.Array | None]
+# The pull-back, and the states that the forward half left.
+_Residuals = tuple[Callable[..., tuple[_Varied]], dict[str, State]]
+T = TypeVar("T")
 
 
 def _delayed_casts(settings: Settings, path: str) -> dict[str, Cast]:
@@ -74,7 +82,7 @@ def declare_for_weights(module: nn.Module, settings: Settings) -> None:
             declare(module, COLLECTION, settings, path, keys[-1])
 
 
-def state_of(stored: Mapping[str, Any], settings: Settings, path: str, weight: str) -> State:
+def state_of(stored: Mapping[str, jax.Array], settings: Settings, path: str, weight: str) -> State:
     """One weight's state, from its module's variables.
 
     An adapter, or a stock layer inside one of ours, has none. Its state is fresh at every step.
@@ -133,12 +141,14 @@ def _is_float(x: Any) -> bool:
     return jnp.issubdtype(x.dtype, jnp.floating)
 
 
-def _with_state_as_gradient(settings: Settings, jaxpr: Any) -> Callable[..., Sequence[Any]]:
+def _with_state_as_gradient(
+    settings: Settings, jaxpr: Jaxpr
+) -> Callable[[dict[str, State], Arrays], Arrays]:
     """`(states, constants) -> outputs` for a program that has only constants as inputs."""
     name = settings.name or "default"
     floats = [i for i, var in enumerate(jaxpr.outvars) if _is_float(var.aval)]
 
-    def as_scales(states: dict[str, State]) -> Any:
+    def as_scales(states: dict[str, State]) -> Scales:
         def read(path: str) -> State:
             casts = _delayed_casts(settings, path)
             return {operand: _read(casts[operand], **states[path][operand]) for operand in casts}
@@ -146,11 +156,13 @@ def _with_state_as_gradient(settings: Settings, jaxpr: Any) -> Callable[..., Seq
         return {name: {path or ".": read(path) for path in states}}
 
     @jax.custom_vjp
-    def call(states: dict[str, State], constants: Sequence[Any]) -> Sequence[Any]:
+    def call(states: dict[str, State], constants: Arrays) -> Arrays:
         return with_scales(lambda: jax.core.eval_jaxpr(jaxpr, constants))(as_scales(states))[0]
 
-    def forward(states: Any, constants: Sequence[Any]) -> tuple[Sequence[Any], Any]:
-        def outputs(varied: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    def forward(
+        states: PyTree[CustomVJPPrimal], constants: Sequence[CustomVJPPrimal]
+    ) -> tuple[Arrays, _Residuals]:
+        def outputs(varied: _Varied) -> tuple[Arrays, Arrays]:
             given = [c.value if x is None else x for c, x in zip(constants, varied, strict=True)]
             results = jax.core.eval_jaxpr(jaxpr, given)
             return [results[i] for i in floats], results
@@ -160,7 +172,9 @@ def _with_state_as_gradient(settings: Settings, jaxpr: Any) -> Callable[..., Seq
         (pull_back, results), scales = half(as_scales(jax.tree.map(lambda s: s.value, states)))
         return results, (pull_back, {path: scales[name][path or "."] for path in states})
 
-    def backward(residuals: Any, cotangents: Sequence[Any]) -> tuple[Any, Any]:
+    def backward(
+        residuals: _Residuals, cotangents: Sequence[jax.Array | SymbolicZero]
+    ) -> tuple[dict[str, State], _Varied]:
         pull_back, states = residuals
         given = [cotangents[i] for i in floats]
         given = [zeros_like_aval(ct.aval) if isinstance(ct, SymbolicZero) else ct for ct in given]
@@ -176,7 +190,7 @@ def _with_state_as_gradient(settings: Settings, jaxpr: Any) -> Callable[..., Seq
     return call
 
 
-def run(settings: Settings, states: dict[str, State], swapped: Callable[[], Any]) -> Any:
+def run(settings: Settings, states: dict[str, State], swapped: Callable[[], T]) -> T:
     """`swapped()` with its scales from `states`. With none, `te.with_scales` may give them."""
     if not jax.tree.leaves(states):
         return swapped()

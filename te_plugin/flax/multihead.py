@@ -3,7 +3,7 @@
 import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TypedDict, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -35,6 +35,17 @@ from te_plugin.flax.sharding import (
 _NORMAL = nn.initializers.variance_scaling(1.0, "fan_in", "normal")
 _ADAPTABLE = ("qkv_proj", "output_proj", "mlp")
 
+M = TypeVar("M", bound=nn.Module)
+
+
+class _SharedFields(TypedDict):
+    use_bias: bool
+    bias_init: Initializer
+    enable_low_rank_adaptation: bool
+    low_rank_adaptation_dim: int
+    low_rank_adaptation_alpha: float | None
+    dtype: DTypeLike
+
 
 def is_adapted(scope: str | None, part: str) -> bool:
     """Whether a `low_rank_adaptation_scope` takes in one of the adaptable parts."""
@@ -44,10 +55,11 @@ def is_adapted(scope: str | None, part: str) -> bool:
     return name in ("all", part) or (name in exclusions and name != f"exclude_{part}")
 
 
-def _rows(x: Any, start: jax.Array, queries: int, keys: int) -> Any:
+def _rows(x: jax.Array | None, start: jax.Array, queries: int, keys: int) -> jax.Array | None:
     """Of a mask or bias with a row for every place in the cache, the rows of this step."""
-    whole = x is not None and x.ndim >= 2 and x.shape[-2] == keys
-    return lax.dynamic_slice_in_dim(x, start, queries, x.ndim - 2) if whole else x
+    if x is None or x.ndim < 2 or x.shape[-2] != keys:
+        return x
+    return lax.dynamic_slice_in_dim(x, start, queries, x.ndim - 2)
 
 
 class MultiHeadAttention(Autocasting):
@@ -90,8 +102,8 @@ class MultiHeadAttention(Autocasting):
     float32_logits: bool = False
     window_size: Sequence[int] | None = None
     softmax_type: str = "vanilla"
-    score_mod: Callable[..., Any] | None = None
-    score_mod_bprop: Callable[..., Any] | None = None
+    score_mod: Callable[..., jax.Array] | None = None
+    score_mod_bprop: Callable[..., jax.Array] | None = None
     num_heads: int | None = None
     dropout_rate: float | None = None
     output_layernorm: bool | None = None
@@ -127,8 +139,8 @@ class MultiHeadAttention(Autocasting):
         *,
         decode: bool = False,
         deterministic: bool = False,
-        score_mod_tensors: Mapping[str, Any] | None = None,
-        score_mod_bprop_tensors: Mapping[str, Any] | None = None,
+        score_mod_tensors: Mapping[str, jax.Array] | None = None,
+        score_mod_bprop_tensors: Mapping[str, jax.Array] | None = None,
         _start: jax.Array | None = None,
     ) -> tuple[jax.Array, jax.Array | None]:
         # `_start` is how TransformerLayer tells its cross-attention where decoding has got to.
@@ -138,8 +150,9 @@ class MultiHeadAttention(Autocasting):
         start = self.get_variable("cache", "cache_index") if cached else _start
         if self.enable_rotary_pos_emb:
             options = self.rotary_pos_emb_windows, self.rotary_pos_emb_group_method
-            query = rotate(query, 0 if start is None else start, *options)
-            key = rotate(key, start if cached else 0, *options)
+            place = 0 if start is None else start
+            query = rotate(query, place, *options)
+            key = rotate(key, place if cached else 0, *options)
         if decode:
             key, value = self._through_cache(key, value)
 
@@ -201,7 +214,7 @@ class MultiHeadAttention(Autocasting):
         return x.swapaxes(0, 1) if self.transpose_batch_sequence else x
 
     @nn.nowrap
-    def _shared(self, part: str) -> dict[str, Any]:
+    def _shared(self, part: str) -> _SharedFields:
         return {
             "use_bias": self.use_bias,
             "bias_init": self.bias_init,
@@ -212,15 +225,17 @@ class MultiHeadAttention(Autocasting):
         }
 
     @nn.nowrap
-    def _project(self, inputs_q: jax.Array, inputs_kv: jax.Array) -> tuple[Any, ...]:
+    def _project(
+        self, inputs_q: jax.Array, inputs_kv: jax.Array
+    ) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array | None]:
         """Query, key and value as [batch, tokens, heads, head_dim], and the norm's output."""
         heads, groups = self.num_attention_heads, self.num_gqa_groups or self.num_attention_heads
         init, sequence_first = self.kernel_init or _NORMAL, bool(self.transpose_batch_sequence)
 
-        def query_init(*args: Any) -> jax.Array:
-            return init(*args) / (self.head_dim**0.5 if self.scaled_query_init else 1.0)
+        def query_init(key: jax.Array, shape: parts.Shape, dtype: DTypeLike) -> jax.Array:
+            return init(key, shape, dtype) / (self.head_dim**0.5 if self.scaled_query_init else 1.0)
 
-        def layer(cls: Any, name: str, heads: int, *inits: Initializer) -> Any:
+        def layer(cls: Callable[..., M], name: str, heads: int, *inits: Initializer) -> M:
             joined = (len(inits),) if len(inits) > 1 else ()
             axes = (W_JOINED, W_TP) if joined else (W_TP,)
             return cls(
@@ -253,6 +268,7 @@ class MultiHeadAttention(Autocasting):
             projected = jnp.unstack(checkpoint_name(packed, "combined_qkv_proj"), axis=2)
         else:
             query, normalized = layer(normed, "query", heads, query_init)(inputs_q)
+            assert normalized is not None
             source = normalized if inputs_q is inputs_kv else inputs_kv
             plain = functools.partial(DenseGeneral, input_axes=gathered)
             if self.fuse_qkv_params:
@@ -269,7 +285,8 @@ class MultiHeadAttention(Autocasting):
             x = x.reshape(*x.shape[:2], x.shape[2] // self.head_dim, self.head_dim)
             return constrain(self._transposed(x), (*token_axes(False), HEAD, HIDDEN))
 
-        return *map(by_head, projected), normalized
+        query, key, value = map(by_head, projected)
+        return query, key, value, normalized
 
     @nn.nowrap
     def _through_cache(self, key: jax.Array, value: jax.Array) -> Sequence[jax.Array]:

@@ -1,13 +1,14 @@
 """What the layers are made of: parameters, norms, projections, adapters and dropout."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Protocol
 
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
+from jax.typing import DTypeLike
 
 from te_plugin.errors import UsageError, check_choice
 from te_plugin.flax.sharding import Axes, constrain, product_sharding, sharded_like
@@ -19,23 +20,43 @@ Shape = tuple[int, ...]
 TRUNCATED_NORMAL = nn.initializers.variance_scaling(1.0, "fan_in", "truncated_normal")
 
 
+class Layer(Protocol):
+    dtype: DTypeLike
+
+    @property
+    def param(self) -> Callable[..., jax.Array]: ...
+
+
+class Normalizing(Layer, Protocol):
+    layernorm_type: str
+    epsilon: float
+    zero_centered_gamma: bool
+    scale_init: Initializer | None
+    scale_axes: Axes
+
+
+class Adapting(Layer, Protocol):
+    low_rank_adaptation_dim: int
+    low_rank_adaptation_alpha: float | None
+
+
 def as_tuple(sizes: int | Iterable[int]) -> Shape:
     return tuple(sizes) if isinstance(sizes, Iterable) else (sizes,)
 
 
-def spelled(option: Any) -> str:
+def spelled(option: object) -> str:
     """An option's name, in any letter case, with hyphens, or as the member of an enum."""
     return str(getattr(option, "name", option)).strip().lower().replace("-", "_")
 
 
-def refuse(module: nn.Module, repair: str, **given: Any) -> None:
+def refuse(module: nn.Module, repair: str, **given: object) -> None:
     """Raises for each of these arguments that was given."""
     for name, value in given.items():
         if value is not None and value is not False:
             raise UsageError(f"te.flax.{type(module).__name__} does not support {name}. {repair}")
 
 
-def refuse_named_casts(module: Any) -> None:
+def refuse_named_casts(module: nn.Module) -> None:
     refuse(
         module,
         "Leave it out. The policy jax.checkpoint_policies.dots_saveable keeps the GEMMs' results.",
@@ -48,7 +69,7 @@ def fusible_name(x: jax.Array, name: str) -> jax.Array:
     return x if tracing_for.value else checkpoint_name(x, name)
 
 
-def parameter(module: Any, name: str, init: Initializer, shape: Shape, axes: Axes) -> jax.Array:
+def parameter(module: Layer, name: str, init: Initializer, shape: Shape, axes: Axes) -> jax.Array:
     if axes and len(axes) != len(shape):
         raise UsageError(
             f"The parameter {name} has shape {shape}, and the axes {tuple(axes)}. Name each once."
@@ -62,7 +83,7 @@ def parameter(module: Any, name: str, init: Initializer, shape: Shape, axes: Axe
 def stacked(*inits: Initializer) -> Initializer:
     """For [inputs, parts, outputs]. Each part is drawn as a kernel of its own, with that fan-in."""
 
-    def init(key: jax.Array, shape: Shape, dtype: Any) -> jax.Array:
+    def init(key: jax.Array, shape: Shape, dtype: DTypeLike) -> jax.Array:
         pairs = zip(inits, jax.random.split(key, len(inits)), strict=True)
         return jnp.stack([part(key, shape[::2], dtype) for part, key in pairs], 1, dtype=dtype)
 
@@ -73,7 +94,9 @@ def _per_token(vector: jax.Array, x: jax.Array) -> jax.Array:
     return lax.broadcast_to_rank(vector, x.ndim)
 
 
-def normalize(module: Any, x: jax.Array, bias_init: Initializer, bias_axes: Axes) -> jax.Array:
+def normalize(
+    module: Normalizing, x: jax.Array, bias_init: Initializer, bias_axes: Axes
+) -> jax.Array:
     """The norm that the module's fields describe, in float32 inside."""
     kind = spelled(module.layernorm_type).replace("_", "")
     check_choice("layernorm_type", kind, ["layernorm", "rmsnorm"])
@@ -94,7 +117,11 @@ def normalize(module: Any, x: jax.Array, bias_init: Initializer, bias_axes: Axes
 
 
 def project(
-    x: jax.Array, kernel: jax.Array, bias: jax.Array | None, axes: Shape, precision: Any = None
+    x: jax.Array,
+    kernel: jax.Array,
+    bias: jax.Array | None,
+    axes: Shape,
+    precision: lax.Precision | None = None,
 ) -> jax.Array:
     """Contracts the `axes` of x with the kernel's leading ones, in the dtype of x."""
     dims = (axes, tuple(range(len(axes)))), ((), ())
@@ -104,7 +131,7 @@ def project(
 
 
 def adaptation(
-    module: Any, prefix: str, init: Initializer, x: jax.Array, axes: Shape, features: Shape
+    module: Adapting, prefix: str, init: Initializer, x: jax.Array, axes: Shape, features: Shape
 ) -> jax.Array:
     """The low-rank term of a projection. Each leading index of `features` has its own pair."""
     rank, alpha = module.low_rank_adaptation_dim, module.low_rank_adaptation_alpha

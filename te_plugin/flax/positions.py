@@ -1,7 +1,6 @@
 """Rotary and relative positions."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +14,9 @@ from te_plugin.flax.parts import Initializer
 from te_plugin.flax.sharding import Axes
 
 
-def rotate(x: jax.Array, start: Any, windows: Sequence[float], pairing: str) -> jax.Array:
+def rotate(
+    x: jax.Array, start: jax.Array | int, windows: Sequence[float], pairing: str
+) -> jax.Array:
     """Turns pairs of features of [batch, tokens, heads, width] by their place, from `start` on."""
     pairing, (tokens, width) = parts.spelled(pairing), x.shape[1::2]
     check_choice("rotary_pos_emb_group_method", pairing, ["consecutive", "alternate"])

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TypeVarTuple
 
 import jax
 from flax import linen as nn
@@ -26,7 +26,10 @@ W_TP = "nvte_w_tp"
 W_JOINED = "nvte_w_joined"
 
 Axes = Sequence[str | None]
-Rules = Sequence[tuple[str, Any]]
+# One entry of a PartitionSpec.
+Entry = str | tuple[str, ...] | None
+Rules = Sequence[tuple[str, Entry]]
+Ts = TypeVarTuple("Ts")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,17 +58,17 @@ class MeshResource:
 resource_in_force = jax.make_user_context(default_value=None)
 
 
-def mesh_axes(entry: Any) -> tuple[str, ...]:
+def mesh_axes(entry: object) -> tuple[str, ...]:
     """The axis names in one entry of a PartitionSpec."""
     entries = entry if isinstance(entry, tuple | list) else (entry,)
     return tuple(axis for axis in entries if isinstance(axis, str))
 
 
-def _entry(axes: Sequence[str]) -> Any:
+def _entry(axes: Sequence[str]) -> Entry:
     return tuple(axes) if len(axes) > 1 else next(iter(axes), None)
 
 
-def _resource_rules(resource: MeshResource) -> dict[str, Any]:
+def _resource_rules(resource: MeshResource) -> dict[str, Entry]:
     mesh = jax.sharding.get_abstract_mesh()
     for field, axis in vars(resource).items():
         if not mesh.empty and axis is not None and axis not in mesh.shape:
@@ -150,7 +153,7 @@ def constrain(x: jax.Array, names: Axes | None) -> jax.Array:
     return lax.with_sharding_constraint(x, jax.P(*map(_entry, free))) if any(free) else x
 
 
-def product_sharding(x: jax.Array, kernel: jax.Array, axes: Sequence[int]) -> Any:
+def product_sharding(x: jax.Array, kernel: jax.Array, axes: Sequence[int]) -> jax.P | None:
     """On an Explicit mesh, that of x's tokens, and of the kernel's features where they differ."""
     if not jax.sharding.get_abstract_mesh().explicit_axes:
         return None
@@ -161,7 +164,7 @@ def product_sharding(x: jax.Array, kernel: jax.Array, axes: Sequence[int]) -> An
     return jax.P(*tokens, *map(_entry, features))
 
 
-def sharded_like(x: jax.Array, fn: Callable[..., jax.Array], *args: Any) -> jax.Array:
+def sharded_like(x: jax.Array, fn: Callable[[*Ts], jax.Array], *args: *Ts) -> jax.Array:
     """`fn(*args)`. On an Explicit mesh XLA shards its inside, and the result is sharded as x."""
     if not jax.sharding.get_abstract_mesh().explicit_axes:
         return fn(*args)

@@ -1,7 +1,5 @@
 """The softmax of attention scores."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
@@ -13,7 +11,7 @@ from te_plugin.ops.arguments import float_array
 from te_plugin.ops.softmax.api import SoftmaxType, softmax
 
 
-def sink_kind(softmax_type: Any) -> str:
+def sink_kind(softmax_type: str) -> str:
     kind = spelled(softmax_type).removesuffix("_softmax")
     check_choice("softmax_type", kind, ["vanilla", "off_by_one", "learnable"])
     return kind

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, PyTree
 
 from te_plugin.delayed.scales import init_scales, with_scales
 from te_plugin.errors import UsageError, check_choice
@@ -13,9 +14,13 @@ from te_plugin.flax import metas
 from te_plugin.flax.context import autocast
 
 Options = Mapping[str, Any] | None
+# By collection.
+Variables = Mapping[str, PyTree[Array]]
+# The loss, and the gradients of the variables and of the input.
+StepResult = tuple[jax.Array, tuple[PyTree[Array], PyTree[Array]]]
 
 
-def _weighted_sum(output: Any, output_grad: Any) -> jax.Array:
+def _weighted_sum(output: PyTree[Array], output_grad: PyTree[Array]) -> jax.Array:
     """The vdot in float32, so that a 16-bit loss does not overflow or hide a change."""
     outputs, weights = jax.tree.leaves(output), jax.tree.leaves(output_grad)
     shapes = [[jnp.shape(x) for x in arrays] for arrays in (outputs, weights)]
@@ -26,8 +31,10 @@ def _weighted_sum(output: Any, output_grad: Any) -> jax.Array:
 
 
 def create_train_step_fn(
-    model_apply_fn: Callable[..., Any], autocast_kwargs: Options, forward_kwargs: Options = None
-) -> Callable[..., Any]:
+    model_apply_fn: Callable[..., PyTree[Array]],
+    autocast_kwargs: Options,
+    forward_kwargs: Options = None,
+) -> jax.stages.Wrapped:
     """A jitted step of `(variables, input, output_grad, dropout_key)`.
 
     It returns `(loss, (variable_grads, input_grads))`, where the loss is `vdot(output,
@@ -41,12 +48,22 @@ def create_train_step_fn(
     if not isinstance(streams, Mapping) or "dropout" in streams:
         raise UsageError("dropout_key is the dropout stream. Give only other streams in rngs.")
 
-    def loss(variables: Any, x: Any, output_grad: Any, dropout_key: Any) -> jax.Array:
+    def loss(
+        variables: Variables,
+        x: PyTree[Array],
+        output_grad: PyTree[Array],
+        dropout_key: jax.Array | None,
+    ) -> jax.Array:
         rngs = streams if dropout_key is None else {**streams, "dropout": dropout_key}
         with autocast(**casting):
             return _weighted_sum(model_apply_fn(variables, x, rngs=rngs, **options), output_grad)
 
-    def train_step(variables: Any, input: Any, output_grad: Any, dropout_key: Any) -> Any:
+    def train_step(
+        variables: Variables,
+        input: PyTree[Array],
+        output_grad: PyTree[Array],
+        dropout_key: jax.Array | None,
+    ) -> StepResult:
         differentiated = jax.value_and_grad(loss, (0, 1), allow_int=True)
         return differentiated(variables, input, output_grad, dropout_key)
 
@@ -62,12 +79,12 @@ class Timing(NamedTuple):
 
 
 def speedometer(
-    model_apply_fn: Callable[..., Any],
-    variables: Mapping[str, Any] | None,
-    input: Any,
-    output_grad: Any,
+    model_apply_fn: Callable[..., PyTree[Array]],
+    variables: Variables | None,
+    input: PyTree[Array],
+    output_grad: PyTree[Array],
     dropout_key: jax.Array | None,
-    model_init_fn: Callable[..., Any] | None = None,
+    model_init_fn: Callable[..., Variables] | None = None,
     forward_kwargs: Options = None,
     autocast_kwargs: Options = None,
     timing_iters: int = 50,
@@ -88,7 +105,7 @@ def speedometer(
     if model_init_fn is not None:
         options = {key: value for key, value in (forward_kwargs or {}).items() if key != "rngs"}
 
-        def missing(x: Any) -> dict[str, Any]:
+        def missing(x: PyTree[Array]) -> Variables:
             with autocast(**(autocast_kwargs or {})):
                 made = model_init_fn(jax.random.key(0), x, **options)
             return {name: collection for name, collection in made.items() if name not in fixed}
@@ -102,7 +119,11 @@ def speedometer(
     split = None if dropout_key is None else jax.random.split(dropout_key, count)
     keys = [None if split is None else split[i] for i in range(count)]
 
-    def one_step(carried: Any, arguments: Any, key: Any) -> Any:
+    def one_step(
+        carried: Variables,
+        arguments: tuple[Variables, PyTree[Array], PyTree[Array]],
+        key: jax.Array | None,
+    ) -> tuple[Variables, jax.Array, list[jax.Array]]:
         fixed, x, output_grad = arguments
         loss, (grads, input_grads) = step({**fixed, **carried}, x, output_grad, key)
         following = {name: grads.pop(name) for name in carried}

@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypedDict
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +25,7 @@ from te_plugin.flax.sharding import (
     W_JOINED,
     W_TP,
     W_WHOLE,
+    Axes,
     constrain,
     token_axes,
 )
@@ -38,6 +39,14 @@ _ATTENTION_FIELDS = (
     *("fuse_qkv_params", "transpose_batch_sequence", "enable_sequence_parallel"),
     *("scale_attn_logits", "scaled_query_init", "window_size", "softmax_type"),
 )
+
+
+class _NormFields(TypedDict):
+    layernorm_type: str
+    epsilon: float
+    zero_centered_gamma: bool
+    scale_axes: Axes
+    dtype: DTypeLike
 
 
 class TransformerLayerType(enum.Enum):
@@ -100,8 +109,8 @@ class TransformerLayer(Autocasting):
     scaled_query_init: bool = True
     window_size: Sequence[int] | None = None
     softmax_type: str = "vanilla"
-    score_mod: Callable[..., Any] | None = None
-    score_mod_bprop: Callable[..., Any] | None = None
+    score_mod: Callable[..., jax.Array] | None = None
+    score_mod_bprop: Callable[..., jax.Array] | None = None
 
     @nn.compact
     def __call__(
@@ -113,13 +122,13 @@ class TransformerLayer(Autocasting):
         deterministic: bool = False,
         decode: bool = False,
         max_decode_length: int | None = None,
-        score_mod_tensors: Mapping[str, Any] | None = None,
-        score_mod_bprop_tensors: Mapping[str, Any] | None = None,
+        score_mod_tensors: Mapping[str, jax.Array] | None = None,
+        score_mod_bprop_tensors: Mapping[str, jax.Array] | None = None,
     ) -> jax.Array:
         decoder = self._is_decoder(encoded, encoder_decoder_mask)
         self._check(inputs, decode and not decoder)
         name = "self_attention" if decoder else "attention"
-        cache: Any = self.get_variable("cache", name, {}) if decode else {}
+        cache: Mapping[str, jax.Array] = self.get_variable("cache", name, {}) if decode else {}
         start = cache.get("cache_index")
         length = cache.get("cached_key", inputs).shape[0 if self.transpose_batch_sequence else 1]
         if decode and max_decode_length not in (None, length):
@@ -129,7 +138,9 @@ class TransformerLayer(Autocasting):
             )
         stream = (*token_axes(self.transpose_batch_sequence, self.enable_sequence_parallel), HIDDEN)
 
-        def join(x: jax.Array, branch: Any, drop_path: float) -> jax.Array:
+        def join(
+            x: jax.Array, branch: tuple[jax.Array, jax.Array | None], drop_path: float
+        ) -> jax.Array:
             y, normalized = branch
             y, within_example = constrain(y, stream), (0 if self.transpose_batch_sequence else 1, 2)
             for rate, shared in (
@@ -158,6 +169,7 @@ class TransformerLayer(Autocasting):
         )
         x = join(x, attended, self.drop_path)
         if decoder:
+            assert encoded is not None
             mask_type = "no_mask" if encoder_decoder_mask is None else "padding"
             attended = self._attention("encoder_decoder_attention", attn_mask_type=mask_type)(
                 x, encoded, encoder_decoder_mask, deterministic=deterministic, _start=start
@@ -169,7 +181,9 @@ class TransformerLayer(Autocasting):
         return LayerNorm(bias_axes=(W_WHOLE,), name="output_layernorm", **self._norm_fields())(x)
 
     @nn.nowrap
-    def _is_decoder(self, encoded: Any, encoder_decoder_mask: Any) -> bool:
+    def _is_decoder(
+        self, encoded: jax.Array | None, encoder_decoder_mask: jax.Array | None
+    ) -> bool:
         kind = parts.spelled(self.layer_type)
         check_choice("layer_type", kind, [member.value for member in TransformerLayerType])
         if kind == "decoder" and encoded is None:
@@ -204,7 +218,7 @@ class TransformerLayer(Autocasting):
             if self.relative_embedding is not None:
                 raise UsageError("relative_embedding needs enable_relative_embedding=True.")
             return None
-        embedding: Any = self.relative_embedding or RelativePositionBiases(
+        embedding = self.relative_embedding or RelativePositionBiases(
             num_buckets=32,
             max_distance=128,
             num_attention_heads=self.num_attention_heads,
@@ -215,7 +229,7 @@ class TransformerLayer(Autocasting):
         return embedding(length, length, bidirectional)
 
     @nn.nowrap
-    def _attention(self, name: str, **fields: Any) -> Any:
+    def _attention(self, name: str, **fields: Any) -> MultiHeadAttention:
         return MultiHeadAttention(
             head_dim=self.hidden_size // self.num_attention_heads,
             return_layernorm_output=self.apply_residual_connection_post_layernorm,
@@ -227,7 +241,7 @@ class TransformerLayer(Autocasting):
         )
 
     @nn.nowrap
-    def _norm_fields(self) -> dict[str, Any]:
+    def _norm_fields(self) -> _NormFields:
         return {
             "layernorm_type": self.layernorm_type,
             "epsilon": self.layernorm_epsilon,
@@ -237,7 +251,7 @@ class TransformerLayer(Autocasting):
         }
 
     @nn.nowrap
-    def _mlp(self) -> Any:
+    def _mlp(self) -> LayerNormMLP:
         tokens = token_axes(self.transpose_batch_sequence)
         return LayerNormMLP(
             intermediate_dim=self.mlp_hidden_size,
