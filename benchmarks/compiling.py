@@ -3,10 +3,10 @@
 import argparse
 import functools
 import time
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import PyTree
 
 import te_plugin as te
 from benchmarks.steps import BlockSteps
@@ -36,7 +36,7 @@ def main() -> None:
         params = jax.eval_shape(stock.init, jax.random.key(0), seen)["params"]
         model = stock if recipe == "stock" else te.swap(stock, recipe)
         step = jax.grad(functools.partial(next_byte_loss, model))
-        inputs: tuple[Any, ...] = params, batch
+        inputs: tuple[PyTree, ...] = params, batch
         if recipe == "DelayedScaling":
             step, inputs = te.with_scales(step), (te.init_scales(step, *inputs), *inputs)
         jax.clear_caches()

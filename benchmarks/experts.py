@@ -3,7 +3,6 @@
 import argparse
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,12 +11,13 @@ import numpy as np
 import te_plugin as te
 from benchmarks.kernel_times import Profiled
 from benchmarks.steps import MAX_ERROR, RECIPES, halves, peers, random_pair
+from te_plugin.config import Config
 from te_plugin.demo.timing import interleaved_ms, relative_error
 
 Projection = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
 
 
-def _swapped(config: Any) -> Projection:
+def _swapped(config: Config) -> Projection:
     swapped = te.swap_function(lambda p, x, sizes: jax.lax.ragged_dot(x, p["w"], sizes), config)
     return lambda x, kernel, sizes: swapped({"w": kernel}, x, sizes)
 

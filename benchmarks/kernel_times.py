@@ -5,12 +5,11 @@ import re
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import jax
 
 # The steps that a section wants profiled, by title.
-Profiled = dict[str, Callable[[], Any]]
+Profiled = dict[str, Callable[[], object]]
 
 # A kernel is of the first kind that its name matches. Only weights are cast from float32.
 _KINDS = {
@@ -27,7 +26,11 @@ _KINDS = {
 }
 
 
-def kernel_ms(step: Callable[[], Any], repeats: int = 5) -> dict[str, float]:
+def kind_of(kernel: str) -> str:
+    return next(kind for kind, names in _KINDS.items() if re.search(names, kernel))
+
+
+def kernel_ms(step: Callable[[], object], repeats: int = 5) -> dict[str, float]:
     """Each kernel's time in one step. The device rests between steps, so its clock stays high."""
     with tempfile.TemporaryDirectory() as folder:
         with jax.profiler.trace(folder):
@@ -49,6 +52,6 @@ def print_kinds(steps: Profiled) -> None:
     for title, step in steps.items():
         totals = dict.fromkeys(_KINDS, 0.0)
         for kernel, ms in kernel_ms(step).items():
-            totals[next(kind for kind, names in _KINDS.items() if re.search(names, kernel))] += ms
+            totals[kind_of(kernel)] += ms
         found = ", ".join(f"{kind} {ms:.2f}" for kind, ms in totals.items() if ms)
         print(f"  {title}: {found or 'no GPU kernels'}", flush=True)

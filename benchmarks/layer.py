@@ -6,11 +6,13 @@ usage: python -m benchmarks.layer [SIZE ...]
 import argparse
 import importlib
 import importlib.util
-from typing import Any
+from types import ModuleType
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import linen as nn
+from jaxtyping import PyTree
 
 import te_plugin as te
 from benchmarks.workloads import SIZES, Size
@@ -20,7 +22,7 @@ from te_plugin.demo.timing import CompiledStep, interleaved_ms, relative_error
 MAX_ERROR = 0.2
 
 
-def layer_of(library: Any, size: Size) -> Any:
+def layer_of(library: ModuleType, size: Size) -> nn.Module:
     return library.flax.TransformerLayer(
         hidden_size=size.width,
         mlp_hidden_size=size.mlp_width,
@@ -40,30 +42,30 @@ def layer_of(library: Any, size: Size) -> Any:
 class Step:
     """Forward and backward under autocast. Each call takes the `fp8_metas` of the one before."""
 
-    def __init__(self, library: Any, size: Size, recipe: Any, *args: Any) -> None:
+    def __init__(self, library: ModuleType, size: Size, recipe: PyTree, *args: PyTree) -> None:
         layer, self._args = layer_of(library, size), args
 
-        def step(state: Any, params: Any, x: jax.Array, dy: jax.Array) -> Any:
+        def step(state: PyTree, params: PyTree, x: jax.Array, dy: jax.Array) -> PyTree:
             y, pull_back = jax.vjp(layer.apply, {"params": params, **state}, x)
             grads, dx = pull_back(dy)
             return (y, grads.pop("params"), dx), grads
 
-        def state(x: jax.Array) -> Any:
+        def state(x: jax.Array) -> PyTree:
             return {k: v for k, v in layer.init(jax.random.key(0), x).items() if k != "params"}
 
         with library.autocast(recipe is not None, recipe, library.MeshResource()):
             self._state = jax.jit(state)(args[1])
             self.compiled = jax.jit(step, donate_argnums=0).lower(self._state, *args).compile()
 
-    def __call__(self) -> Any:
+    def __call__(self) -> PyTree:
         result, self._state = self.compiled(self._state, *self._args)
         return result
 
 
-def swapped_step(size: Size, recipe: Any, *args: Any) -> CompiledStep:
+def swapped_step(size: Size, recipe: PyTree, *args: PyTree) -> CompiledStep:
     layer = te.swap(layer_of(te, size), recipe)
 
-    def step(params: Any, x: jax.Array, dy: jax.Array) -> Any:
+    def step(params: PyTree, x: jax.Array, dy: jax.Array) -> PyTree:
         y, pull_back = jax.vjp(lambda params, x: layer.apply({"params": params}, x), params, x)
         return y, *pull_back(dy)
 
@@ -77,7 +79,7 @@ def compare(name: str) -> None:
     args = jax.jit(layer_of(te, size).init)(jax.random.key(0), x)["params"], x, dy
     # NVIDIA's JAX package accumulates fast in all three GEMMs.
     delayed = te.recipe.DelayedScaling(accumulation="fast")
-    steps: dict[str, Any] = {
+    steps: dict[str, PyTree] = {
         "te.flax, BF16": Step(te, size, None, *args),
         "te.flax, delayed": Step(te, size, delayed, *args),
         "te.flax, delayed, swapped": swapped_step(size, delayed, *args),

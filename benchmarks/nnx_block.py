@@ -1,13 +1,13 @@
 """The block in NNX. It stands apart because NNX does not import beside every jax."""
 
-from typing import Any
-
 import jax
 from flax import nnx
+from jaxtyping import PyTree
 
 import te_plugin as te
 from benchmarks.steps import BlockSteps, step_of
 from benchmarks.workloads import BF16, NORMS, Size, block
+from te_plugin.config import Config
 from te_plugin.demo.timing import CompiledStep
 
 
@@ -24,11 +24,11 @@ class NnxBlock(nnx.Module):
         return block(self.size, lambda name, x: getattr(self, name)(x), x)
 
 
-def nnx_step(steps: BlockSteps, config: Any) -> CompiledStep:
+def nnx_step(steps: BlockSteps, config: Config) -> CompiledStep:
     abstract = nnx.eval_shape(lambda: NnxBlock(steps.size, nnx.Rngs(0)))
     graph, state = nnx.split(te.swap(abstract, config))
 
-    def apply(params: Any, x: jax.Array) -> jax.Array:
+    def apply(params: PyTree, x: jax.Array) -> jax.Array:
         arrays = jax.tree.unflatten(jax.tree.structure(state), jax.tree.leaves(params))
         return nnx.merge(graph, arrays)(x)
 

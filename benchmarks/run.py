@@ -15,11 +15,11 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
+from jaxtyping import PyTree
 
 import te_plugin as te
 from benchmarks.attention import attention, softmax
@@ -83,7 +83,7 @@ def cast(args: argparse.Namespace) -> None:
     """Bytes read and written each second by the cast, and by a copy."""
     x, _ = random_pair(*((64, 128) if args.rehearse else (8192, 16384)))
     backend = CAST.choose("reference" if args.rehearse else "cuda").backend
-    options: Any = {"rule": Cast("float8_e4m3fn"), "wanted": (CastRequest(True, True, True),)}
+    options: PyTree = {"rule": Cast("float8_e4m3fn"), "wanted": (CastRequest(True, True, True),)}
     both = jax.jit(lambda x, scale: cast_op(backend, Plain(x), (ScaleInputs(scale),), **options))
     runs = {
         "copy": (4, functools.partial(jax.jit(jnp.copy), x)),
@@ -124,11 +124,11 @@ def break_even(args: argparse.Namespace) -> None:
         print(f"{'':10}{tokens:8}{width:8}{gains[0]:8.2f}{gains[1]:8.2f}", flush=True)
 
 
-def _repeated(model: nn.Module, variables: Any, x: jax.Array, dy: jax.Array) -> Any:
+def _repeated(model: nn.Module, variables: PyTree, x: jax.Array, dy: jax.Array) -> PyTree:
     """Eight steps in one program, so that Python's dispatch is not what is timed."""
 
-    def steps(copies: Any) -> Any:
-        def step(copy: Any) -> Any:
+    def steps(copies: PyTree) -> PyTree:
+        def step(copy: PyTree) -> PyTree:
             y, pull_back = jax.vjp(model.apply, *copy[:2])
             return y, pull_back(copy[2])
 

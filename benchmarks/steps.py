@@ -3,20 +3,21 @@
 import functools
 import runpy
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
+from jaxtyping import PyTree
 
 import te_plugin as te
 from benchmarks.workloads import LinenBlock, Size, plain_block
+from te_plugin.config import Config
 from te_plugin.demo.timing import CompiledStep, interleaved_ms, relative_error
 
 # FP8 gradients are about 0.1 from BF16's. A wrong one is far more.
 MAX_ERROR, MAX_FP4_ERROR = 0.2, 0.5
 
-RECIPES = {
+RECIPES: dict[str, Config] = {
     "auto": "auto",
     "current": "Float8CurrentScaling",
     "current fast": te.recipe.Float8CurrentScaling(accumulation="fast"),
@@ -35,27 +36,31 @@ def random_pair(*shape: int) -> tuple[jax.Array, jax.Array]:
     return first, second
 
 
-def step_of(apply: Callable[..., Any], params: Any, x: jax.Array, dy: jax.Array) -> CompiledStep:
-    def step(params: Any, x: jax.Array, dy: jax.Array) -> Any:
+def step_of(
+    apply: Callable[..., PyTree], params: PyTree, x: jax.Array, dy: jax.Array
+) -> CompiledStep:
+    def step(params: PyTree, x: jax.Array, dy: jax.Array) -> PyTree:
         y, pull_back = jax.vjp(apply, params, x)
         return y, *pull_back(dy)
 
     return CompiledStep(step, params, x, dy)
 
 
-def halves(fn: Callable[..., Any], inputs: Any, fixed: Any, dy: jax.Array) -> Callable[[], Any]:
+def halves(
+    fn: Callable[..., PyTree], inputs: PyTree, fixed: PyTree, dy: jax.Array
+) -> Callable[[], PyTree]:
     """`fn(*inputs, fixed)` and its gradients, compiled apart, as other layers would keep them."""
     forward = jax.jit(lambda inputs, fixed: jax.vjp(lambda *xs: fn(*xs, fixed), *inputs))
     backward = jax.jit(lambda pull_back, dy: pull_back(dy))
 
-    def step() -> Any:
+    def step() -> PyTree:
         y, pull_back = forward(inputs, fixed)
         return y, *backward(pull_back, dy)
 
     return step
 
 
-def peers(path: str | None, name: str) -> dict[str, Any]:
+def peers(path: str | None, name: str) -> dict[str, PyTree]:
     """The contenders that the file of `--peers` has under this name."""
     return runpy.run_path(path).get(name, {}) if path else {}
 
@@ -71,20 +76,20 @@ class BlockSteps:
     def linen(self, model: nn.Module) -> CompiledStep:
         return step_of(lambda p, x: model.apply({"params": p}, x), self.params, self.x, self.dy)
 
-    def swapped(self, config: Any) -> CompiledStep:
+    def swapped(self, config: Config) -> CompiledStep:
         return self.linen(te.swap(self.stock, config))
 
-    def plain(self, config: Any) -> CompiledStep:
+    def plain(self, config: Config) -> CompiledStep:
         apply = te.swap_function(functools.partial(plain_block, self.size), config)
         return step_of(apply, self.params, self.x, self.dy)
 
-    def on_mesh(self, config: Any, kind: str) -> CompiledStep:
+    def on_mesh(self, config: Config, kind: str) -> CompiledStep:
         """On a mesh of one device: "Auto", "Explicit" or "shard_map"."""
         axis_type = getattr(jax.sharding.AxisType, kind, jax.sharding.AxisType.Auto)
         mesh, model = jax.make_mesh((1,), ("data",), (axis_type,)), te.swap(self.stock, config)
         specs = jax.P(), jax.P("data"), jax.P("data")
 
-        def apply(params: Any, x: jax.Array) -> Any:
+        def apply(params: PyTree, x: jax.Array) -> PyTree:
             return model.apply({"params": params}, x)
 
         shardings = tuple(jax.NamedSharding(mesh, spec) for spec in specs)
@@ -98,7 +103,7 @@ class BlockSteps:
         return step_of(model.apply, jax.jit(model.init)(jax.random.key(0), self.x), self.x, self.dy)
 
 
-def _error(result: Any, baseline: Any) -> float | None:
+def _error(result: PyTree, baseline: PyTree) -> float | None:
     """The worst of the output's and the gradients' errors, where the two can be compared."""
     if result[1].keys() != baseline[1].keys():
         assert all(jnp.isfinite(x).all() for x in jax.tree.leaves(result[::2]))

@@ -2,11 +2,11 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
+from jaxtyping import PyTree
 
 from te_plugin.demo.job import best_attention
 from te_plugin.demo.model import rotate
@@ -99,7 +99,7 @@ class ModuleBlock(nn.Module):
         return x + nn.Dense(self.size.width, dtype=BF16)(nn.gelu(h))
 
 
-def plain_block(size: Size, params: Any, x: jax.Array) -> jax.Array:
+def plain_block(size: Size, params: PyTree, x: jax.Array) -> jax.Array:
     """On `jnp.einsum` and hand-written norms."""
 
     def layer(name: str, x: jax.Array) -> jax.Array:
