@@ -43,6 +43,8 @@ def test_doctor_explain_and_bench(cli, tmp_path):
     report = cli("explain", "model=1b", "model.layers=2", "te.recipe=Float8CurrentScaling").out
     assert "layer_1/down" in report
     assert "lookup table" in report
+    previewed = cli("explain", "model=1b", "--preview", "h100", "model.layers=1").out
+    assert "large enough to gain" in previewed and "cuDNN" in previewed
     table = cli("bench", *toy.RUN, "bench.recipes=[Float8CurrentScaling]").out
     error = next(line for line in table.splitlines() if "Float8Cur" in line).split()[-1]
     assert 0.01 < float(error) < 0.3

@@ -13,7 +13,7 @@ from te_plugin.errors import UsageError, check_choice, suggestion
 from te_plugin.recipe import Recipe, as_recipe
 from te_plugin.runtime import registry
 
-Config = str | Recipe | Mapping[str, Any] | DictConfig
+Config = str | Recipe | Mapping[str, object] | DictConfig
 
 
 def conf_folder() -> Path:
@@ -120,7 +120,7 @@ class Settings:
                 )
 
 
-def _configured(recipe: Recipe | str, config: Mapping[str, Any]) -> Recipe:
+def _configured(recipe: Recipe | str, config: Mapping[str, object]) -> Recipe:
     """The recipe, with the fields that its section of the config gives."""
     chosen = as_recipe(recipe)
     section = config.get(chosen.name) or {}
@@ -131,7 +131,7 @@ def _configured(recipe: Recipe | str, config: Mapping[str, Any]) -> Recipe:
     return dataclasses.replace(chosen, **section)
 
 
-def _rule(rule: Any, config: Mapping[str, Any]) -> Rule:
+def _rule(rule: object, config: Mapping[str, object]) -> Rule:
     if not isinstance(rule, Mapping) or set(rule) != {"match", "recipe"}:
         raise UsageError(f"The rule {rule!r} must have two keys: {{match: REGEX, recipe: NAME}}.")
     try:

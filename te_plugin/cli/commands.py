@@ -43,11 +43,14 @@ def compare(cfg: DictConfig) -> None:
         comparison.compare(cfg, folder)
 
 
-def explain(cfg: DictConfig) -> None:
+def explain(cfg: DictConfig, preview: str | None = None) -> None:
     job = Job(cfg)
-    model = te.swap(job.stock_model, cfg.te)
-    params = jax.eval_shape(lambda: job.init(model))
-    report = te.explain(functools.partial(next_byte_loss, model), params, job.batch_shape)
+    # Outside the preview, since the model calls cuDNN itself where that is really there.
+    stock = job.stock_model
+    with contextlib.nullcontext() if preview is None else te.preview(preview):
+        model = te.swap(stock, cfg.te)
+        params = jax.eval_shape(lambda: job.init(model))
+        report = te.explain(functools.partial(next_byte_loss, model), params, job.batch_shape)
     console = Console()
     console.print(report) if console.is_terminal else print(report)
 

@@ -7,7 +7,6 @@ import os
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import hydra
 import yaml
@@ -22,7 +21,7 @@ from te_plugin.errors import UsageError, check_choice, suggestion
 _COMMANDS = {
     "train": "train the demo decoder on text",
     "compare": "train it under several recipes, and compare their losses, speed and memory",
-    "explain": "show what te.swap does to each of its layers",
+    "explain": "show what te.swap does to each of its layers; with --preview GPU, as on that GPU",
     "bench": "time recipes on it, against BF16 with flash attention",
     "doctor": "show what this machine can run natively, and how to get the rest",
 }
@@ -48,7 +47,7 @@ def _plain_messages() -> Iterator[None]:
             raise SystemExit(130) from None
 
 
-def _keys(tree: Any, prefix: str = "") -> Iterator[str]:
+def _keys(tree: object, prefix: str = "") -> Iterator[str]:
     for key, value in tree.items() if isinstance(tree, dict) else ():
         yield f"{prefix}{key}"
         yield from _keys(value, f"{prefix}{key}.")
@@ -90,14 +89,25 @@ def _hydras_errors_as_ours() -> Iterator[None]:
         del os.environ["HYDRA_FULL_ERROR"]
 
 
+def _without_preview(command: str, arguments: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+    """Hydra's arguments, and those of the command itself."""
+    parser = argparse.ArgumentParser(f"te-plugin {command}", add_help=False, allow_abbrev=False)
+    parser.add_argument("--preview", metavar="GPU")
+    own, rest = parser.parse_known_args(arguments)
+    if own.preview is not None and command != "explain":
+        raise UsageError("Only explain takes --preview. In Python, use te.preview.")
+    return rest, {} if own.preview is None else {"preview": own.preview}
+
+
 def _run_with_hydra(command: str, arguments: Sequence[str]) -> None:
+    arguments, options = _without_preview(command, arguments)
     config_name = "compare" if command == "compare" else "config"
 
     @hydra.main(str(conf_folder() / "demo"), config_name, version_base="1.3")
     def task(cfg: DictConfig) -> None:
         with _plain_messages():
             run = getattr(importlib.import_module("te_plugin.cli.commands"), command)
-            run(config_files.with_defaults(cfg, config_name))
+            run(config_files.with_defaults(cfg, config_name), **options)
 
     _check_keys(arguments, config_name)
     # Hydra takes its overrides in one run, after any flags.

@@ -23,6 +23,7 @@ from te_plugin.quant import scaling
 from te_plugin.recipe import Cast
 from te_plugin.runtime import control_flow
 from te_plugin.runtime.markers import reverse_only
+from te_plugin.runtime.residuals import ResidualPacker
 from te_plugin.runtime.tracing import trace
 
 COLLECTION = "fp8_metas"
@@ -38,6 +39,8 @@ _WEIGHTS = {
 }
 # A scale times the amax that it came from exceeds the limit by rounding at most.
 _ROUNDING = 1.001
+# A call that is differentiated again, by more of its inputs, may save twice as much, and this more.
+_SPARE_RESIDUALS = 32
 
 # By operand and field.
 State = dict[str, dict[str, jax.Array]]
@@ -145,7 +148,7 @@ def _with_state_as_gradient(
     settings: Settings, jaxpr: Jaxpr
 ) -> Callable[[dict[str, State], Arrays], Arrays]:
     """`(states, constants) -> outputs` for a program that has only constants as inputs."""
-    name = settings.name or "default"
+    name, packer = settings.name or "default", ResidualPacker()
     floats = [i for i, var in enumerate(jaxpr.outvars) if _is_float(var.aval)]
 
     def as_scales(states: dict[str, State]) -> Scales:
@@ -161,7 +164,7 @@ def _with_state_as_gradient(
 
     def forward(
         states: PyTree[CustomVJPPrimal], constants: Sequence[CustomVJPPrimal]
-    ) -> tuple[Arrays, _Residuals]:
+    ) -> tuple[Arrays, list[jax.Array]]:
         def outputs(varied: _Varied) -> tuple[Arrays, Arrays]:
             given = [c.value if x is None else x for c, x in zip(constants, varied, strict=True)]
             results = jax.core.eval_jaxpr(jaxpr, given)
@@ -170,12 +173,16 @@ def _with_state_as_gradient(
         varied = [c.value if c.perturbed and _is_float(c.value) else None for c in constants]
         half = with_scales(lambda: jax.vjp(outputs, varied, has_aux=True)[1:])
         (pull_back, results), scales = half(as_scales(jax.tree.map(lambda s: s.value, states)))
-        return results, (pull_back, {path: scales[name][path or "."] for path in states})
+        saved: _Residuals = pull_back, {path: scales[name][path or "."] for path in states}
+        frozen = any(_is_float(c.value) and not c.perturbed for c in constants)
+        spare = (_SPARE_RESIDUALS + len(jax.tree.leaves(pull_back))) * frozen
+        inputs = jax.tree.map(lambda primal: primal.value, (states, constants))
+        return results, packer.pack(inputs, saved, spare)
 
     def backward(
-        residuals: _Residuals, cotangents: Sequence[jax.Array | SymbolicZero]
+        packed: list[jax.Array], cotangents: Sequence[jax.Array | SymbolicZero]
     ) -> tuple[dict[str, State], _Varied]:
-        pull_back, states = residuals
+        pull_back, states = packer.unpack(packed)
         given = [cotangents[i] for i in floats]
         given = [zeros_like_aval(ct.aval) if isinstance(ct, SymbolicZero) else ct for ct in given]
         half = with_scales(lambda: pull_back(given)[0])

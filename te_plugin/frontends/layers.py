@@ -28,7 +28,7 @@ def call_module(
     args: PyTree,
     kwargs: PyTree,
 ) -> R:
-    """The module's registered layer, or else `stock()`. A subclass with its own `__call__` keeps it."""
+    """The module's registered layer, or else `stock()`. A subclass keeps its own `__call__`."""
     for cls in type(module).__mro__:
         if cls in registry.layers:
             layer = _usable(cls, path, settings)

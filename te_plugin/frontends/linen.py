@@ -9,7 +9,6 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 import jax
 from flax import linen as nn
 from flax.core import meta
-from flax.linen.module import InterceptorContext
 from jaxtyping import Array, PyTree
 
 import te_plugin
@@ -66,7 +65,10 @@ def _run(
     arrays, rebuild = partition(variables, is_array)
 
     def interceptor(
-        call: Callable[..., PyTree], args: PyTree, kwargs: PyTree, context: InterceptorContext
+        call: Callable[..., PyTree],
+        args: PyTree,
+        kwargs: PyTree,
+        context: private.InterceptorContext,
     ) -> PyTree:
         module = context.module
         stock = functools.partial(call, *args, **kwargs)
@@ -87,7 +89,10 @@ def _layer_by_layer(swap: Swap, failed: nn.Module | None) -> Iterator[None]:
     root = failed.path if failed is not None and failed.scope is not None else ()
 
     def interceptor(
-        call: Callable[..., PyTree], args: PyTree, kwargs: PyTree, context: InterceptorContext
+        call: Callable[..., PyTree],
+        args: PyTree,
+        kwargs: PyTree,
+        context: private.InterceptorContext,
     ) -> PyTree:
         module, name = context.module, context.method_name
         inside = module.scope is not None and module.path != root

@@ -25,6 +25,7 @@ from te_plugin.ops.dispatch import SCOPE
 from te_plugin.ops.norm.op import NORM_BACKWARD, NORM_FORWARD
 from te_plugin.quant.sources import Activated, Normalized, Plain, Source
 from te_plugin.runtime.markers import reverse_only
+from te_plugin.runtime.residuals import ResidualPacker
 from te_plugin.runtime.resolver import PLAIN_JAX
 from te_plugin.sharding.meshes import spans_devices, vary, varying_axes
 
@@ -100,7 +101,9 @@ class Chain:
         operands = operands._replace(
             weights=weights, gamma=wide(operands.gamma), beta=wide(operands.beta)
         )
-        return _run(self._placed(operands), reverse_only(jax.tree.map(prepare, operands)))
+        return _run(
+            self._placed(operands), ResidualPacker(), reverse_only(jax.tree.map(prepare, operands))
+        )
 
     def _placed(self, operands: Operands[Array]) -> "Chain":
         """Tells each stage how an enclosing shard_map splits its operands."""
@@ -255,14 +258,27 @@ def _weight_gradients(
     return in_order((dinputs, list(map(Stage.weight_gradients, chain.stages, wgrads))))
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _run(chain: Chain, operands: Operands[Array]) -> Outputs:
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _run(chain: Chain, _: ResidualPacker, operands: Operands[Array]) -> Outputs:
     return _forward(chain, operands, jax.tree.map(lambda _: False, operands))[0]
 
 
-def _forward_rule(chain: Chain, primals: Operands[CustomVJPPrimal]) -> tuple[Outputs, _Saved]:
+def _forward_rule(
+    chain: Chain, packer: ResidualPacker, primals: Operands[CustomVJPPrimal]
+) -> tuple[Outputs, list[Array]]:
     values = jax.tree.map(lambda primal: primal.value, primals)
-    return _forward(chain, values, jax.tree.map(lambda primal: primal.perturbed, primals))
+    outputs, saved = _forward(chain, values, jax.tree.map(lambda p: p.perturbed, primals))
+    # A quantized tensor is up to three arrays, and a source up to six.
+    spare = sum(
+        3 * (not any(w.kernel for w in needs.weights))
+        + (6 + 3 * len(needs.weights)) * (not needs.input)
+        for needs in saved[0].needs
+    )
+    return outputs, packer.pack(values, saved, spare)
 
 
-_run.defvjp(_forward_rule, _backward, symbolic_zeros=True)
+_run.defvjp(
+    _forward_rule,
+    lambda chain, packer, packed, cts: _backward(chain, packer.unpack(packed), cts),
+    symbolic_zeros=True,
+)

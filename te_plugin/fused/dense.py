@@ -64,7 +64,7 @@ def _only_output(chain: Chain, operands: Operands[Array]) -> Array:
 
 def dense(
     x: Float[Array, "*tokens k"],
-    kernel: Float[Array, "k *features"],
+    kernel: Float[Array, " k *features"],
     bias: Float[Array, "*features"] | None = None,
     contracting_dims: Dims = ((-1,), (0,)),
     recipe: Recipe | str = "Float8CurrentScaling",

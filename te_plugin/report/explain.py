@@ -81,7 +81,7 @@ class Report:
         for layer in self.layers:
             cells = (layer.path or ".", layer.kind, layer.recipe, layer.backend)
             table.add_row(*map(Text, (*cells, ", ".join(layer.fused_with), layer.reason)))
-        share = f"{self.quantized_flops_share:.1%} of the matmuls' FLOPs are quantized, attention's aside."
+        share = f"{self.quantized_flops_share:.1%} of the matmul FLOPs are quantized."
         try:
             specs: list[RenderableType] = [_specs_table(self.shardings)] if self.shardings else []
         except Exception as error:  # A call that can be traced may still not compile.

@@ -51,7 +51,7 @@ class RuleAudit:
                 "projection that te.explain lists, or remove the rule."
             )
         elif any(rule.matches(path) for path in self._known):
-            cause = "an earlier rule takes every layer that it matches. Put it before that one."
+            cause = "an earlier rule takes all that it matches. Put it before that one."
         else:
             cause = f"it matches no layer. {suggestion(rule.match, sorted(self._known))}"
         warnings.warn(
@@ -60,7 +60,7 @@ class RuleAudit:
 
 
 def considered(call: Callable[[], R]) -> R:
-    """`call()`, for a front end that has looked up the registered layer. It marks Python's stack."""
+    """`call()`, once a front end has looked up the registered layer. It marks the stack."""
     return call()
 
 

@@ -128,7 +128,7 @@ class Flash:
         ]
 
     def _structure(self, condition: Condition) -> tuple[Visibility, Condition]:
-        """What the kernel's own causal mask and window can do, and what is left for a dense mask."""
+        """What the kernel's causal mask and window can do, and what is left for a dense mask."""
         facing = {p: p.facing(self._keys) for p in condition if isinstance(p, Band)}
         along = [p for p, b in facing.items() if (b.ahead, b.behind) == (self._queries, self._keys)]
         low = max((facing[part].low for part in along), default=-math.inf)

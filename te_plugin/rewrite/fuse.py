@@ -139,7 +139,7 @@ def _check_prologue(stage: StagePlan, context: Context, left: dict[Match, Decisi
 def swallowed(
     stage: StagePlan, before: StagePlan, epilogues: Mapping[Linear, Epilogue]
 ) -> list[tuple[Linear, list[View]]]:
-    """The projections of `before` that only the activation of `stage` reads, with the views between.
+    """The projections of `before` that only this stage's activation reads, and the views between.
 
     It is empty unless all of the activation's inputs are such.
     """

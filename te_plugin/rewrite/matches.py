@@ -1,4 +1,4 @@
-"""What a rule gives: a typed node, or a refusal. The policy, fusion and the report work on these."""
+"""What a rule gives: a typed node, or a refusal. Fusion and the report work on these."""
 
 import dataclasses
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
@@ -66,9 +66,12 @@ class Replacement(NamedTuple):
         inputs, structure = jax.tree.flatten(self.inputs)
 
         def run(args: Sequence[Array], steps: Steps) -> list[Array]:
+            def compute(arrays: PyTree[Array], indices: Sequence[Array | None]) -> list[Array]:
+                return list(self.compute(arrays, dict(zip(steps, indices, strict=True))))
+
             results = meshes.with_auto_axes(
-                lambda arrays: list(self.compute(arrays, steps)),
-                [self.prepare(jax.tree.unflatten(structure, args))],
+                compute,
+                [self.prepare(jax.tree.unflatten(structure, args)), list(steps.values())],
                 lambda: [value.aval.sharding.spec for value in self.outputs],
             )
             return [_typed_as(y, value) for y, value in zip(results, self.outputs, strict=True)]
@@ -107,7 +110,7 @@ class Match:
         return None
 
     def obeys(self, rule: ConfigRule, context: Context) -> bool:
-        """Whether this rule of the config, which matches its path, can change what becomes of it."""
+        """Whether this rule of the config, which matches its path, can make a difference."""
         return False
 
 

@@ -1,7 +1,7 @@
 """Reads a part of a graph as a formula in one of its values, x.
 
-Whatever cannot be read becomes an atom: an array that the stock code goes on computing. So a formula
-accounts for every primitive and constant between its atoms and its result.
+Whatever cannot be read becomes an atom: an array that the stock code goes on computing. So a
+formula accounts for every primitive and constant between its atoms and its result.
 """
 
 import functools

@@ -14,7 +14,7 @@ def _is_matmul(node: Node) -> bool:
 
 
 def _is_only_scored(indices: Value) -> bool:
-    """Whether they are only compared with labels, as for an accuracy. A one-hot has an iota there."""
+    """Whether they only meet labels, as in an accuracy. A one-hot compares them with an iota."""
 
     def scores(user: Node) -> bool:
         if user.name in ("eq", "ne"):

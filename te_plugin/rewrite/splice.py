@@ -210,7 +210,7 @@ class Splice:
     def _with_kernels_read(
         self, given: tuple[Operands[Array], list[Array]]
     ) -> tuple[Operands[Array], list[Array]]:
-        """The stock code's views of a kernel must be redone on the mesh that they were traced on."""
+        """The stock code's views of a kernel must be redone on the mesh of their trace."""
         weights = tuple(
             tuple(
                 w._replace(kernel=m.kernel.read(w.kernel))
@@ -271,7 +271,7 @@ class Splice:
         return call(operands)
 
     def reroute_residual_stream(self) -> None:
-        """Makes later sums read a norm's input through the chain, which then adds their gradient."""
+        """Makes later sums read a norm's input through the chain, which adds their gradient."""
         if not self._passed or not (node := self._passed.producer):
             return
         x = self._head.inputs[0].value

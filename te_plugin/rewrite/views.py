@@ -206,7 +206,7 @@ class View:
         return views
 
     def ahead(self, user: Node) -> "View | None":
-        """The same thing in terms of the result of `user`, if that is a view that repeats nothing."""
+        """The same thing in terms of the result of `user`, if that is a view and no broadcast."""
         step = step_of(user)
         if not step or step.operand is not self.value or user.outputs[0].size != self.value.size:
             return None

@@ -19,13 +19,18 @@ from jaxtyping import PyTree
 
 # Linen routes every method of a module through this one.
 LINEN_CALL_HOOK = "_call_wrapped_method"
+InterceptorContext = linen_module.InterceptorContext
+
+
+def _as_array(x: jax.Array) -> jax.Array:
+    """A custom rule is Python that expects JAX arrays, and a jaxpr's constants are NumPy's."""
+    return x if isinstance(x, jax.Array) else jnp.asarray(x)
 
 
 def bind(eqn: JaxprEqn, args: Sequence[jax.Array]) -> list[jax.Array]:
     """Runs an equation on new arguments."""
     if eqn.primitive.name.startswith("custom_"):
-        # A user's rule is Python that expects JAX arrays, and a jaxpr's constants are NumPy's.
-        args = [x if isinstance(x, jax.Array) else jnp.asarray(x) for x in args]
+        args = list(map(_as_array, args))
     out = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params))
     return list(out) if eqn.primitive.multiple_results else [out]
 

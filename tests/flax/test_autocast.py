@@ -260,3 +260,16 @@ def test_bad_input_names_its_repair():
         variables = variables_of(DENSE, X)
     with te.autocast(True), pytest.raises(UsageError, match=r"float32\[3\].*float32\[1024\]"):
         DENSE.apply(variables, X)
+
+
+def test_one_traced_layer_that_is_differentiated_in_two_ways():
+    layer, x = te.flax.LayerNormMLP(32, return_layernorm_output=False), normal(0, 2, 8, 16)
+
+    def gradient(jit):
+        apply = jit(lambda variables, x: layer.apply(variables, x, deterministic=True)[0])
+        loss = lambda p, x: apply({**variables, "params": p}, apply(variables, x)).var()  # noqa: E731
+        return jax.jit(jax.grad(loss, (0, 1)))(variables["params"], x)
+
+    with te.autocast(True):
+        variables = layer.init(jax.random.key(0), x, deterministic=True)
+        assert_close(gradient(jax.jit), gradient(lambda fn: fn), 0.02)

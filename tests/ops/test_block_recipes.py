@@ -286,14 +286,24 @@ def lowered_gemms(machine, recipe):
 @pytest.mark.parametrize(
     ("machine", "recipe", "modes", "operands"),
     [
-        (H100, BLOCKED[0], ["vector,vector"] * 3, "200x160xf8E4M3FN 48x160xf8E4M3FN 1x200xf32 1x48xf32"),
+        (
+            H100,
+            BLOCKED[0],
+            ["vector,vector"] * 3,
+            "200x160xf8E4M3FN 48x160xf8E4M3FN 1x200xf32 1x48xf32",
+        ),
         (
             H100,
             BLOCKED[1],
             ["128,128x128", "128,128x128", "128,128"],
             "200x256xf8E4M3FN 48x256xf8E4M3FN 2x200xf32 1x4xf32",
         ),
-        (B200, BLOCKED[2], ["32_e8m0,32_e8m0"] * 3, "200x256xf8E4M3FN 48x256xf8E4M3FN 2048xui8 1024xui8"),
+        (
+            B200,
+            BLOCKED[2],
+            ["32_e8m0,32_e8m0"] * 3,
+            "200x256xf8E4M3FN 48x256xf8E4M3FN 2048xui8 1024xui8",
+        ),
         (B200, BLOCKED[3], ["16_e4m3,16_e4m3"] * 3, "200x128xui8 48x128xui8 4096xui8 2048xui8"),
         (B200, BLOCKED[1], ["tensor,tensor"] * 3, "200x160xbf16 48x160xbf16"),
         (A100, BLOCKED[3], ["tensor,tensor"] * 3, "200x160xbf16 48x160xbf16"),

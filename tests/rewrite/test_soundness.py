@@ -148,3 +148,21 @@ def test_a_custom_rule_gets_its_constants_as_jax_arrays():
         return odeint(lambda y, _, w: jnp.tanh(y @ w), x @ p[1], times, p[0], **loosely)[-1]
 
     assert_as_stock(model, [normal(i, 16, 16, scale=0.25) for i in range(2)], normal(2, 4, 16))
+
+
+@pytest.mark.parametrize("frozen", ["input", "weights"])
+def test_one_traced_layer_that_is_differentiated_in_two_ways(frozen):
+    def twice(fn, params, x):
+        layer = jax.jit(fn)
+
+        def loss(params, x):
+            stopped = [
+                lax.stop_gradient(a) if name == frozen else a
+                for name, a in (("weights", params), ("input", x))
+            ]
+            return jnp.sin(layer(params, layer(*stopped)) + layer(*stopped)).sum()
+
+        return jax.jit(jax.grad(loss, (0, 1) if frozen == "weights" else 0))(params, x)
+
+    params = [normal(0, 16, 32) / 4, normal(1, 32, 16) / 16]
+    assert_as_stock(lambda p, x: jax.nn.gelu(x @ p[0]) @ p[1], params, normal(2, 8, 16), run=twice)

@@ -136,7 +136,7 @@ def _any(*flags: RowFlags | None) -> RowFlags | None:
 class _Rows(NamedTuple):
     """The rows that are not ordinary. None stands for none.
 
-    `filled` and `swamped` rows weigh all keys alike. The first have lost their scores' gradient too.
+    `filled` and `swamped` rows weigh all keys alike. The first give their scores no gradient.
     `unmasked` rows see every key. `irregular` rows have no closed form.
     """
 

@@ -17,7 +17,7 @@ def transposed(
     return ffi.call("te_transpose", {"from": matrix, **groups}, results)["to"]
 
 
-def last_axis_first(x: Shaped[Array, "*tokens width"]) -> Shaped[Array, "width *tokens"]:
+def last_axis_first(x: Shaped[Array, "*tokens width"]) -> Shaped[Array, " width *tokens"]:
     *tokens, width = x.shape
     rows = math.prod(tokens)
     matrix = transposed(ffi.as_matrix(x, len(tokens), (1, 8)), ffi.round_up(rows, _ALIGNMENT))

@@ -8,7 +8,7 @@ from te_plugin.ops.dispatch import Op
 from te_plugin.ops.transpose import cuda
 
 
-def last_axis_first(x: Shaped[Array, "*tokens width"]) -> Shaped[Array, "width *tokens"]:
+def last_axis_first(x: Shaped[Array, "*tokens width"]) -> Shaped[Array, " width *tokens"]:
     return jnp.moveaxis(x, -1, 0)
 
 

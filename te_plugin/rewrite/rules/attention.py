@@ -219,7 +219,7 @@ def _after_weights(found: Products, weights: View, user: Node, softmax: Softmax)
         result, side = weights.result_of(user), user.inputs.index(weights.value)
         others = [view for i, view in enumerate(result.operands()) if i != side]
         two = masks.two_valued(others[0])
-        # Dropout selects the weights, or multiplies them by a mask that is divided by what it keeps.
+        # Dropout selects the weights, or multiplies them by a mask of 0 and 1 / (1 - rate).
         if user.name == "select_n":
             kept = (
                 two.where(side == 2)

@@ -32,7 +32,7 @@ from te_plugin.runtime.registry import Call
 # The axes of [BATCH, TOKENS, DEPTH] by [BATCH, DEPTH, FEATURES]. Its layouts are in terms of these.
 BATCH, TOKENS, DEPTH, FEATURES = "batch", "tokens", "depth", "features"
 
-_ROUTER = "it is a router, and rounding would change which indices it picks; name it in a rule to quantize it"
+_ROUTER = "it is a router, whose picks rounding would change; name it in a rule to quantize it"
 
 
 class StoredKernel(NamedTuple):
@@ -53,7 +53,7 @@ class StoredKernel(NamedTuple):
 
 
 def _stored(kernel: View) -> StoredKernel:
-    """The cast writes both layouts, so the last moves are not made. Those before them are redone."""
+    """The cast writes both layouts, so the last moves are not made. Earlier ones are redone."""
     near = kernel
     while (earlier := near.back()) and earlier.value.size == kernel.value.size:
         if near.value.producer and near.value.producer.name in (*views.ANNOTATIONS, "pvary"):
@@ -147,7 +147,7 @@ class Linear(Match):
         if obstacle := type_obstacle([self.anchor]):
             return obstacle
         if op := self.weight.altered_by:
-            return f"its weight goes through {op} first; compute that outside the swapped call, and pass the result as a parameter"
+            return f"its weight goes through {op} first; pass the result of that as the parameter"
         x = self.anchor.inputs[1 - self.kernel_side]
         if (other := weights.get(x)) and not other.altered_by and x.origin != Origin.DATA:
             return "both of its operands are weights; multiply the input by each in turn"

@@ -33,7 +33,7 @@ class Softmax:
 
 
 def _copies_ahead(view: View) -> Iterator[tuple[View, Node, frozenset[Node]]]:
-    """Each use of the value, through views: the view that is used, its user, and the nodes between."""
+    """Each use of it, through views: the view that is used, its user, and the nodes between."""
     for user in dict.fromkeys(view.value.users):
         if (later := view.ahead(user)) and later.factor == 1:
             yield from ((v, u, nodes | {user}) for v, u, nodes in _copies_ahead(later))
@@ -143,7 +143,7 @@ def find(anchor: Node) -> Softmax | None:
 def match(anchor: Node, weights: Weights) -> Refusal | None:
     if not (softmax := find(anchor)):
         return None
-    reason = "it is no attention's, and XLA fuses it with its neighbours; te.ops.softmax is a kernel for it"
+    reason = "it is in no attention, and XLA fuses it; te.ops.softmax is a kernel for it"
     path = scope_path(anchor, "softmax") if softmax.weights.value.size >= _LARGE else None
     return Refusal(anchor=anchor, nodes=softmax.nodes, kind="softmax", path=path, reason=reason)
 

@@ -1,0 +1,1 @@
+"""Random models, each compared with its swapped self. `python -m differential` runs many."""

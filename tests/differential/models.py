@@ -1,0 +1,158 @@
+"""Blocks on a residual stream, the control flow around them, and whole models."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from differential.attention import attention
+from differential.layers import activated, dense, norm
+
+
+def _normed(b, x):
+    return norm(b, x) if b.maybe(0.8) else x
+
+
+def mlp(b, x, parallel=False):
+    h, column, row = _normed(b, x), *(("column", "row") if parallel else (None, None))
+    hidden = b.viewed(activated(b, lambda: dense(b, h, 24, column), parallel), parallel)
+    hidden = b.shuffled(hidden) if b.maybe(0.1) and not parallel else hidden
+    y = dense(b, hidden, x.shape[-1], row)
+    return b.pick(
+        lambda: x + y,
+        lambda: y + b.viewed(x),
+        lambda: h + y,
+        lambda: x + y + dense(b, h, x.shape[-1]),
+        lambda: b.shuffled(x) + y,
+        lambda: x + y * jnp.tanh(h),
+    )()
+
+
+def siblings(b, x):
+    h, width = _normed(b, x), x.shape[-1]
+    first = dense(b, h, width)
+    return b.pick(
+        lambda: first + dense(b, h, width),
+        lambda: first + dense(b, dense(b, h, 8), width),
+        lambda: x + dense(b, jax.nn.silu(first) * b.viewed(first), width),
+        lambda: x + first * dense(b, b.shuffled(h), width),
+        lambda: x + dense(b, jax.nn.gelu(first), width) + first,
+    )()
+
+
+def learned_row(b, x):
+    h, width = jnp.tanh(b.param(1, x.shape[-1], size=1.0)), x.shape[-1]
+    first, second = (h @ b.param(width, width) for _ in range(2))
+    return b.pick(
+        lambda: first + second + x,
+        lambda: x * (first + jnp.tanh(second)),
+        lambda: dense(b, x, width) + first + second,
+        lambda: dense(
+            b, x * lax.rsqrt((x * x).mean(-1, keepdims=True) + 0.1) * first + second, width
+        ),
+    )()
+
+
+def picked_expert(b, x):
+    h, width = jnp.tanh(b.param(x.shape[-1], size=1.0)), x.shape[-1]
+    choice = jnp.argmax(h @ b.param(width, 3))
+    return x + h @ b.param(3, width, width, size=0.25)[choice]
+
+
+def experts(b, x):
+    if b.mesh == "explicit":
+        return mlp(b, x)
+    rows = _normed(b, x).reshape(-1, x.shape[-1])
+    sizes = jnp.array(b.pick([3, 0, 9], [5, 5, 6], [0, 16, 0]))
+
+    def project(h, width):
+        return lax.ragged_dot(h, b.param(3, h.shape[-1], width, size=0.25) * b.pick(1, 0.5), sizes)
+
+    return x + project(activated(b, lambda: project(rows, 24)), x.shape[-1]).reshape(x.shape)
+
+
+def while_under_vmap(b, x):
+    w = lax.stop_gradient(b.param(x.shape[-1], x.shape[-1]))
+
+    def one(h):
+        steps = 1 + (h[0, 0] > 0)
+        return lax.while_loop(
+            lambda c: c[0] < steps, lambda c: (c[0] + 1, jnp.tanh(c[1] @ w)), (0 * steps, h)
+        )[1]
+
+    return x + (x @ w if b.mesh == "explicit" else jax.vmap(one)(lax.stop_gradient(x)))
+
+
+@jax.custom_vjp
+def _scaled(x, table):
+    return x * table[0].astype(x.dtype)
+
+
+def _scaled_backward(table, dy):
+    return lax.fori_loop(0, 2, lambda i, dy: dy * table[i].astype(dy.dtype), dy), None
+
+
+_scaled.defvjp(lambda x, table: (_scaled(x, table), table), _scaled_backward)
+
+
+def custom_rule(b, x):
+    return x + jax.jit(_scaled)(dense(b, x, x.shape[-1]), jnp.array([0.5, 1.5]))
+
+
+BLOCKS = {
+    "mlp": mlp,
+    "another mlp": mlp,
+    "tensor parallel": lambda b, x: mlp(b, x, parallel=True),
+    "attention": lambda b, x: x + attention(b, x, _normed(b, x)),
+    "more attention": lambda b, x: x + attention(b, x, x),
+    "siblings": siblings,
+    "learned row": learned_row,
+    "picked expert": picked_expert,
+    "experts": experts,
+    "while under vmap": while_under_vmap,
+    "custom rule": custom_rule,
+}
+
+
+def _scan(b, block, x):
+    first, outer = len(b.declared), b.stack
+
+    def body(x, own):
+        b.stack, b.own = (2,), own
+        y = block(x)
+        b.stack, b.own = outer, {}
+        return y, None
+
+    # Only this scan's parameters, which follow the earlier ones, have its length first.
+    names = sorted(b.params or ())[first:]
+    stacked = {name: b.params[name] for name in names if b.params[name].shape[:1] == (2,)}
+    return lax.scan(body, x, stacked, length=2)[0]
+
+
+def _remat(b, block, x):
+    policies = jax.checkpoint_policies
+    policy = b.pick(None, policies.dots_saveable, policies.save_only_these_names("kept"))
+    return jax.checkpoint(block, policy=policy)(x)
+
+
+WRAPPERS = {
+    "inline": lambda b, block, x: block(x),
+    "also inline": lambda b, block, x: block(x),
+    "jit": lambda b, block, x: jax.jit(block)(x),
+    "remat": _remat,
+    "scan": _scan,
+    "scan of remat": lambda b, block, x: _scan(b, jax.checkpoint(block), x),
+    "cond": lambda b, block, x: lax.cond(
+        b.param(1, offset=5.0)[0] > 0, b.branch(block), jnp.sin, x
+    ),
+}
+
+
+def model(b, x):
+    x = x.astype(b.dtype)
+    for _ in range(b.pick(1, 2, 2)):
+        block, wrap = b.one_of(BLOCKS), b.one_of(WRAPPERS)
+        if wrap is WRAPPERS["cond"]:
+            x = wrap(b, lambda x, block=block: block(b, x), x)
+        else:
+            x = wrap(b, b.branch(lambda x, block=block: block(b, x)), x)
+    return x

@@ -1,0 +1,205 @@
+"""The report lists everything large, taken or not, and counts it as often as it runs."""
+
+import warnings
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import lax
+from jax.experimental import pallas as pl
+
+import te_plugin as te
+from te_plugin.errors import FallbackWarning
+
+from helpers import CURRENT, assert_identical, layers_of, normal
+
+X, W = normal(0, 8, 32), normal(1, 32, 32)
+
+
+def swapped(fn, config=CURRENT):
+    return te.swap_function(fn, config)
+
+
+def share(fn, *args):
+    return te.explain(fn, *args).quantized_flops_share
+
+
+def abstract(*shape):
+    return jax.ShapeDtypeStruct(shape, jnp.float32)
+
+
+def test_each_frozen_base_outside_the_parameters_is_listed_and_counted():
+    def model(w, bases, x):
+        return x @ w @ bases[0] @ bases[1] + (x[:, :1] @ x[:1, :1])
+
+    report = te.explain(swapped(model), W, [W, W], X)
+    assert [layer.path for layer in report.layers] == ["", "dense", "dense_2"]
+    assert "among the parameters" in report.layers[1].reason
+    assert report.quantized_flops_share == pytest.approx(1 / 3)
+
+
+def copy_kernel(x, out):
+    out[...] = x[...]
+
+
+UNSEEN = {
+    "kernel": lambda x: pl.pallas_call(copy_kernel, abstract(8, 32))(x),
+    "foreign": lambda x: jax.ffi.ffi_call("theirs", abstract(8, 32))(x),
+    "softmax": lambda x: jax.nn.log_softmax(jnp.tile(x, (1, 2**14))),
+    "matmul": lambda x: jnp.einsum("bi,bij->bj", x, jnp.ones((8, 32, 32)) + x[..., None]),
+    "hidden": jax.custom_batching.sequential_vmap(lambda x: x @ jnp.tile(x, (4, 1))),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("kernel", "kernel"),
+        ("foreign", "kernel"),
+        ("softmax", "softmax"),
+        ("matmul", "matmul"),
+        ("hidden", "dense"),
+    ],
+)
+def test_what_has_no_parameter_is_listed_with_a_repair(name, kind):
+    _, layer = te.explain(swapped(lambda w, x: UNSEEN[name](x @ w)), W, X).layers
+    assert (layer.kind, layer.backend) == (kind, "stock")
+    assert "; " in layer.reason
+
+
+def test_ordinary_primitives_are_no_kernels():
+    def model(w, x):
+        y, index = x @ w, jnp.arange(8)
+        y = jnp.concatenate([y.at[index].add(y), jnp.stack([y, y]).sum(0), jnp.nextafter(y, y)])
+        return (
+            jnp.linalg.solve(w, y.T),
+            lax.optimization_barrier((y, y)),
+            jnp.fft.fft(y),
+            jnp.hypot(y, y),
+        )
+
+    assert "kernel" not in {layer.kind for layer in te.explain(swapped(model), W, X).layers}
+
+
+def test_a_large_matmul_outside_the_swapped_call_is_listed_once_under_grad():
+    body = swapped(lambda w, x: x @ w)
+
+    def loss(w, head, x):
+        return jnp.sin(body(w, x) @ head).sum()
+
+    for fn in (loss, jax.grad(loss, (0, 1))):
+        report = te.explain(fn, abstract(1024, 1024), abstract(1024, 3072), abstract(1024, 1024))
+        assert ["outside every swapped call" in layer.reason for layer in report.layers] == [
+            False,
+            True,
+        ]
+        assert report.quantized_flops_share == pytest.approx(1 / 4)
+
+
+REPEATED = {
+    "scan": lambda f, x: lax.scan(lambda h, _: (f(h), None), x, length=3)[0],
+    "scan of remat": lambda f, x: lax.scan(
+        jax.checkpoint(lambda h, _: (jnp.sin(f(h)), None)), x, length=3
+    )[0],
+    "fori_loop": lambda f, x: lax.fori_loop(0, 3, lambda _, h: f(h), x),
+    "vmap": lambda f, x: jax.vmap(f)(jnp.stack([x] * 3)).sum(0),
+    "one jit, called again": lambda f, x: (g := jax.jit(f))(g(g(x))),
+}
+
+
+@pytest.mark.parametrize("name", REPEATED)
+def test_the_share_counts_what_repeats_a_call(name):
+    layer, head = swapped(lambda w, x: (x @ w, x + 1)), swapped(lambda w, x: x @ w, "BF16")
+
+    def loss(w, x):
+        return head(w, REPEATED[name](lambda h: sum(layer(w, h)), x)).sum()
+
+    assert share(loss, W, X) == share(jax.grad(loss), W, X) == pytest.approx(0.75)
+
+
+def warned(fn, *args):
+    with warnings.catch_warnings(record=True) as caught, te.preview("h100"):
+        warnings.simplefilter("always", FallbackWarning)
+        jax.eval_shape(lambda *args: (fn(*args), fn(*args)), *args)
+    return [str(warning.message) for warning in caught]
+
+
+def test_one_warning_when_most_is_left_alone(registries):
+    def model(p, x):
+        return x @ p["taken"] @ jnp.tanh(p["left"]) @ jnp.tanh(p["left"])
+
+    params = {"taken": W, "left": W}
+    (message,) = warned(swapped(model), params, X)
+    assert "Only 33%" in message and "'left': its weight goes through tanh" in message
+    assert not warned(swapped(model, "BF16"), params, X)
+    assert not warned(swapped(lambda p, x: x @ p["taken"] @ jnp.tanh(p["left"])), params, X)
+    exempt = {"recipe": CURRENT, "rules": [{"match": "left", "recipe": "BF16"}]}
+    assert not warned(
+        swapped(lambda p, x: x @ p["taken"] @ p["left"] @ p["left"], exempt), params, X
+    )
+
+
+PICKS = {
+    "top_k": lambda s, x: lax.top_k(jax.nn.softmax(s), 2)[1],
+    "one-hot of argmax": lambda s, x: jax.nn.one_hot(s.argmax(-1), 32) * x,
+    "argsort with a bias": lambda s, x: jnp.argsort(jax.nn.sigmoid(s) + x[0]),
+    "noisy": lambda s, x: (s + jax.random.normal(jax.random.key(0), s.shape)).argmax(-1),
+    "threshold": lambda s, x: jnp.where(s >= lax.top_k(s, 2)[0][:, -1:], s, 0),
+    "in remat": lambda s, x: jax.checkpoint(lambda s: lax.top_k(s, 2))(s),
+    "after remat": lambda s, x: jax.checkpoint(jnp.tanh)(s).argmax(-1),
+}
+NO_PICKS = {
+    "accuracy": lambda s, x: (s.argmax(-1) == x[:, 0].astype(int)).mean(),
+    "residual stream": lambda s, x: (x + s).argmax(-1),
+    "softmax alone": lambda s, x: jax.nn.softmax(s),
+}
+
+
+@pytest.mark.parametrize("name", [*PICKS, *NO_PICKS])
+def test_only_a_projection_that_picks_indices_is_a_router(name):
+    def model(p, x):
+        x = jnp.tanh(x @ p["before"])
+        return (PICKS | NO_PICKS)[name](x @ p["scores"], x)
+
+    params = {"before": W, "scores": W}
+    layers = layers_of(swapped(model), params, X)
+    assert ("it is a router" in layers["scores"].reason) == (name in PICKS)
+    assert name == "argsort with a bias" or layers["before"].recipe == CURRENT
+    named = {"recipe": CURRENT, "rules": [{"match": "scores", "recipe": CURRENT}]}
+    assert layers_of(swapped(model, named), params, X)["scores"].recipe == CURRENT
+
+
+@pytest.mark.parametrize("name", ["top_k", "threshold"])
+def test_a_state_that_holds_a_router_keeps_its_tree(name):
+    def step(config):
+        model = swapped(
+            lambda p, x: (x @ p["up"]).sum() + PICKS[name](x @ p["router"], x).sum(), config
+        )
+        return jax.grad(model)
+
+    params = {"up": W, "router": W}
+    quantizing = step(
+        {"recipe": "DelayedScaling", "rules": [{"match": "router", "recipe": "DelayedScaling"}]}
+    )
+    _, stored = te.with_scales(quantizing)(te.init_scales(quantizing, params, X), params, X)
+    leaving = step("DelayedScaling")
+    assert jax.tree.structure(te.init_scales(leaving, params, X)) == jax.tree.structure(stored)
+    _, after = jax.jit(te.with_scales(leaving))(stored, params, X)
+    assert_identical(after["default"]["router"], stored["default"]["router"])
+    assert after["default"]["up"]["input"]["amax_history"][-2] > 0
+
+
+def test_a_state_that_lacks_a_scaled_weight_still_serves(registries):
+    params = {"plain": W, "scaled": W}
+    step = jax.grad(
+        swapped(
+            lambda p, x: jnp.sin(x @ (p["scaled"] * 0.1) + x @ p["plain"] / 9).sum(),
+            "DelayedScaling",
+        )
+    )
+    whole = te.init_scales(step, params, X)
+    older = {"default": {"plain": whole["default"]["plain"]}}
+    with pytest.warns(FallbackWarning, match="no entry for the layer 'scaled'"):
+        grads, after = te.with_scales(step)(older, params, X)
+    assert_identical(grads, te.with_scales(step)(whole, params, X)[0])
+    assert jax.tree.structure(after) == jax.tree.structure(older)
