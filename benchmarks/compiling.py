@@ -1,4 +1,4 @@
-"""Tracing and compiling the block, and the gradient of an unscanned decoder."""
+"""Compiling the block, and the gradient of an unscanned decoder."""
 
 import argparse
 import functools
@@ -18,7 +18,6 @@ from te_plugin.demo.model import Decoder
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rehearse", action="store_true", help="toy sizes, for a CPU")
-    parser.add_argument("--deep", action="store_true", help="also trace 320 layers")
     args = parser.parse_args()
     # The swapped block goes first, and so pays for starting the libraries.
     block = BlockSteps(SIZES["tiny" if args.rehearse else "gpt"])
@@ -28,10 +27,9 @@ def main() -> None:
     tokens = 16 if args.rehearse else 1024
     # A batch has one more token than the model sees, for the last target.
     seen, batch = (jax.ShapeDtypeStruct((4, n), jnp.int32) for n in (tokens, tokens + 1))
-    print(f"\n{'seconds':24}{'layers':>8}{'trace':>8}{'compile':>9}")
-    shallow, deep = (1, 2) if args.rehearse else (32, 320)
-    cases = [(shallow, recipe) for recipe in ("stock", "Float8CurrentScaling", "DelayedScaling")]
-    for layers, recipe in [*cases, *[(deep, "Float8CurrentScaling")] * args.deep]:
+    layers = 1 if args.rehearse else 32
+    print(f"\nseconds to compile {layers} layers")
+    for recipe in ("stock", "Float8CurrentScaling", "DelayedScaling"):
         stock = Decoder(layers, width, 3 * width, 8, best_attention(width // 8, tokens))
         params = jax.eval_shape(stock.init, jax.random.key(0), seen)["params"]
         model = stock if recipe == "stock" else te.swap(stock, recipe)
@@ -40,13 +38,9 @@ def main() -> None:
         if recipe == "DelayedScaling":
             step, inputs = te.with_scales(step), (te.init_scales(step, *inputs), *inputs)
         jax.clear_caches()
-        start = time.perf_counter()
-        traced = jax.jit(step).trace(*inputs)
-        middle, compiling = time.perf_counter(), "-"
-        if layers == shallow:
-            traced.lower().compile()
-            compiling = f"{time.perf_counter() - middle:.1f}"
-        print(f"  {recipe:22}{layers:8}{middle - start:8.1f}{compiling:>9}", flush=True)
+        traced, start = jax.jit(step).trace(*inputs), time.perf_counter()
+        traced.lower().compile()
+        print(f"  {recipe:22}{time.perf_counter() - start:8.1f}", flush=True)
 
 
 if __name__ == "__main__":

@@ -140,7 +140,7 @@ def _repeated(model: nn.Module, variables: PyTree, x: jax.Array, dy: jax.Array) 
 
 def compile_time(args: argparse.Namespace) -> None:
     """In a new process with XLA's default flags, since XLA remembers what it has tuned."""
-    options = ["--rehearse"] * args.rehearse + ["--deep"] * args.deep
+    options = ["--rehearse"] * args.rehearse
     env = {**os.environ, "XLA_FLAGS": "", "JAX_ENABLE_COMPILATION_CACHE": "false"}
     subprocess.run([sys.executable, "-m", "benchmarks.compiling", *options], check=True, env=env)
 
@@ -193,7 +193,6 @@ def main() -> None:
     parser.add_argument("--rehearse", action="store_true", help="toy sizes, for a CPU")
     parser.add_argument("--sizes", default="gpt,llama,small", help="the blocks to time")
     parser.add_argument("--qwix", action="store_true", help="also time Qwix, if it is installed")
-    parser.add_argument("--deep", action="store_true", help="also trace 320 layers")
     parser.add_argument(
         "--peers",
         help="a Python file with PEERS = {label: size name -> Linen block},\n"

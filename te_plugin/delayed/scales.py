@@ -122,9 +122,11 @@ class _Threader:
         if eqn.primitive is record_amax_p:
             ((key, site),) = sites.items()
             carried, amax, layer = args
-            bits = vary(scaling.to_bits(amax), manual_axes())[None]
-            if site.weight.stack:
-                bits = jnp.where(jnp.arange(math.prod(site.weight.stack)) == _here(layer), bits, 0)
+            bits, stack = vary(scaling.to_bits(amax), manual_axes()), site.weight.stack
+            if stack:
+                bits = jnp.where(
+                    jnp.arange(math.prod(stack)).reshape(stack) == _here(layer), bits, 0
+                )
             amaxes[key] = jnp.maximum(_here(amaxes[key]), bits) if key in amaxes else bits
             return [carried]
         return self._enter(eqn, args, sites, amaxes)
@@ -150,7 +152,7 @@ class _Threader:
         if name in ("scan", "while", "cond"):
             # These need the same state coming out as going in.
             for key in sites.keys() - carried.keys():
-                zeros = jnp.zeros(math.prod(sites[key].weight.stack), jnp.int32)
+                zeros = jnp.zeros(sites[key].weight.stack, jnp.int32)
                 carried[key] = vary(zeros, outer_axes)
         outputs, carried = control_flow.emit(eqn, args, run_body, carried)
         amaxes.update(carried)

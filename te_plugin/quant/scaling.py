@@ -14,7 +14,8 @@ _NAN_BYTE = 0x7F
 
 
 def to_bits(x: ArrayLike) -> jax.Array:
-    return lax.bitcast_convert_type(jnp.asarray(x, jnp.float32), jnp.int32)
+    wide = x if isinstance(x, jax.Array) and x.dtype == jnp.float32 else jnp.asarray(x, jnp.float32)
+    return lax.bitcast_convert_type(wide, jnp.int32)
 
 
 def from_bits(bits: ArrayLike) -> jax.Array:

@@ -172,6 +172,8 @@ def _rows(
     return rows._replace(swamped=level, irregular=_any(rows.irregular, unusual & ~level))
 
 
+# Equal layers share one trace.
+@functools.partial(jax.jit, static_argnums=0)
 def attend_as_written(
     backend: Backend,
     query: Queries,
