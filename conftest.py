@@ -43,8 +43,8 @@ def registries(monkeypatch):
     monkeypatch.setattr(resolver, "_said", set())
 
 
-@pytest.fixture(params=["previewed", pytest.param("cudnn", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["previewed", pytest.param("native", marks=pytest.mark.gpu)])
 def flash(request):
-    """Flash attention runs: on cuDNN, or in a preview of an H100."""
+    """Flash attention runs: on the GPU, or in a preview of an H100."""
     with te.preview("h100") if request.param == "previewed" else contextlib.nullcontext():
         yield

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 import te_plugin as te
+from benchmarks import whole_models
 from benchmarks.steps import BlockSteps, compare, halves, peers, random_pair
 from benchmarks.workloads import SIZES, LinenBlock, ModuleBlock
 from te_plugin.demo.timing import CompiledStep, interleaved_ms, relative_error
@@ -44,6 +45,39 @@ def attention(args: argparse.Namespace) -> None:
         swapped = te.swap(LinenBlock(size, flash=False), "BF16")
         step: CompiledStep = BlockSteps(size).linen(swapped)
         print(f"{'':24}{tokens:8}{step.temporary_mib:10.0f}", flush=True)
+
+
+def attention_alone(args: argparse.Namespace) -> None:
+    """One layer's attention of the whole models, forward and backward, against cuDNN's."""
+    print(f"\n{'attention alone, ms':34}{'cuDNN':>8}{'ours':>8}")
+    for name, window in ("qwen_packed", None), ("gemma2", None), ("gemma2", 4096):
+        s = whole_models.SIZES[name]
+        s = whole_models.shrunk(s) if args.rehearse else s
+        query, dy = random_pair(s.batch, s.seq, s.heads, s.head_dim)
+        operands = [query, *random_pair(s.batch, s.seq, s.kv_heads, s.head_dim)]
+        ids = jnp.asarray(whole_models.batch_of(s)["documents"])
+        contenders = [by_hand] * (jax.default_backend() == "gpu") + [by_us]
+        runs = {
+            fn.__name__: halves(functools.partial(fn, s, window), operands, ids, dy)
+            for fn in contenders
+        }
+        figures = "".join(f"{ms:8.2f}" for ms in interleaved_ms(runs, steps=40).values())
+        print(f"  {name + f', window of {window}' * bool(window):32}{figures}", flush=True)
+
+
+def by_hand(s: whole_models.Sizes, window: int | None, *arrays: jax.Array) -> jax.Array:
+    """Packed documents go as offsets. JAX gives cuDNN no soft cap, so that is left out."""
+    if s.packed:
+        return whole_models.packed_attention(*arrays)
+    reach = (window - 1, 0) if window else None
+    return jax.nn.dot_product_attention(
+        *arrays[:3], is_causal=True, local_window_size=reach, implementation="cudnn"
+    )
+
+
+def by_us(s: whole_models.Sizes, window: int | None, *arrays: jax.Array) -> jax.Array:
+    ids, cap = arrays[3] if s.packed else None, 50.0 if s.gemma else None
+    return te.ops.attention(*arrays[:3], causal=True, window=window, segment_ids=ids, soft_cap=cap)
 
 
 def softmax(args: argparse.Namespace) -> None:

@@ -13,7 +13,7 @@ Profiled = dict[str, Callable[[], object]]
 
 # A kernel is of the first kind that its name matches. Only weights are cast from float32.
 _KINDS = {
-    "attention": "cudnn|sdpa|fmha",
+    "attention": "cudnn|sdpa|fmha|AttentionKernel",
     "GEMMs": "nvjet|cutlass|cublas|xmma",
     "amax passes": "MeasureKernel",
     "weight casts": r"CastKernel<.*Unchanged<float>",

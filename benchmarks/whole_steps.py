@@ -25,7 +25,7 @@ from jaxtyping import Array, PyTree
 
 import te_plugin as te
 from benchmarks.kernel_times import kernel_ms, kind_of
-from benchmarks.whole_models import SIZES, Sizes, batch_of, loss_of, model_of, shrunk
+from benchmarks.whole_models import SIZES, VARIANTS, Sizes, batch_of, loss_of, model_of, shrunk
 from te_plugin.demo.timing import interleaved_ms
 
 BASELINE = "flash"
@@ -199,7 +199,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("models", nargs="*", help=", ".join(SIZES))
+    models = SIZES | VARIANTS
+    parser.add_argument("models", nargs="*", help=", ".join(models))
     parser.add_argument(
         "--contenders", default="flash,ours_auto,ours_head", help=", ".join([BASELINE, *CONFIGS])
     )
@@ -209,7 +210,7 @@ def main() -> None:
     )
     args = parser.parse_args()
     contenders = args.contenders.split(",")
-    for given, known in ((args.models, [*SIZES]), (contenders, [BASELINE, *CONFIGS])):
+    for given, known in ((args.models, [*models]), (contenders, [BASELINE, *CONFIGS])):
         if unknown := set(given) - set(known):
             parser.error(f"there is no {unknown.pop()!r}; choose from {', '.join(known)}")
     # XLA's Triton GEMMs take minutes to tune, and the baselines need nearly all the memory.
@@ -219,7 +220,7 @@ def main() -> None:
     with concurrent.futures.ThreadPoolExecutor() as pool:
         workloads = {
             model: Workload(
-                shrunk(SIZES[model]) if args.rehearse else SIZES[model], contenders, pool
+                shrunk(models[model]) if args.rehearse else models[model], contenders, pool
             )
             for model in args.models or SIZES
         }

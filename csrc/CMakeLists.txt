@@ -35,10 +35,10 @@ set(cuda_roots ${cuda_wheels} "${CMAKE_CUDA_COMPILER_TOOLKIT_ROOT}")
 find_path(CUBLASLT_INCLUDE cublasLt.h HINTS ${cuda_roots} PATH_SUFFIXES include REQUIRED)
 find_library(CUBLASLT libcublasLt.so.13 HINTS ${cuda_roots} PATH_SUFFIXES lib lib64 REQUIRED)
 
-# CUTLASS's grouped GEMM uses instructions that only Hopper has.
+# The grouped GEMM and flash attention use instructions that only Hopper has.
 package_folders(cutlass_library cutlass_folders)
 find_path(CUTLASS_INCLUDE cutlass/cutlass.h HINTS ${cutlass_folders} PATH_SUFFIXES source/include REQUIRED)
-file(GLOB hopper_sources CONFIGURE_DEPENDS hopper/*.cu)
+file(GLOB_RECURSE hopper_sources CONFIGURE_DEPENDS hopper/*.cu)
 add_library(hopper OBJECT ${hopper_sources})
 target_include_directories(hopper SYSTEM PRIVATE "${CUTLASS_INCLUDE}")
 target_compile_options(hopper PRIVATE --expt-relaxed-constexpr)

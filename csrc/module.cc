@@ -28,6 +28,7 @@ nb::dict Handlers() {
   handlers["te_concurrent_gemms"] = Stages(te::kConcurrentGemms, te::kGemmInitialize);
   handlers["te_grouped_gemm"] = Stages(te::kGroupedGemm);
   handlers["te_softmax"] = Stages(te::kSoftmax);
+  handlers["te_attention"] = Stages(te::kAttention);
   handlers["te_pack"] = Stages(te::kPack);
   handlers["te_unpack"] = Stages(te::kUnpack);
   return handlers;

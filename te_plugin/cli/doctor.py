@@ -5,7 +5,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from te_plugin.ops.attention.op import ATTENTION
+from te_plugin.ops.attention.op import FORWARD
 from te_plugin.ops.grouped_matmul.op import GROUPED_MATMUL
 from te_plugin.ops.matmul.op import MATMUL
 from te_plugin.recipe import Float8CurrentScaling, Recipe, auto, from_name
@@ -33,10 +33,14 @@ def _status(recipe: Recipe) -> str:
     return _outcome(MATMUL.choose("auto", Call(casts=recipe.casts)))
 
 
-def _attention_status() -> str:
-    typical = jax.typeof(jax.ShapeDtypeStruct((1, 1024, 8, 128), "bfloat16"))
-    choice = ATTENTION.choose("auto", Call((typical,) * 3))
-    return f"not used: {choice.refusal}" if choice.refusal else "native, on cuDNN"
+def _attention_status(*features: str) -> str:
+    call = Call(
+        (jax.typeof(jax.ShapeDtypeStruct((1, 1024, 8, 128), "bfloat16")),) * 3, (), features
+    )
+    choice = FORWARD.choose("auto", call)
+    if choice.refusal:
+        return f"not used: {choice.refusal}"
+    return f"native, on {FORWARD.pick(choice.backend, call).name} flash attention"
 
 
 def doctor() -> None:
@@ -55,6 +59,8 @@ def doctor() -> None:
         },
         "Kernels": {
             "flash attention": _attention_status(),
+            "packed attention": _attention_status("ids"),
+            "soft-capped attention": _attention_status("soft cap"),
             "grouped GEMM": _outcome(GROUPED_MATMUL.choose("auto"), "not used"),
         },
         "Recipes": {name: _status(from_name(name)) for name in registry.recipes},

@@ -9,17 +9,19 @@ from flax import linen as nn
 from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
-from te_plugin import ops
 from te_plugin.errors import UsageError, check_choice
 from te_plugin.flax import parts, sharding
 from te_plugin.flax.context import swap_in_force
 from te_plugin.flax.masks import Masking, like_scores
-from te_plugin.flax.softmax import sink_kind, with_column
-from te_plugin.ops.attention.op import ATTENTION
-from te_plugin.ops.attention.visibility import Visibility
+from te_plugin.flax.softmax import sink_kind
+from te_plugin.ops.arguments import float_array
+from te_plugin.ops.attention.api import checked, dropout_bits
+from te_plugin.ops.attention.op import FORWARD, attend
+from te_plugin.ops.attention.spec import AttentionSpec, call_of
 from te_plugin.rewrite.driver import tracing_for
 from te_plugin.runtime import resolver
 from te_plugin.runtime.registry import REFERENCE, Call
+from te_plugin.runtime.resolver import Backend
 
 _PACKING_REPAIR = "Use a bshd layout, with a mask that hides the keys of other sequences."
 
@@ -34,33 +36,14 @@ class _Sink(nn.Module):
         return self.param("softmax_offset", init, (1, heads, 1, 1), jnp.float32)
 
 
-def _with_sink(
-    query: jax.Array,
-    key: jax.Array,
-    value: jax.Array,
-    bias: jax.Array | None,
-    visible: Visibility,
-    offset: jax.Array | None,
-) -> tuple[jax.Array, jax.Array, jax.Array | None, Visibility]:
-    """A sink is one more key, which every query sees, with a fixed score and no value."""
-    keys, zero = key.shape[1], jnp.zeros((1, 1, 1, 1))
-    mask = with_column(visible.dense(query.shape[1], keys), keys, zero == 0)
-    if bias is not None or offset is not None:
-        bias = zero if bias is None else bias.astype(jnp.float32)
-        bias = with_column(bias, keys, zero if offset is None else offset)
-    key, value = (jnp.pad(x, [(0, 0), (0, 1), (0, 0), (0, 0)]) for x in (key, value))
-    return key, value, bias, Visibility(mask)
-
-
-def _backend(query: jax.Array, key: jax.Array, value: jax.Array, biased: bool) -> str:
+def _backend(call: Call) -> Backend:
     swap = tracing_for.value or swap_in_force.value
     if swap and swap.settings.backend == REFERENCE:
-        return REFERENCE
-    avals = tuple(map(jax.typeof, (query, key, value)))
-    cause = ATTENTION.choose("auto", Call(avals, biased=biased)).cause
-    if cause and query.shape[1] > 1 and resolver.machine().compute_capabilities:
-        resolver.warn_once(f"te.flax writes out the attention scores, as {cause}.")
-    return "auto"
+        return resolver.PLAIN_JAX
+    choice = FORWARD.choose("auto", call)
+    if choice.cause and call.operands[0].shape[1] > 1 and resolver.machine().compute_capabilities:
+        resolver.warn_once(f"te.flax writes out the attention scores, as {choice.cause}.")
+    return choice.backend
 
 
 class DotProductAttention(nn.Module):
@@ -111,40 +94,21 @@ class DotProductAttention(nn.Module):
         self._refuse_unsupported(score_mod_tensors, score_mod_bprop_tensors)
         if mask is not None and sequence_descriptor is not None:
             raise UsageError("mask and sequence_descriptor are one argument. Pass one of them.")
-        query, key, value = self._unpacked(query, key, value)
+        query, key, value = checked(*self._unpacked(query, key, value))
         scores = query.shape[0], query.shape[2], query.shape[1], key.shape[1]
         scale = self.head_dim**-0.5 if self.scale_factor is None else self.scale_factor
         masking = Masking.of(self.attn_mask_type, self.window_size)
         visible = masking.visible(sequence_descriptor if mask is None else mask, scores)
-        bias, sink, offset = self._bias(bias, scores, scale), sink_kind(self.softmax_type), None
+        bias, sink = self._bias(bias, scores, scale), sink_kind(self.softmax_type)
+        offset = None if sink == "vanilla" else jnp.zeros((1, 1, 1, 1))
         if sink == "learnable":
             # Transformer Engine's checkpoints have it under this name.
             offset = _Sink(name="_FusedDotProductAttention_0")(self.num_attention_heads)
         rate = 0.0 if deterministic else self.attention_dropout
-
-        def attend(
-            query: jax.Array,
-            key: jax.Array,
-            value: jax.Array,
-            bias: jax.Array | None,
-            visible: Visibility,
-            offset: jax.Array | None,
-            dropout_key: jax.Array | None,
-        ) -> jax.Array:
-            if sink != "vanilla":
-                key, value, bias, visible = _with_sink(query, key, value, bias, visible, offset)
-            return ops.attention(
-                *(query, key, value, bias, visible.mask),
-                scale=scale,
-                causal=visible.causal,
-                window=visible.window,
-                dropout_rate=rate,
-                dropout_key=dropout_key,
-                backend=_backend(query, key, value, bias is not None),
-            )
-
-        rng = self.make_rng(self.dropout_rng_name) if rate else None
-        out = sharding.sharded_like(query, attend, query, key, value, bias, visible, offset, rng)
+        kept = dropout_bits(rate, self.make_rng(self.dropout_rng_name) if rate else None, scores)
+        arrays = query, key, value, AttentionSpec(float(scale), None, visible, bias, offset, kept)
+        out = attend(_backend(call_of(*arrays)), *arrays)
+        out = out / (1 - rate) if rate else out
         out = checkpoint_name(out, self.context_checkpoint_name)
         return out.swapaxes(0, 1) if self.transpose_batch_sequence else out
 
@@ -221,5 +185,5 @@ class DotProductAttention(nn.Module):
             )
         if bias is None:
             return None
-        bias = like_scores(bias, "bias", scores)
+        bias = float_array(like_scores(bias, "bias", scores), "bias")
         return bias * scale if kind == "pre_scale_bias" else bias

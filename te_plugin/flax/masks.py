@@ -1,7 +1,6 @@
 """Transformer Engine's mask types and windows, as the keys that each query may see."""
 
 import dataclasses
-import functools
 import warnings
 from collections.abc import Sequence
 
@@ -10,7 +9,7 @@ import jax.numpy as jnp
 
 from te_plugin.errors import UsageError, check_choice
 from te_plugin.flax.parts import spelled
-from te_plugin.ops.attention.visibility import Visibility
+from te_plugin.ops.attention.visibility import Visibility, places
 from te_plugin.runtime.tracing import is_array
 
 _TYPES = (
@@ -72,21 +71,19 @@ class Masking:
         if shown is not None and "padding" not in self.name:
             warn_of_mask(f"the mask type {self.name!r}", "'padding' or 'padding_causal'")
 
-        shift: jax.Array | int | None = start
+        shift: jax.Array | int = 0 if start is None else start
         if start is None and "bottom_right" in self.name:
-            shift = keys - queries or None
+            shift = keys - queries
             if shown is not None and "padding" in self.name:
                 whole = jnp.broadcast_to(shown, (*shown.shape[:2], queries, keys))
                 shift = (whole.any(2).sum(-1) - whole.any(3).sum(-1))[..., None, None]
-        if shift is None and self.right == 0:
-            return Visibility(shown, True, None if self.left is None else self.left + 1)
-
-        places = jnp.arange(queries)[None, None, :, None] + (0 if shift is None else shift)
-        ahead = jnp.arange(keys)[None, None, None] - places
-        limits = [
-            shown,
-            None if self.left is None else ahead >= -self.left,
-            None if self.right is None else ahead <= self.right,
-        ]
-        present = [limit for limit in limits if limit is not None]
-        return Visibility(functools.reduce(jnp.logical_and, present) if present else None)
+        visible = Visibility() if shown is None else Visibility.where(shown)
+        if isinstance(shift, int):
+            low = None if self.right is None else -self.right - shift
+            return visible & Visibility(
+                None, (), low, None if self.left is None else self.left - shift
+            )
+        ahead = places(keys, 3) - places(queries, 2) - shift
+        if self.left is not None:
+            visible &= Visibility.where(ahead >= -self.left)
+        return visible if self.right is None else visible & Visibility.where(ahead <= self.right)

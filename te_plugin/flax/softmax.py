@@ -17,7 +17,7 @@ def sink_kind(softmax_type: str) -> str:
     return kind
 
 
-def with_column(x: jax.Array, keys: int, column: jax.Array) -> jax.Array:
+def _with_column(x: jax.Array, keys: int, column: jax.Array) -> jax.Array:
     """Something like the scores, with one more key at the end."""
     rows = jnp.broadcast_shapes(x.shape[:3], column.shape[:3])
     pair = jnp.broadcast_to(x, (*rows, keys)), jnp.broadcast_to(column, (*rows, 1))
@@ -70,6 +70,6 @@ class Softmax(nn.Module):
         zero = offset = jnp.zeros((1, 1, 1, 1))
         if softmax_offset is not None:
             offset = like_scores(softmax_offset, "softmax_offset", (batch, heads, queries, 1))
-        logits = with_column(x.astype(jnp.float32) * self.scale_factor, keys, offset)
-        weights = softmax(logits, with_column(hidden, keys, zero), 1.0, SoftmaxType.SCALED_MASKED)
+        logits = _with_column(x.astype(jnp.float32) * self.scale_factor, keys, offset)
+        weights = softmax(logits, _with_column(hidden, keys, zero), 1.0, SoftmaxType.SCALED_MASKED)
         return weights[..., :keys].astype(x.dtype)

@@ -4,8 +4,6 @@ import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import jax.numpy as jnp
-from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, UInt32
 
@@ -16,6 +14,7 @@ from te_plugin.ops.matmul.op import scaled_matmul
 from te_plugin.quant.formats import Gemm, Role
 from te_plugin.quant.scaled_tensor import LazyTranspose, Operand, ScaledTensor
 from te_plugin.quant.sources import Plain, Source
+from te_plugin.runtime.markers import as_dot_result
 from te_plugin.sharding.meshes import is_on_mesh, spans_devices
 
 Rows = Float[Array, "*tokens width"]
@@ -33,14 +32,6 @@ class CastRows(NamedTuple):
     by_width: Factor | None
     by_tokens: Factor | None
     column_sum: Float32[Array, " width"] | None = None
-
-
-def as_dot_result(y: Rows) -> Rows:
-    """Remat policies such as `dots_saveable` save what a dot_general gives, and not a custom call.
-
-    So y goes through a dot_general with the scalar 1. The policy saves that, and XLA removes it.
-    """
-    return lax.dot_general(y, jnp.ones((), y.dtype), (((), ()), ((), ())), lax.Precision.HIGHEST)
 
 
 @dataclasses.dataclass(frozen=True)

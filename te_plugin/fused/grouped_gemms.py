@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Int
 
-from te_plugin.fused.dense_gemms import CastRows, Factor, Kernel, Request, Rows, Salt, as_dot_result
+from te_plugin.fused.dense_gemms import CastRows, Factor, Kernel, Request, Rows, Salt
 from te_plugin.fused.quantizer import Quantizer
 from te_plugin.fused.scale_marks import LayerRef
 from te_plugin.ops.cast.types import CastRequest
@@ -23,6 +23,7 @@ from te_plugin.quant.scaled_tensor import (
     tensor_scale,
 )
 from te_plugin.quant.sources import Plain, Source
+from te_plugin.runtime.markers import as_dot_result
 from te_plugin.sharding import meshes
 
 

@@ -31,7 +31,7 @@ class Device(Shards):
     backend: Backend = PLAIN_JAX
 
 
-def _described(arrays: PyTree) -> Call:
+def _described(*arrays: PyTree) -> Call:
     leaves = jax.tree.leaves(arrays, lambda x: isinstance(x, ScaledTensor))
     return Call(
         tuple(jax.typeof(x.data if isinstance(x, ScaledTensor) else x) for x in leaves),
@@ -44,6 +44,7 @@ class Op(Implementations, Generic[P, R]):
 
     `dim_names(results, *arrays, **options)` names the dimensions, for sharding. Where shards have
     to exchange something, `local(device, *arrays, **options)` runs the op and does that.
+    `describe(*arrays)` gives what the kernels judge a call by, if that is more than its types.
     """
 
     def __init__(
@@ -53,17 +54,18 @@ class Op(Implementations, Generic[P, R]):
         reference: Callable[P, R],
         dim_names: Callable[..., DimNames] | None = None,
         local: Callable[..., R] | None = None,
+        describe: Callable[..., Call] = _described,
     ) -> None:
         super().__init__(name, [*kernels, Implementation("jax", REFERENCE, reference)])
-        self._dim_names, self._local = dim_names, local
+        self._dim_names, self._local, self._describe = dim_names, local, describe
 
-    def alone(self, backend: Backend) -> Callable[P, R]:
-        """The op on one device's arrays."""
+    def alone(self, backend: Backend, call: Call | None = None) -> Callable[P, R]:
+        """The op on one device's arrays. `call` describes them as they were first given."""
 
         def run(*arrays: P.args, **options: P.kwargs) -> R:
             # With no elements there is nothing to launch, and every back end agrees.
             chosen = PLAIN_JAX if _is_empty(arrays) else backend
-            picked = self.pick(chosen, _described(arrays))
+            picked = self.pick(chosen, call or self._describe(*arrays))
             with probes.posing_as(backend.machine):
                 return picked.run(*arrays, **options)  # type: ignore[return-value]
 
@@ -92,7 +94,7 @@ class Op(Implementations, Generic[P, R]):
             assert self._dim_names is not None
             return self._dim_names(results, *arrays, **options)
 
-        arrays, runs_on = no_derivative(arrays), self.pick(backend, _described(arrays)).backend
+        runs_on, arrays = self.pick(backend, self._describe(*arrays)).backend, no_derivative(arrays)
         # A user's back end sees whole arrays, and XLA can split plain JAX on a mesh we cannot see.
         whole = not meshes.is_on_mesh(arrays) if runs_on == REFERENCE else runs_on != CUDA
         if whole or _is_empty(arrays):

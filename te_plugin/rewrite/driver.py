@@ -18,7 +18,7 @@ from te_plugin.rewrite.matches import Context, Match, leave
 from te_plugin.rewrite.rules import RULES
 from te_plugin.rewrite.rules.linear import Linear
 from te_plugin.rewrite.weights import Weights
-from te_plugin.runtime import control_flow, private
+from te_plugin.runtime import control_flow
 from te_plugin.runtime.control_flow import Program
 from te_plugin.runtime.tracing import trace
 
@@ -72,10 +72,12 @@ def _seal(node: Node) -> str | None:
 def _recognise(
     graph: Graph, weights: Weights, trips: int = 1, sealed: str | None = None
 ) -> Iterator[_Found]:
-    yield _Found(graph, _matches(graph, weights), trips, sealed)
+    matches = _matches(graph, weights)
+    yield _Found(graph, matches, trips, sealed)
+    # A function with its own derivative, such as JAX's softmax, is matched as a whole.
+    anchors = {match.anchor for match in matches}
     for node in graph.nodes:
-        # JAX's own softmax has been matched as a whole.
-        for body in () if node.bodies and private.has_softmax_rule(node.eqn) else node.bodies:
+        for body in () if node in anchors else node.bodies:
             yield from _recognise(
                 body, weights, trips * control_flow.trips(node.eqn), sealed or _seal(node)
             )

@@ -2,8 +2,7 @@
 
 import dataclasses
 import functools
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -11,15 +10,20 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from te_plugin.ops.attention.as_written import ScoreOp, attend_as_written
+from te_plugin.ops.attention.as_written import ScoreOp, Written, attend_as_written, specs_of
+from te_plugin.ops.attention.op import FORWARD
+from te_plugin.ops.attention.spec import AttentionSpec, call_of
 from te_plugin.ops.attention.visibility import Visibility, by_query
-from te_plugin.rewrite.graph import Steps, Value
+from te_plugin.recipe import BF16
+from te_plugin.rewrite import conditions
+from te_plugin.rewrite.conditions import Arrays, Comparison, Condition, MaskArray, ScoreAxes
+from te_plugin.rewrite.graph import Steps
 from te_plugin.rewrite.layouts import Layout, arranged, joined, relaid, size_of, split_like, without
-from te_plugin.rewrite.masks import Band, Condition, MaskArray
-from te_plugin.rewrite.matches import Replacement
+from te_plugin.rewrite.matches import Context, Decision, Replacement, leave
 from te_plugin.rewrite.views import View
 from te_plugin.runtime.registry import Call
 from te_plugin.runtime.resolver import Backend
+from te_plugin.sharding import meshes
 
 # The axes of a head's width, in the queries and keys and in the values.
 WIDTH, VALUE_WIDTH = "width", "value width"
@@ -30,6 +34,7 @@ class ScoreStep(NamedTuple):
 
     dtype: DTypeLike
     factor: float = 1.0
+    tanh: bool = False
     bias: View | None = None
     condition: Condition | None = None
     fill: float = 0.0
@@ -37,9 +42,15 @@ class ScoreStep(NamedTuple):
 
 
 @dataclasses.dataclass
-class Products:
-    """What multiplies the weights: dropout's mask, a number, and arrays with one for each row."""
+class Weighting:
+    """How scores become weights, in the terms of `Written`, and what multiplies those.
 
+    That is dropout's mask, a number, and arrays with a number for each row.
+    """
+
+    sinks: View | float | None = None
+    limit: Condition | None = None
+    logsumexp_dtype: DTypeLike | None = None
     kept: MaskArray | None = None
     factor: float = 1.0
     row_factors: list[View] = dataclasses.field(default_factory=list)
@@ -60,147 +71,163 @@ class Flash:
         output: View,
         keys: Layout,
         steps: Sequence[ScoreStep],
-        products: Products,
+        weighting: Weighting,
     ) -> None:
         # Flax scales the query, and some models widen it, or repeat the keys for each head.
         self._query, self._key = query.compact(factors=True), key.compact(factors=True)
-        self._value, self._output, self._keys, self._products = (
-            value.compact(),
-            output,
-            keys,
-            products,
-        )
+        self._value, self._output, self._weighting = value.compact(), output, weighting
         scale = ScoreStep(jnp.float32, self._query.factor * self._key.factor)
         self._steps = [scale, *(s._replace(bias=s.bias and s.bias.compact()) for s in steps)]
         self._widths = _named(query.layout, WIDTH), _named(value.layout, VALUE_WIDTH)
-
-        parts = [part for step in steps for part in step.condition or ()]
-        bands = [part.facing(keys) for part in parts if isinstance(part, Band)]
-        others = key.layout, value.layout, self._key.layout, self._value.layout
-        order = split_like(without(query.layout, self._widths[0]), *others, query.layout)
-        own = tuple(axis for axis in order if without((axis,), *others[:2]))
-        # Any choice is correct. These need no mask for a band, and no transpose for usual layouts.
-        banded = [
-            band.ahead for band in bands if band.behind == keys and not without(band.ahead, own)
+        self._parts = [*(weighting.limit or ()), *(p for s in steps for p in s.condition or ())]
+        compared = [
+            conditions.axes_of(term)
+            for part in self._parts
+            if isinstance(part, Comparison)
+            for term, _ in part.difference.terms
         ]
-        self._queries = banded[0] if banded else tuple(sorted(own, key=lambda a: a.size)[-1:])
-        order = split_like(order, self._queries)
-        rest = [axis for axis in order if without((axis,), self._queries)]
+        masked = [part.operand.axes for part in self._parts if isinstance(part, MaskArray)]
+
+        others = key.layout, value.layout, self._key.layout, self._value.layout
+        rows = without(query.layout, self._widths[0])
+        order = split_like(rows, *others, query.layout, *compared, *masked)
+        own = tuple(axis for axis in order if without((axis,), *others[:2]))
+        # Any choice is correct. These need no dense mask, and no transpose for usual layouts.
+        told_apart = (without(axes, without(axes, own)) for axes in compared)
+        largest = tuple(sorted(joined(own), key=lambda axis: axis.size)[-1:])
+        queries = next(filter(None, told_apart), largest)
+        rest = [axis for axis in order if without((axis,), queries)]
         shared = [axis for axis in rest if not without((axis,), *others[2:])]
         first_query = next((i for i, axis in enumerate(order) if axis not in rest), len(order))
-        batch = [axis for axis in shared if axis in order[:first_query]]
-        if len(batch) == len(shared) > 1:
+        # Ids and padding may differ from one example to the next, but not between heads.
+        padded = [axes for axes in masked if without(queries, axes) or without(keys, axes)]
+        marked = [axis for axis in shared if not without((axis,), *compared, *padded)]
+        batch = [axis for axis in shared if axis in order[:first_query] or axis in marked]
+        if len(batch) == len(shared) > 1 and batch[-1] not in marked:
             batch.pop()
-        self._batch = joined(batch)
         self._kv_heads = joined(axis for axis in shared if axis not in batch)
-        self._heads = joined(self._kv_heads, (axis for axis in rest if axis not in shared))
+        heads = joined(self._kv_heads, (axis for axis in rest if axis not in shared))
+        self._dims = ScoreAxes(joined(batch), heads, queries, keys)
         # Each raises now if it cuts across the axes, and not when the program runs.
         for view in self._views:
-            split_like(view.layout, *self._score_dims, *self._widths)
-        for layout in (*(band.ahead + band.behind for band in bands), output.layout):
-            split_like(layout, *self._score_dims)
-            split_like(joined(*self._score_dims), layout)
+            split_like(view.layout, *self._dims, *self._widths)
+        for layout in (*compared, *masked, output.layout):
+            split_like(layout, *self._dims)
+            split_like(joined(*self._dims), layout)
+
+    def _dtype(self, context: Context) -> jnp.dtype:
+        dtypes = {view.value.dtype for view in (self._query, self._key, self._value)}
+        narrow = context.settings.attention_dtype
+        if len(dtypes) == 1 and not (narrow and dtypes == {jnp.dtype(jnp.float32)}):
+            return dtypes.pop()
+        return jnp.dtype(narrow or jnp.float32)
 
     @property
-    def dtypes(self) -> set[jnp.dtype]:
-        return {view.value.dtype for view in (self._query, self._key, self._value)}
-
-    @property
-    def _score_dims(self) -> list[Layout]:
-        return [self._batch, self._heads, self._queries, self._keys]
+    def _lengths(self) -> tuple[int, int]:
+        return size_of(self._dims.queries), size_of(self._dims.keys)
 
     @property
     def _operands(self) -> list[tuple[View, list[Layout]]]:
+        batch, heads, queries, keys = self._dims
         return [
-            (self._query, [self._batch, self._queries, self._heads, self._widths[0]]),
-            (self._key, [self._batch, self._keys, self._kv_heads, self._widths[0]]),
-            (self._value, [self._batch, self._keys, self._kv_heads, self._widths[1]]),
+            (self._query, [batch, queries, heads, self._widths[0]]),
+            (self._key, [batch, keys, self._kv_heads, self._widths[0]]),
+            (self._value, [batch, keys, self._kv_heads, self._widths[1]]),
         ]
 
     @property
     def _views(self) -> list[View]:
-        parts = [self._products.kept, *(p for step in self._steps for p in step.condition or ())]
+        kept, sinks = self._weighting.kept, self._weighting.sinks
         return [
             *(view for view, _ in self._operands),
-            *(part.array for part in parts if isinstance(part, MaskArray)),
+            *(each.view for part in filter(None, [kept, *self._parts]) for each in part.operands),
             *(step.bias for step in self._steps if step.bias),
-            *self._products.row_factors,
+            *([sinks] if isinstance(sinks, View) else []),
+            *self._weighting.row_factors,
         ]
 
-    def _structure(self, condition: Condition) -> tuple[Visibility, Condition]:
-        """What the kernel's causal mask and window can do, and what is left for a dense mask."""
-        facing = {p: p.facing(self._keys) for p in condition if isinstance(p, Band)}
-        along = [p for p, b in facing.items() if (b.ahead, b.behind) == (self._queries, self._keys)]
-        low = max((facing[part].low for part in along), default=-math.inf)
-        high = min((facing[part].high for part in along), default=math.inf)
-        if low == 0 and high >= 0:
-            window = int(high) + 1 if high < math.inf else None
-            return Visibility(None, True, window), tuple(p for p in condition if p not in along)
-        return Visibility(), condition
+    def _written(self, arrays: Arrays) -> Written:
+        def laid_out(view: View) -> Array:
+            x = arranged(arrays[view.value], view.layout, self._dims)
+            return x if view.factor == 1 else x * view.factor
 
-    @property
-    def description(self) -> str:
-        visible, rest = self._structure(tuple(p for s in self._steps for p in s.condition or ()))
-        features = {
-            "causal": visible.causal,
-            f"window of {visible.window}": visible.window,
-            "mask": rest,
-            "bias": any(step.bias for step in self._steps),
-            "dropout": self._products.kept,
-        }
-        return ", ".join(
-            ["cuDNN flash attention", *(name for name, used in features.items() if used)]
-        )
+        def visible(condition: Condition | None) -> Visibility | None:
+            return (
+                None if condition is None else conditions.visibility(condition, arrays, self._dims)
+            )
 
-    def call(self, dtype: DTypeLike) -> Call:
+        ops = [
+            ScoreOp(
+                *(s.dtype, s.factor, s.tanh),
+                laid_out(s.bias) if s.bias else None,
+                *(visible(s.condition), s.fill, s.adds_fill),
+            )
+            for s in self._steps
+        ]
+        weighting, sinks = self._weighting, None
+        if isinstance(weighting.sinks, View):
+            sinks = laid_out(weighting.sinks)
+        elif weighting.sinks is not None:
+            sinks = jnp.full((1, 1, 1, 1), weighting.sinks, jnp.float32)
+        kept = weighting.kept.read(arrays, self._dims) if weighting.kept else None
+        return Written(ops, sinks, kept, visible(weighting.limit), weighting.logsumexp_dtype)
+
+    @functools.cached_property
+    def _specs(self) -> tuple[AttentionSpec, AttentionSpec]:
+        """In shapes: what the model asks for, and what the kernel is given."""
+        values = list(dict.fromkeys(view.value for view in self._views))
+
+        def specs(*arrays: Array) -> tuple[AttentionSpec, AttentionSpec]:
+            return specs_of(self._written(dict(zip(values, arrays, strict=True))), self._lengths)
+
+        with jax.sharding.use_abstract_mesh(meshes.NO_MESH):
+            return jax.eval_shape(specs, *(jax.ShapeDtypeStruct(v.shape, v.dtype) for v in values))
+
+    def _call(self, dtype: DTypeLike) -> Call:
         def aval(view: View, dims: list[Layout]) -> jax.core.ShapedArray:
             whole = jax.NamedSharding(view.value.aval.sharding.mesh, jax.P())
             return view.value.aval.update(
                 shape=tuple(map(size_of, dims)), dtype=dtype, sharding=whole
             )
 
-        biased = any(step.bias for step in self._steps)
-        return Call(tuple(aval(*operand) for operand in self._operands), biased=biased)
+        query, key, value = (aval(*operand) for operand in self._operands)
+        return call_of(query, key, value, self._specs[1])  # type: ignore[arg-type]
 
-    def _mask(self, part: Band | MaskArray, arrays: Mapping[Value, Array]) -> Array:
-        if isinstance(part, MaskArray):
-            mask = arranged(arrays[part.array.value], part.array.layout, self._score_dims)
-            return ~mask if part.negated else mask
-        distance = jnp.arange(size_of(part.ahead))[:, None] - jnp.arange(size_of(part.behind))[None]
-        inside = (distance >= part.low) & (distance <= part.high)
-        return arranged(inside, joined(part.ahead, part.behind), self._score_dims)
+    def _gathering(self) -> str | None:
+        tokens = joined(self._dims.queries, self._dims.keys)
+        for view, _ in self._operands:
+            sharding = view.value.aval.sharding
+            split = meshes.axes_by_dim(sharding.spec, len(view.value.shape))
+            # Of several axes in one dimension, it is the first that a mesh splits.
+            for dim, axes in zip(view.dims if any(split) else (), split, strict=False):
+                if (
+                    dim
+                    and not without(dim[:1], tokens)
+                    and any(sharding.mesh.shape[a] > 1 for a in axes)
+                ):
+                    return "its sequence is split over the mesh, and is gathered"
+        mesh = meshes.mesh_of(*(view.value.aval for view, _ in self._operands))
+        if any(mesh.shape[axis] > 1 for axis in mesh.auto_axes):
+            return "if the mesh splits its sequence, that is gathered"
+        return None
 
-    def _score_ops(self, arrays: Mapping[Value, Array]) -> list[ScoreOp]:
-        # A window and the causal mask may come from different steps.
-        _, dense = self._structure(tuple(p for s in self._steps for p in s.condition or ()))
+    def decide(self, context: Context) -> Decision:
+        call = self._call(dtype := self._dtype(context))
+        choice = FORWARD.choose("auto", call)
+        if choice.is_reference:
+            narrowing = "it is float32; te.attention_dtype=bfloat16 would narrow it"
+            return leave(narrowing if dtype == jnp.float32 else choice.refusal or "")
+        spec, kernel = self._specs[0], FORWARD.pick(choice.backend, call).name
+        sized = {"window": f"window of {(spec.visible.max_behind or 0) + 1}"}
+        features = (sized.get(name, name) for name in spec.features(*self._lengths))
+        listed = ", ".join([f"{kernel} flash attention", *features])
+        return Decision(
+            BF16(), choice.backend, "; ".join(filter(None, [listed, self._gathering()]))
+        )
 
-        def visibility(condition: Condition) -> Visibility:
-            parts = [Visibility(self._mask(part, arrays)) for part in condition if part in dense]
-            bands = [
-                p.facing(self._keys) for p in condition if isinstance(p, Band) and p not in dense
-            ]
-            parts += [
-                Visibility(None, b.low == 0, None if b.high == math.inf else int(b.high) + 1)
-                for b in bands
-            ]
-            return functools.reduce(Visibility.__and__, parts, Visibility())
-
-        return [
-            ScoreOp(
-                step.dtype,
-                step.factor,
-                arranged(arrays[step.bias.value], step.bias.layout, self._score_dims)
-                if step.bias
-                else None,
-                None if step.condition is None else visibility(step.condition),
-                step.fill,
-                step.adds_fill,
-            )
-            for step in self._steps
-        ]
-
-    def replacement(self, backend: Backend, dtype: DTypeLike) -> Replacement:
-        inputs, products = list(dict.fromkeys(view.value for view in self._views)), self._products
+    def replacement(self, backend: Backend, context: Context) -> Replacement:
+        inputs, weighting = list(dict.fromkeys(view.value for view in self._views)), self._weighting
+        dtype = self._dtype(context)
 
         def compute(given: Sequence[Array], _: Steps) -> list[Array]:
             arrays = dict(zip(inputs, given, strict=True))
@@ -210,17 +237,12 @@ class Flash:
                 )
                 for v, dims in self._operands
             )
-            kept = self._mask(products.kept, arrays) if products.kept else None
-            out = attend_as_written(backend, query, key, value, self._score_ops(arrays), kept)
-            out = out if products.factor == 1 else out * products.factor
-            for view in products.row_factors:
-                out *= by_query(arranged(arrays[view.value], view.layout, self._score_dims)).astype(
-                    dtype
-                )
-            layout, result = (
-                joined(self._batch, self._queries, self._heads, self._widths[1]),
-                self._output,
-            )
+            out = attend_as_written(backend, query, key, value, self._written(arrays))
+            out = out if weighting.factor == 1 else out * weighting.factor
+            for view in weighting.row_factors:
+                out *= by_query(arranged(arrays[view.value], view.layout, self._dims)).astype(dtype)
+            dims, result = self._dims, self._output
+            layout = joined(dims.batch, dims.queries, dims.heads, self._widths[1])
             return [
                 relaid(out, layout, result.layout, result.value.shape).astype(result.value.dtype)
             ]

@@ -31,7 +31,8 @@ class Value:
     """A value with no producer is an input of its graph, or has a `constant`.
 
     `number` fills the whole array, if one is known to. `outer` is the value of the enclosing graph
-    that an input always equals.
+    that an input always equals. Where one `can_capture`, its graph may read other values of that
+    graph too. A value that `is_captured` stands for one, and is no operand of the equation.
     """
 
     aval: ShapedArray
@@ -41,6 +42,12 @@ class Value:
     outer: "Value | None" = None
     users: list["Node"] = dataclasses.field(default_factory=list)
     origin: Origin = Origin.DATA
+    can_capture: bool = False
+    is_captured: bool = False
+
+    def captured(self) -> "Value":
+        """This value as one of its graph's bodies sees it."""
+        return Value(self.aval, outer=self, is_captured=True)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -72,7 +79,8 @@ Steps = Mapping["Node", Array | None]
 class Node:
     """An equation, or a `replacement` for several that runs in the context of one of them.
 
-    The name is the primitive's, or "opaque" for what no rule may look at.
+    The name is the primitive's, or "opaque" for what no rule may look at. After the equation's
+    operands, `inputs` has what its bodies captured.
     """
 
     name: str
@@ -100,13 +108,16 @@ class Node:
         def run_body(
             number: int, args: Sequence[Array], state: PyTree, step: Array | None
         ) -> Emitted:
-            return self.bodies[number].run(args, {**steps, self: step}), state
+            body = self.bodies[number]
+            extra = [given[value.outer] for value in body.captures if value.outer]
+            return body.run([*args, *extra], {**steps, self: step}), state
 
+        given = dict(zip(self.inputs, args, strict=True)) if self.bodies else {}
         with private.context_of(self.eqn, self.callers):
             if self.replacement:
                 return self.replacement(args, steps)
             if any(body.changed for body in self.bodies):
-                return control_flow.emit(self.eqn, args, run_body)[0]
+                return control_flow.emit(self.eqn, args[: len(self.eqn.invars)], run_body)[0]
             return private.bind(self.eqn, args)
 
 
@@ -133,13 +144,17 @@ class Graph:
         jaxpr: Program,
         operands: Sequence[Value | None] = (),
         opaque: frozenset[str] = frozenset({SCOPE}),
+        caller: "tuple[Graph, Node] | None" = None,
     ) -> None:
+        self._caller, self.captures = caller, list[Value]()
         self._slots: list[Node | None] = []
         self._edited, self._opaque, self.operands = False, opaque, operands
         self.inputs = [Value(var.aval) for var in control_flow.parts(jaxpr)[0].invars]  # type: ignore[arg-type]
         for inner, outer in zip(self.inputs, operands, strict=False):
             if outer and outer.shape == inner.shape:
                 inner.outer, inner.number = outer, outer.number
+                # A shard_map's body would need to be told how a captured value is split.
+                inner.can_capture = caller is not None and caller[1].name != "shard_map"
         outputs = self._inline(jaxpr, self.inputs, ())
         self.sink = Node("outputs", None, outputs, [])  # type: ignore[arg-type]
         self.prune()
@@ -171,7 +186,12 @@ class Graph:
         node.outputs = [Value(var.aval, node) for var in eqn.outvars]  # type: ignore[arg-type]
         if visible:
             node.bodies = [
-                Graph(jaxpr, [None if i is None else inputs[i] for i in operands], self._opaque)
+                Graph(
+                    jaxpr,
+                    [None if i is None else inputs[i] for i in operands],
+                    self._opaque,
+                    (self, node),
+                )
                 for jaxpr, operands in control_flow.bodies(eqn) or control_flow.hidden_bodies(eqn)
             ]
         numbers = [value.number for value in inputs if value.number is not None]
@@ -247,12 +267,22 @@ class Graph:
                 value.users.remove(member)
         for value in new.inputs:
             value.users.append(new)
+            self._capture(value)
         for value in new.outputs:
             value.producer = new
         self._edited = True
 
+    def _capture(self, value: Value) -> None:
+        if value.is_captured and value not in self.captures and self._caller and value.outer:
+            self.captures.append(value)
+            graph, node = self._caller
+            node.inputs.append(value.outer)
+            value.outer.users.append(node)
+            graph._capture(value.outer)
+
     def run(self, args: Sequence[Array], steps: Steps) -> list[Array]:
-        env = dict(zip(self.inputs, args, strict=True))
+        """`args` has the inputs, and then the captured values."""
+        env = dict(zip((*self.inputs, *self.captures), args, strict=True))
         # Outside jit these are real arrays, so each is dropped after its last use.
         uses = collections.Counter(v for node in (*self.nodes, self.sink) for v in node.inputs)
 

@@ -5,6 +5,7 @@ from typing import NoReturn, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
@@ -63,3 +64,11 @@ def reverse_only(tree: _T) -> _T:
 def no_derivative(tree: _T) -> _T:
     """For the inputs of a cast, whose derivative would otherwise be zero without a word."""
     return _on_floats(_no_derivative_p, tree)
+
+
+def as_dot_result(y: jax.Array) -> jax.Array:
+    """Remat policies such as `dots_saveable` save what a dot_general gives, and not a custom call.
+
+    So y goes through a dot_general with the scalar 1. The policy saves that, and XLA removes it.
+    """
+    return lax.dot_general(y, jnp.ones((), y.dtype), (((), ()), ((), ())), lax.Precision.HIGHEST)

@@ -3,8 +3,10 @@
 import contextlib
 import copy
 import dataclasses
+import inspect
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +14,7 @@ from flax import linen as nn
 from flax.core import lift
 from flax.linen import module as linen_module
 from flax.linen import transforms
+from jax._src.cudnn import fused_attention_stablehlo as cudnn
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn
 from jax.interpreters import mlir
@@ -54,6 +57,88 @@ def has_softmax_rule(eqn: JaxprEqn) -> bool:
         return False
     rule = eqn.params["jvp_jaxpr_fun"].debug_info
     return rule.func_name == "_softmax_jvp" and "jax/_src/" in (rule.func_filename or "")
+
+
+def _has_backward_rule(eqn: JaxprEqn, name: str, *modules: str) -> bool:
+    rule = getattr(eqn.params["bwd"], "f", None)
+    return getattr(rule, "__name__", None) == name and rule.__module__ in modules
+
+
+def has_cudnn_rule(eqn: JaxprEqn) -> bool:
+    """Whether this custom_vjp is JAX's own around cuDNN's attention, and no user's."""
+    return _has_backward_rule(eqn, "_dot_product_attention_bwd_rule", cudnn.__name__)
+
+
+class CudnnOptions(NamedTuple):
+    scale: float
+    causal: bool
+    window: int | None
+    heads_first: bool
+
+
+def cudnn_options(eqn: JaxprEqn) -> CudnnOptions | None:
+    """Those of a call of cuDNN's attention, if it has no others: no dropout, lengths or pages."""
+    params, causal = eqn.params, eqn.params.get("mask_type") == cudnn.MaskType.CAUSAL
+    if eqn.primitive is not cudnn._dot_product_attention_fwd_p_wrapper:
+        return None
+    window, extras = params["sliding_window_length"], [var.aval.size for var in eqn.invars[4:]]  # type: ignore[attr-defined]
+    if any(extras) or params["dropout_rate"] or params.get("score_mod_jaxpr") is not None:
+        return None
+    if not causal and (window or params["mask_type"] != cudnn.MaskType.NO_MASK):
+        return None
+    heads_first = params["layout"] == cudnn.AttentionLayout.BNTH.value
+    return CudnnOptions(params["scale"], causal, window, heads_first)
+
+
+def pallas_attention_options(eqn: JaxprEqn) -> tuple[float, bool] | None:
+    """If this custom_vjp is JAX's Pallas flash attention: its scale, and whether it is causal."""
+    if not _has_backward_rule(eqn, "_mha_backward", "jax.experimental.pallas.ops.gpu.attention"):
+        return None
+    for transform, arguments in eqn.params["bwd"].transforms:
+        if getattr(transform, "__name__", None) == "_prepend_static_args":
+            scale, causal = (each.val for each in arguments[0][:2])
+            return float(scale), bool(causal)
+    return None
+
+
+def cudnn_attention(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    bias: jax.Array | None,
+    key_lengths: jax.Array | None,
+    *saved: jax.Array,
+    scale: float,
+    causal: bool,
+    window: int | None,
+    bias_grad: bool,
+) -> Sequence[jax.Array]:
+    """The output and its log-sum-exp. Given those and a gradient as `saved`, the backward pass.
+
+    JAX's public function has the two passes only as one, and keeps the log-sum-exp to itself.
+    """
+    unused = jnp.zeros(0, query.dtype)
+    lengths, kinds = (unused, unused), ["CAUSAL"] * causal
+    if key_lengths is not None:
+        lengths, kinds = (
+            (jnp.full_like(key_lengths, query.shape[1]), key_lengths),
+            ["PADDING", *kinds],
+        )
+    operands = query, key, value, unused if bias is None else bias, *lengths, *[unused] * 4
+    known = inspect.signature(cudnn._dot_product_attention_fwd_cuda_lowering).parameters
+    params = {name: None for name in known if name in ("score_mod_name", "score_mod_jaxpr")} | {
+        "scale": scale,
+        "seed": 0,
+        "dropout_rate": 0.0,
+        "variadic_args": (bias is not None, bias_grad),
+        "mask_type": cudnn.MaskType["_".join(kinds) or "NO_MASK"],
+        "layout": cudnn.AttentionLayout.BTNH.value,
+        "sliding_window_length": window,
+    }
+    if not saved:
+        return cudnn._dot_product_attention_fwd_p.bind(*operands, is_training=True, **params)
+    out, log_sum, dy = saved
+    return cudnn._dot_product_attention_bwd_p.bind(*operands, log_sum, out, dy, **params)
 
 
 def linen_twin(module: nn.Module, cls: type) -> nn.Module:

@@ -79,7 +79,7 @@ class Call:
 
     operands: tuple["ShapedArray", ...] = ()
     casts: Sequence["Cast"] = ()
-    biased: bool = False
+    features: Sequence[str] = ()
 
 
 # A reason, with its repair after a semicolon, or None.

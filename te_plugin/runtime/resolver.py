@@ -93,7 +93,8 @@ class Implementations:
         picked = next(accepting, general)
         if not backend.machine.previewed:
             return picked
-        return dataclasses.replace(self.built_in[-1], run=picked.preview or self.built_in[-1].run)
+        stand_in = picked.preview or self.built_in[-1].run
+        return dataclasses.replace(self.built_in[-1], name=picked.name, run=stand_in)
 
 
 _said: set[Hashable] = set()

@@ -95,16 +95,16 @@ def with_auto_axes(
         return jax.sharding.auto_axes(run, axes=mesh.explicit_axes, out_sharding=shardings)(*args)
 
 
-_NO_MESH = AbstractMesh((), ())
+NO_MESH = AbstractMesh((), ())
 _off_mesh_p = Primitive("te_off_mesh")
-_off_mesh_p.def_abstract_eval(lambda x: x.update(sharding=jax.NamedSharding(_NO_MESH, jax.P())))
+_off_mesh_p.def_abstract_eval(lambda x: x.update(sharding=jax.NamedSharding(NO_MESH, jax.P())))
 mlir.register_lowering(_off_mesh_p, lambda _, x: [x])
 
 
 def off_mesh(run: Callable[..., R], arrays: Sequence[jax.Array]) -> R:
     """`run(*arrays)` for one device's arrays, which JAX types as on whatever mesh is in force."""
     arrays = list(map(_off_mesh_p.bind, arrays))
-    with jax.sharding.use_abstract_mesh(_NO_MESH):
+    with jax.sharding.use_abstract_mesh(NO_MESH):
         return run(*arrays)
 
 

@@ -22,20 +22,53 @@ def _causal(b, tokens):
     )()
 
 
+def _packed(b, x):
+    """A mask from ids and positions, which come from the data."""
+    starts, index = x[..., 1] > 0.7, jnp.arange(x.shape[1])
+    ids = starts.cumsum(1) % b.pick(2, 100)
+    positions = index - lax.cummax(starts * index, axis=1)
+    (q, k), (i, j) = ((y[:, None, :, None], y[:, None, None]) for y in (ids, positions))
+    return b.pick(
+        lambda: q == k,
+        lambda: ~(k != q),
+        lambda: (q == k) & (q > 0),
+        lambda: (q == k) * (k != 0),
+        lambda: (q == k) & (j <= i) & (j > i - 3),
+        lambda: ~((q != k) | (i < j)),
+        lambda: (q == k) & (abs(i - j) < 2),
+        lambda: (q == k) | (k == 0),
+        lambda: (q - k == 1) | (i == 0),
+        lambda: q + 1 == k,
+        lambda: q > k,
+        lambda: (q != k) & (i // 2 >= j // 2),
+        lambda: (q == k) & (index[:, None] // 3 == index // 3),
+        lambda: index < starts.sum(1)[:, None, None, None] + 1,
+        lambda: q + j >= k + i,
+        lambda: q * k > 0,
+    )()
+
+
 def _hide(b, scores, visible, how=None):
     fill = b.pick(-1e9, -1e9, -1e30)
     if (how or b.pick("select", "select", "add")) == "select":
         return b.pick(
             lambda: jnp.where(visible, scores, fill), lambda: jnp.where(~visible, fill, scores)
         )()
-    return scores + ((1.0 - visible) * fill).astype(scores.dtype)
+    return b.pick(
+        lambda: scores + ((1.0 - visible) * fill).astype(scores.dtype),
+        lambda: scores - ((1.0 - visible) * -fill).astype(scores.dtype),
+    )()
+
+
+def _added(visible, dtype):
+    return jnp.where(visible, 0, -1e9).astype(dtype)
 
 
 def _bias(b, tokens):
     return b.param(HEADS, tokens, tokens, size=0.5)
 
 
-# Each takes scores of [batch, heads, queries, keys], a causal mask, and one of left padding.
+# Each takes scores of [batch, heads, queries, keys], a causal mask, and one of padding or ids.
 MASKS = {
     "no mask": lambda b, s, causal, real: s,
     "causal": lambda b, s, causal, real: _hide(b, s, causal),
@@ -51,8 +84,48 @@ MASKS = {
         _hide(b, s, causal & real) + _bias(b, s.shape[-1])
     ),
     "soft mask": lambda b, s, causal, real: jnp.where(causal, s, -3.0),
-    "soft cap": lambda b, s, causal, real: _hide(b, 2 * jnp.tanh(s / 2), causal),
+    "soft cap": lambda b, s, causal, real: _hide(b, 2 * jnp.tanh(s / 2), causal & real),
+    "soft cap and bias": lambda b, s, causal, real: _hide(
+        b, jnp.tanh(s) + _bias(b, s.shape[-1]), real
+    ),
+    "late soft cap": lambda b, s, causal, real: 2 * jnp.tanh(_hide(b, s, causal) / 2),
+    "sum of masks": lambda b, s, causal, real: (
+        s + b.pick(jnp.add, jnp.minimum)(_added(causal, s.dtype), _added(real, s.dtype))
+    ),
 }
+
+
+def _appended_sinks(b, scores):
+    sinks = jnp.broadcast_to(b.param(HEADS, 1, 1, size=1.0), (*scores.shape[:3], 1))
+    if b.on("explicit"):
+        sinks = jax.sharding.reshard(sinks, jax.typeof(scores).sharding)
+    joint = b.pick(
+        lambda: jnp.concatenate([scores, sinks], -1),
+        lambda: jnp.concatenate([sinks, scores], -1),
+        lambda: jnp.pad(scores, [(0, 0), (0, 0), (0, 0), (0, 1)]),
+    )()
+    # Half of these cut off a key, and are no sinks.
+    real = b.pick(slice(None, -1), slice(None, -1), slice(1, None))
+    shifted = joint - joint.max(-1, keepdims=True)
+    return b.pick(
+        lambda: (jax.nn.softmax(joint)[..., real], None),
+        lambda: (jax.nn.softmax(shifted)[..., real], None),
+        lambda: ((e := jnp.exp(shifted))[..., real], e.sum(-1)),
+    )()
+
+
+def _added_sinks(b, scores):
+    sinks = b.param(HEADS, 1, 1, size=1.0)
+    floor, term = b.pick(
+        (sinks, lambda peak: jnp.exp(sinks - peak)),
+        (sinks, lambda peak: jnp.exp(sinks - peak)),
+        (0.0, lambda peak: jnp.exp(-peak)),
+        (sinks, lambda peak: jnp.exp(sinks)),
+        (sinks, lambda peak: jnp.exp(sinks - 0.5 * peak)),
+    )
+    peak = b.pick(lax.stop_gradient, lambda x: x)(jnp.maximum(scores.max(-1, keepdims=True), floor))
+    total = (e := jnp.exp(scores - peak)).sum(-1, keepdims=True) + term(peak)
+    return (e / total, None) if b.maybe() else (e, total[..., 0])
 
 
 def _weights(b, scores):
@@ -63,14 +136,39 @@ def _weights(b, scores):
         lambda: (jax.nn.softmax(scores.swapaxes(2, 3), 2).swapaxes(2, 3), None),
         lambda: ((e := jnp.exp(shifted)) * (1 / e.sum(-1))[..., None], None),
         lambda: (e := jnp.exp(scores - scores.max(-1)[..., None]), e.sum(-1)),
+        lambda: (jnp.exp(jax.nn.log_softmax(scores)), None),
+        lambda: (jnp.exp(scores - jax.nn.logsumexp(scores, -1, keepdims=True)), None),
+        lambda: _appended_sinks(b, scores),
+        lambda: _appended_sinks(b, scores),
+        lambda: _added_sinks(b, scores),
+        lambda: _added_sinks(b, scores),
         lambda: (jax.nn.softmax(scores, -2), None),
         lambda: ((e := jnp.exp(shifted)) / (1 + e.sum(-1, keepdims=True)), None),
     )()
 
 
+def _folded(x):
+    return lax.collapse(x.swapaxes(1, 2), 0, 2)
+
+
 def attention(b, x, h):
-    """x is the residual stream, whose first feature says which tokens are padding."""
-    (batch, tokens, width), kv_heads = x.shape, b.pick(HEADS, 2, 1)
+    """x is the residual stream, whose first features say where padding and documents are."""
+    padding = (jnp.arange(x.shape[1]) >= 3 * (x[:, :1, 0] > 0))[:, None, None]
+    masks = _causal(b, x.shape[1]), padding if b.maybe(0.4) else _packed(b, x)
+    attend = b.branch(lambda h, masks: _attention(b, h, masks))
+    # Masks are often built once, outside the layers.
+    return b.pick(
+        lambda: attend(h, masks),
+        lambda: attend(h, masks),
+        lambda: jax.checkpoint(attend)(h, masks),
+        lambda: lax.scan(lambda _, h: (None, jax.checkpoint(attend)(h, masks)), None, h[None])[1][
+            0
+        ],
+    )()
+
+
+def _attention(b, h, masks):
+    (batch, tokens, width), kv_heads = h.shape, b.pick(HEADS, 2, 1)
     q, k, v = (
         dense(b, h, heads * HEAD_WIDTH).reshape(batch, tokens, heads, HEAD_WIDTH)
         for heads in (HEADS, kv_heads, kv_heads)
@@ -92,13 +190,13 @@ def attention(b, x, h):
             lambda: jnp.einsum("bqhd,bkhd->bhqk", q, k),
             lambda: jnp.einsum("bkhd,bqhd->bhkq", k, q).swapaxes(2, 3),
             lambda: q.swapaxes(1, 2) @ k.transpose(0, 2, 3, 1),
+            lambda: (_folded(q) @ _folded(k).mT).reshape(batch, HEADS, tokens, tokens),
         )()
-    real = (jnp.arange(tokens) >= 3 * (x[:, :1, 0] > 0))[:, None, None]
-    weights, total = _weights(b, b.one_of(MASKS)(b, scores * scale, _causal(b, tokens), real))
+    weights, total = _weights(b, b.one_of(MASKS)(b, scores * scale, *masks))
     if b.maybe(0.2):
         kept = jax.random.bernoulli(jax.random.key(0), 0.8, (1, HEADS, tokens, tokens))
         weights = b.pick(
-            lambda: weights * (kept / 0.8).astype(x.dtype),
+            lambda: weights * (kept / 0.8).astype(h.dtype),
             lambda: jnp.where(kept, weights / 0.8, 0),
         )()
     if b.maybe(0.1):

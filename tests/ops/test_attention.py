@@ -1,4 +1,5 @@
 import functools
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -127,13 +128,20 @@ def test_vmap_equals_a_loop(flash):
     [
         (CPU, {}, {}, "no NVIDIA GPU"),
         (like_h100(compute_capabilities=((7, 5),)), {}, {}, "compute capability 8.0"),
-        (like_h100(cudnn_version=(8, 9, 7)), {}, {}, "cuDNN 9.2 is needed and 8.9.7"),
+        (replace(A100, cudnn_version=(8, 9, 7)), {}, {}, "cuDNN 9.2 is needed and 8.9.7"),
+        (like_h100(compute_capabilities=((12, 0),), cudnn_version=(9, 18)), {}, {}, "9.18.1"),
+        (B200, {"width": 256}, {}, "from release 9.23"),
+        (A100, {}, {"soft_cap": 30.0}, "needs Hopper"),
         (H100, {"dtype": jnp.float32}, {}, "not float32"),
         (H100, {"width": 20}, {}, "not 20"),
         (A100, {"width": 256}, {}, "up to 128 here"),
-        (B200, {}, {"bias": np.zeros((1, 1), np.float32)}, "only on Hopper"),
         (H100, {"queries": 1}, {}, "lengths from 2"),
-        (like_h100(xla_flags="--xla_gpu_deterministic_ops=true"), {}, {}, "deterministic_ops"),
+        (
+            replace(B200, xla_flags="--xla_gpu_deterministic_ops=true"),
+            {},
+            {"bias": np.zeros((1, 1), np.float32)},
+            "asks for determinism",
+        ),
     ],
 )
 def test_refusals(machine, sizes, options, reason):
@@ -154,6 +162,8 @@ def test_refusals(machine, sizes, options, reason):
         ({"mask": np.ones((3, 72))}, r"mask is \(3, 72\).*\(2, 4, 72, 72\)"),
         ({"window": 4}, "causal=True"),
         ({"dropout_rate": 0.1}, "dropout_key"),
+        ({"soft_cap": 0.0}, "above 0, or None"),
+        ({"sinks": np.zeros(3, np.float32)}, r"shape \(4,\)"),
         ({"segment_ids": LENGTHS}, r"shape \(2, 72\)"),
         ({"key": operands(kv_heads=3)[1]}, "heads divide"),
     ],

@@ -306,7 +306,7 @@ def lowered_gemms(machine, recipe):
         ),
         (B200, BLOCKED[3], ["16_e4m3,16_e4m3"] * 3, "200x128xui8 48x128xui8 4096xui8 2048xui8"),
         (B200, BLOCKED[1], ["tensor,tensor"] * 3, "200x160xbf16 48x160xbf16"),
-        (A100, BLOCKED[3], ["tensor,tensor"] * 3, "200x160xbf16 48x160xbf16"),
+        (A100, BLOCKED[3], ["tensor,tensor"] * 3, "200x160xbf16 48x160xbf16 8xf32"),
     ],
 )
 def test_what_cublaslt_is_given_on_each_gpu(machine, recipe, modes, operands):

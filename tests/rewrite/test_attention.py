@@ -30,7 +30,7 @@ BIAS = {"bias": normal(3, 1, HEADS, TOKENS, TOKENS)}
 # Under a causal mask, padding on the left leaves rows with no visible key.
 PADDING = jnp.asarray(np.arange(TOKENS) >= np.array([[0], [5]]))[:, None, None, :]
 LOWEST = float(jnp.finfo(BF16).min)
-FLASH = "cuDNN flash attention"
+FLASH = "flash attention"
 
 
 def tril():
@@ -93,11 +93,11 @@ TAKEN = {
     ),
     "jax.nn two-sided window": (
         library(jax.nn.dot_product_attention, local_window_size=lambda: 3),
-        "mask",
+        "band",
     ),
     "jax.nn lengths": (
         library(jax.nn.dot_product_attention, key_value_seq_lengths=lambda: jnp.array([9, 0])),
-        "mask",
+        "lengths",
     ),
     "jax.nn bias": (
         lambda p, *qkv: jax.nn.dot_product_attention(*qkv, p["bias"], is_causal=True),
@@ -107,7 +107,7 @@ TAKEN = {
     "linen": (library(nn.dot_product_attention, mask=causal_mask), "causal"),
     "linen padded": (
         library(nn.dot_product_attention, mask=lambda: nn.combine_masks(causal_mask(), PADDING)),
-        "causal, mask",
+        "causal, padding",
     ),
     "linen dropout": (
         library(
@@ -129,17 +129,17 @@ TAKEN = {
         "causal",
     ),
     "added tril": (by_hand(lambda _, s: s + (1 - tril().astype(BF16)) * -1e9), "causal"),
-    "strictly earlier": (masked(lambda: distance() > 0), "mask"),
-    "anti-causal": (masked(lambda: tril().T), "mask"),
+    "strictly earlier": (masked(lambda: distance() > 0), "band"),
+    "anti-causal": (masked(lambda: tril().T), "band"),
     "almost causal": (masked(lambda: tril().at[3, 9].set(True)), "mask"),
     "strided": (masked(lambda: tril() & (distance() % 2 == 0)), "causal, mask"),
     "added padding": (
         by_hand(lambda _, s: s + jnp.where(tril() & PADDING, 0, LOWEST).astype(BF16)),
-        "causal, mask",
+        "causal, padding",
     ),
     "added softly": (
         by_hand(lambda _, s: jnp.float32(s) + jnp.where(tril() & PADDING, 0, -1e4)),
-        "causal, mask",
+        "causal, padding",
     ),
     "mask inside a bias": (
         by_hand(lambda p, s: jnp.float32(s) + (p["bias"] + jnp.where(tril() & PADDING, 0, -1e30))),
@@ -163,7 +163,7 @@ def test_attention_becomes_flash_attention_with_the_same_answers(flash, name):
     swapped = te.swap_function(stock, "BF16")
     (layer,) = te.explain(swapped, BIAS, *QKV).layers
     assert (layer.kind, layer.backend) == ("attention", "cuda")
-    assert layer.reason == ", ".join(filter(None, [FLASH, features]))
+    assert layer.reason.partition(" ")[2] == ", ".join(filter(None, [FLASH, features]))
     actual, expected = (with_gradients(fn, BIAS, *QKV) for fn in (swapped, stock))
     assert actual[0].dtype == expected[0].dtype
     first = 0 if "bias" in features else 1
@@ -185,7 +185,8 @@ def returning_weights(_, q, k, v):
 
 
 LEFT = {
-    "go through tanh": by_hand(lambda _, scores: 30 * jnp.tanh(scores / 30)),
+    "go through sin": by_hand(lambda _, scores: 30 * jnp.sin(scores / 30)),
+    "cap the scores first": by_hand(lambda _, s: 30 * jnp.tanh(jnp.where(tril(), s, -1e9) / 30)),
     "weights have another consumer": returning_weights,
     "replaces scores in a way": masked(tril, -5.0),
     "do not meet the values": by_hand(lambda _, scores: scores, lambda x: jax.nn.softmax(x, -2)),
@@ -217,7 +218,7 @@ def test_a_softmax_with_a_stopped_gradient_is_no_softmax(flash):
 def test_float32_is_narrowed_when_the_config_asks(flash):
     stock = LEFT["te.attention_dtype"]
     swapped = te.swap_function(stock, {"recipe": "BF16", "attention_dtype": "float16"})
-    assert layers_of(swapped, BIAS, *QKV)["attention"].reason == FLASH
+    assert layers_of(swapped, BIAS, *QKV)["attention"].reason.endswith(FLASH)
     actual, expected = (
         with_gradients(functools.partial(fn, BIAS), *QKV) for fn in (swapped, stock)
     )
@@ -254,14 +255,14 @@ def test_an_nnx_module(flash):
     module = te.swap(
         nnx.MultiHeadAttention(HEADS, 64, dtype=BF16, decode=False, rngs=nnx.Rngs(0)), "BF16"
     )
-    assert layers_of(module, x)["attention"].reason == FLASH
+    assert layers_of(module, x)["attention"].reason.endswith(FLASH)
 
 
 def test_the_last_determinism_flag_decides():
     swapped = te.swap_function(TAKEN["tril"][0], "BF16")
     flags = "--xla_gpu_deterministic_ops=false --xla_gpu_deterministic_ops"
     with posing_as(like_h100(xla_flags=flags)):
-        assert "deterministic_ops" in layers_of(swapped, BIAS, *QKV)["attention"].reason
+        assert layers_of(swapped, BIAS, *QKV)["attention"].reason.startswith("te_plugin flash")
 
 
 LARGE = (2, 1024, 2, 16)

@@ -1,21 +1,22 @@
 """`te.ops.attention`."""
 
-import functools
+import math
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int, Int32
 
 from te_plugin.errors import UsageError
 from te_plugin.ops.arguments import float_array
-from te_plugin.ops.attention.op import ATTENTION, attend
-from te_plugin.ops.attention.reference import Bias, Keys, Mask, Queries
-from te_plugin.ops.attention.visibility import Visibility
-from te_plugin.runtime.registry import Call
+from te_plugin.ops.attention import bits
+from te_plugin.ops.attention.op import FORWARD, attend
+from te_plugin.ops.attention.spec import AttentionSpec, Bias, Keys, Queries, call_of
+from te_plugin.ops.attention.visibility import Mask, Order, Visibility
 
 
-def _check_shapes(query: Queries, key: Keys, value: Keys) -> None:
+def checked(query: Queries, key: Keys, value: Keys) -> tuple[Queries, Keys, Keys]:
+    query, key, value = map(float_array, (query, key, value), ("query", "key", "value"))
     fits = (
         query.ndim == key.ndim == value.ndim == 4
         and key.shape[:3] == value.shape[:3]
@@ -29,6 +30,7 @@ def _check_shapes(query: Queries, key: Keys, value: Keys) -> None:
             f"query, key and value are {given}. Pass [batch, tokens, heads, width] arrays of one "
             "dtype, where the key's heads divide the query's."
         )
+    return query, key, value
 
 
 def _like_scores(x: ArrayLike, role: str, scores: tuple[int, ...]) -> Array:
@@ -45,6 +47,19 @@ def _shaped(x: ArrayLike, role: str, *shape: int) -> Array:
     return jnp.asarray(x)
 
 
+def _as_int32(ids: Int[Array, "batch tokens"]) -> Int32[Array, "batch tokens"]:
+    """Numbers that are equal just where the ids are."""
+    if ids.dtype.itemsize > 4 or jnp.issubdtype(ids.dtype, jnp.floating):
+        ids = jax.vmap(lambda row: jnp.searchsorted(jnp.sort(row), row))(ids)
+    return ids.astype(jnp.int32)
+
+
+def dropout_bits(rate: float, key: Array | None, scores: tuple[int, ...]) -> bits.Bits | None:
+    if not rate or key is None:
+        return None
+    return bits.packed(jax.random.bernoulli(key, 1 - rate, scores), scores[3])
+
+
 def attention(
     query: Queries,
     key: Keys,
@@ -57,6 +72,8 @@ def attention(
     window: int | None = None,
     key_lengths: Int[Array, " batch"] | None = None,
     segment_ids: Int[Array, "batch tokens"] | None = None,
+    soft_cap: float | None = None,
+    sinks: Float[Array, " heads"] | None = None,
     dropout_rate: float = 0.0,
     dropout_key: Array | None = None,
     backend: str = "auto",
@@ -66,9 +83,11 @@ def attention(
     A key is visible where all of these allow it: a true `mask`, as in Flax; `causal`; the `window`
     of that many keys, which ends at the query; the batch's `key_lengths`; and equal `segment_ids`
     of [batch, tokens]. A query with no visible key gives zeros. `scale` defaults to width ** -0.5.
+
+    `soft_cap` squeezes the scaled scores, before the bias, to soft_cap * tanh(score / soft_cap).
+    `sinks` has one more score for each head, which takes weight in every row and has no value.
     """
-    query, key, value = map(float_array, (query, key, value), ("query", "key", "value"))
-    _check_shapes(query, key, value)
+    query, key, value = checked(query, key, value)
     (batch, queries, heads, width), keys = query.shape, key.shape[1]
     scores = batch, heads, queries, keys
     if window is not None and (window < 1 or not causal):
@@ -77,28 +96,30 @@ def attention(
         )
     if not 0 <= dropout_rate < 1 or (dropout_rate > 0 and dropout_key is None):
         raise UsageError("Dropout needs a dropout_rate from 0 to below 1, and a dropout_key.")
+    if soft_cap is not None and not 0 < soft_cap < math.inf:
+        raise UsageError(f"soft_cap is {soft_cap}. Pass a number above 0, or None for no cap.")
 
-    masks = [] if mask is None else [_like_scores(mask, "mask", scores) != 0]
+    visible = Visibility(min_behind=0 if causal else None, max_behind=window and int(window) - 1)
+    if mask is not None:
+        visible &= Visibility.where(_like_scores(mask, "mask", scores) != 0)
     if key_lengths is not None:
-        lengths = _shaped(key_lengths, "key_lengths", batch)
-        masks.append((jnp.arange(keys)[None] < lengths[:, None])[:, None, None])
+        lengths = jnp.ceil(_shaped(key_lengths, "key_lengths", batch).astype(jnp.float32))
+        last = jnp.clip(lengths, 0, keys).astype(jnp.int32) - 1
+        visible &= Visibility(orders=(Order(last.reshape(batch, 1, 1, 1)),))
     if segment_ids is not None:
-        ids = _shaped(
-            _shaped(segment_ids, "segment_ids", batch, queries), "segment_ids", batch, keys
-        )
-        masks.append((ids[:, :, None] == ids[:, None, :])[:, None])
-    visible = Visibility(
-        functools.reduce(jnp.logical_and, masks) if masks else None, causal, window
+        ids = _shaped(segment_ids, "segment_ids", batch, queries)
+        ids = _as_int32(_shaped(ids, "segment_ids", batch, keys))
+        visible &= Visibility.equal(ids[:, None, :, None], ids[:, None, None], shows_self=True)
+    if sinks is not None:
+        sinks = float_array(_shaped(sinks, "sinks", heads), "sinks").reshape(1, heads, 1, 1)
+    spec = AttentionSpec(
+        width**-0.5 if scale is None else float(scale),
+        soft_cap and float(soft_cap),
+        visible,
+        None if bias is None else float_array(_like_scores(bias, "bias", scores), "bias"),
+        sinks,
+        dropout_bits(dropout_rate, dropout_key, scores),
     )
-    bias = None if bias is None else float_array(_like_scores(bias, "bias", scores), "bias")
-    kept = None
-    if dropout_rate and dropout_key is not None:
-        kept = jax.random.bernoulli(dropout_key, 1 - dropout_rate, scores)
-
-    arrays = query, key, value
-    chosen = ATTENTION.choose(
-        backend, Call(tuple(map(jax.typeof, arrays)), biased=bias is not None)
-    ).backend
-    scale = width**-0.5 if scale is None else float(scale)
-    out = attend(chosen, *arrays, bias, visible, kept, scale=scale)
+    chosen = FORWARD.choose(backend, call_of(query, key, value, spec)).backend
+    out = attend(chosen, query, key, value, spec)
     return out / (1 - dropout_rate) if dropout_rate else out

@@ -1,71 +1,192 @@
-"""Who runs attention, and how it is split over a mesh."""
+"""Attention's two ops, which share the output and the log-sum-exp, and how they are split."""
 
+import dataclasses
 import functools
-from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jaxtyping import Array, PyTree
 
-from te_plugin.ops.attention import cudnn, reference
-from te_plugin.ops.attention.reference import Queries
-from te_plugin.ops.dispatch import SCOPE, Op
-from te_plugin.runtime.markers import reverse_only
+from te_plugin.ops.attention import cudnn, hopper, reference
+from te_plugin.ops.attention.spec import (
+    LOWEST_BIAS,
+    AttentionSpec,
+    Gradients,
+    Keys,
+    LogSumExp,
+    Queries,
+    call_of,
+    summed_to,
+)
+from te_plugin.ops.attention.visibility import by_query
+from te_plugin.ops.dispatch import SCOPE, Device, Op
+from te_plugin.runtime.markers import as_dot_result, reverse_only
 from te_plugin.runtime.registry import REFERENCE
 from te_plugin.runtime.resolver import Backend
 from te_plugin.sharding import meshes
-from te_plugin.sharding.shards import Shards
-from te_plugin.sharding.wrapper import CallSite, DimNames, sharded
+from te_plugin.sharding.wrapper import DimNames
 
-ATTENTION = Op("attention", [cudnn.FLASH], reference.attention)
-
-Attend = Callable[..., Queries]
+# Only the batch and the heads are split. A sequence that is split is gathered.
+_BY_TOKEN, _BY_SCORE = "b _ h _", "b h _ _"
 
 
-@jax.named_scope(SCOPE)
-def attend(backend: Backend, *arrays: PyTree, scale: float) -> Queries:
-    """Takes query, key, value, bias, a Visibility and dropout's mask."""
-    if backend.name == REFERENCE or arrays[0].size == 0:
-        return reference.attention(*arrays, scale=scale)
-    run = functools.partial(ATTENTION.alone(backend), scale=scale)
-    axes = meshes.varying_axes(*jax.tree.leaves(arrays))
-    arrays = reverse_only(jax.tree.map(lambda x: meshes.vary(x, axes), arrays))
-    if not meshes.spans_devices(arrays):
-        return run(*arrays)
-    spec = jax.typeof(arrays[0]).sharding.spec
-    return meshes.with_auto_axes(functools.partial(_on_mesh, run), arrays, lambda: spec)
+def _names(tree: PyTree, names: str) -> PyTree:
+    def own(x: Array) -> str:
+        return " ".join(
+            n if size > 1 else "_" for n, size in zip(names.split(), x.shape, strict=False)
+        )
+
+    return jax.tree.map(own, tree)
 
 
-def _names(x: Array, scores: bool = False) -> str:
-    """Only the batch and the heads are split."""
-    names = ("b", "h", "_", "_") if scores else ("b", "_", "h", "_")
-    return " ".join(name if size > 1 else "_" for name, size in zip(names, x.shape, strict=True))
+def _operand_names(
+    query: Queries, key: Keys, value: Keys, spec: AttentionSpec
+) -> dict[str, PyTree]:
+    names = *_names((query, key, value), _BY_TOKEN), _names(spec, _BY_SCORE)
+    return dict(zip(("query", "key", "value", "mask or bias"), names, strict=True))
 
 
-def _operands(arrays: PyTree) -> dict[str, PyTree]:
-    names = [*map(_names, arrays[:3]), *jax.tree.map(lambda x: _names(x, True), arrays[3:])]
-    return dict(zip(("query", "key", "value", "bias", "mask", "dropout"), names, strict=True))
+def _forward_names(results: tuple[Queries, LogSumExp], *arrays: PyTree) -> DimNames:
+    out, log_sum = results
+    return DimNames(_operand_names(*arrays), (_names(out, _BY_TOKEN), _names(log_sum, _BY_SCORE)))
+
+
+def _backward_names(results: Gradients, *arrays: PyTree, names: Gradients) -> DimNames:
+    out, log_sum = _names(arrays[4], _BY_TOKEN), _names(arrays[5], _BY_SCORE)
+    saved = {"output": out, "log-sum-exp": log_sum, "gradient": out}
+    return DimNames(_operand_names(*arrays[:4]) | saved, names)
+
+
+def _for_kernels(
+    spec: AttentionSpec, queries: int, keys: int
+) -> tuple[AttentionSpec, Array | None]:
+    """A spec with no sinks and a bias of at most 0, and the sinks that go with it.
+
+    A softmax ignores a shift, and under a huge one the log-sum-exp would lose its last digits.
+    """
+    bias, sinks = jax.tree.map(lambda x: x.astype(jnp.float32), (spec.bias, spec.sinks))
+    if bias is not None:
+        visible = spec.visible.dense(queries, keys)
+        peak = jnp.where(visible, bias, -jnp.inf).max(-1, keepdims=True)
+        if sinks is not None:
+            peak = jnp.maximum(peak, jnp.finfo(jnp.float32).min)
+            sinks -= peak
+        bias = jnp.where(visible, jnp.maximum(bias - peak, LOWEST_BIAS), LOWEST_BIAS)
+    return dataclasses.replace(spec, bias=bias, sinks=None), sinks
+
+
+def _local_forward(
+    device: Device, query: Queries, key: Keys, value: Keys, spec: AttentionSpec
+) -> tuple[Queries, LogSumExp]:
+    own, sinks = _for_kernels(spec, query.shape[1], key.shape[1])
+    run = FORWARD.alone(device.backend, call_of(query, key, value, spec))
+    out, log_sum = run(query, key, value, own)
+    if sinks is None:
+        return out, log_sum
+    total = jnp.logaddexp(log_sum[..., None], sinks)
+    share = jnp.where(total == -jnp.inf, 0.0, jnp.exp(log_sum[..., None] - total))
+    return (out * by_query(share)).astype(out.dtype), total[..., 0]
+
+
+def _local_backward(
+    device: Device,
+    query: Queries,
+    key: Keys,
+    value: Keys,
+    spec: AttentionSpec,
+    out: Queries,
+    log_sum: LogSumExp,
+    dy: Queries,
+    *,
+    names: Gradients,
+) -> Gradients:
+    """`names` has the dimensions of each gradient that is wanted.
+
+    A log-sum-exp that counts the sinks is all that a kernel needs to know of them.
+    """
+    own, sinks = _for_kernels(spec, query.shape[1], key.shape[1])
+    run = BACKWARD.alone(device.backend, call_of(query, key, value, spec))
+    grads = run(query, key, value, own, out, log_sum, dy, bias_grad=names.bias is not None)
+    if grads.bias is not None and spec.bias is not None:
+        grads = grads._replace(bias=summed_to(grads.bias, spec.bias))
+    if sinks is not None and spec.sinks is not None:
+        weight = jnp.where(sinks == -jnp.inf, 0.0, jnp.exp(sinks - log_sum[..., None]))
+        mean = (out.astype(jnp.float32) * dy.astype(jnp.float32)).sum(-1, keepdims=True)
+        grads = grads._replace(sinks=summed_to(-weight * by_query(mean), spec.sinks))
+    # What every example or head shares gets the sum of their gradients.
+    return jax.tree.map(
+        lambda grad, own: device.sum(grad, [name for name in "bh" if name not in own]), grads, names
+    )
+
+
+FORWARD = Op(
+    "attention",
+    [hopper.FORWARD, cudnn.FORWARD],
+    reference.forward,
+    _forward_names,
+    _local_forward,
+    call_of,
+)
+BACKWARD: Op[..., Gradients] = Op(
+    "attention_backward",
+    [hopper.BACKWARD, cudnn.BACKWARD],
+    reference.backward,
+    _backward_names,
+    _local_backward,
+    call_of,
+)
+
+
+def _operands(floats: Gradients, rest: AttentionSpec) -> tuple[Queries, Keys, Keys, AttentionSpec]:
+    spec = dataclasses.replace(rest, bias=floats.bias, sinks=floats.sinks)
+    return floats.query, floats.key, floats.value, spec
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _on_mesh(run: Attend, *arrays: PyTree) -> Queries:
-    layout = DimNames(_operands(arrays), _names(arrays[0]))
-    return sharded(lambda _, *arrays: run(*arrays), lambda _: layout, CallSite(), *arrays)
+def _attend(backend: Backend, floats: Gradients, rest: AttentionSpec) -> Queries:
+    """`floats` are the arrays that have gradients."""
+    return FORWARD.on(backend)(*_operands(floats, rest))[0]
 
 
-def _on_mesh_backward(run: Attend, arrays: PyTree, dy: Queries) -> tuple[PyTree, ...]:
-    """It repeats the forward pass, because what cuDNN saves has no layout that we could name."""
-    operands = _operands(arrays)
-    names = tuple(operands.values())[:4]
-
-    def local(shards: Shards, *given: PyTree) -> PyTree:
-        grads = jax.vjp(lambda *floats: run(*floats, *given[4:6]), *given[:4])[1](given[6])
-        return tuple(
-            shards.sum(grad, [name for name in "bh" if name not in (own or "")])
-            for grad, own in zip(grads, names, strict=True)
-        )
-
-    layout = DimNames(operands | {"grad": names[0]}, names)
-    return *sharded(local, lambda _: layout, CallSite(), *arrays, dy), None, None
+def _attend_forward(backend: Backend, floats: PyTree, rest: PyTree) -> tuple[Queries, PyTree]:
+    # Residuals are arrays, so an empty one's shape tells whether the bias is being trained.
+    trains_bias = jnp.zeros((0, floats.bias is not None and floats.bias.perturbed))
+    operands = _operands(*custom_vjp_primal_tree_values((floats, rest)))
+    # A remat policy that saves matmuls then saves these, and the forward kernel runs once.
+    out, log_sum = map(as_dot_result, FORWARD.on(backend)(*operands))
+    return out, (operands, out, log_sum, trains_bias)
 
 
-_on_mesh.defvjp(lambda run, *arrays: (_on_mesh(run, *arrays), arrays), _on_mesh_backward)
+def _attend_backward(backend: Backend, saved: PyTree, dy: Queries) -> tuple[PyTree, None]:
+    if isinstance(dy, SymbolicZero):
+        return None, None
+    (query, key, value, spec), out, log_sum, trains_bias = saved
+    bias = spec.bias if trains_bias.shape[-1] else None
+    names = Gradients(
+        *_names((query, key, value), _BY_TOKEN), *_names((bias, spec.sinks), _BY_SCORE)
+    )
+    return BACKWARD.on(backend)(query, key, value, spec, out, log_sum, dy, names=names), None
+
+
+_attend.defvjp(_attend_forward, _attend_backward, symbolic_zeros=True)
+
+
+@jax.named_scope(SCOPE)
+def attend(
+    backend: Backend, query: Queries, key: Keys, value: Keys, spec: AttentionSpec
+) -> Queries:
+    """Attention with its gradients."""
+
+    def run(query: Queries, key: Keys, value: Keys, spec: AttentionSpec) -> Queries:
+        if backend.name == REFERENCE or 0 in (query.size, value.size):
+            return reference.forward(query, key, value, spec)[0]
+        floats = Gradients(query, key, value, spec.bias, spec.sinks)
+        axes = meshes.varying_axes(*jax.tree.leaves((floats, spec)))
+        floats = reverse_only(jax.tree.map(lambda x: meshes.vary(x, axes), floats))
+        return _attend(backend, floats, dataclasses.replace(spec, bias=None, sinks=None))
+
+    arrays = query, key, value, spec
+    if not meshes.spans_devices(arrays):
+        return run(*arrays)
+    return meshes.with_auto_axes(run, arrays, lambda: jax.typeof(query).sharding.spec)

@@ -6,6 +6,7 @@ They are tried in this order, and a node that one rule has taken is no anchor fo
 from te_plugin.rewrite.rules import (
     activation,
     attention,
+    attention_kernels,
     experts,
     kernels,
     linear,
@@ -16,6 +17,7 @@ from te_plugin.rewrite.rules import (
 
 RULES = (
     attention.RULE,
+    attention_kernels.RULE,
     softmax.RULE,
     norm.RULE,
     activation.RULE,

@@ -4,17 +4,15 @@ import dataclasses
 import math
 from collections.abc import Sequence
 
-import jax.numpy as jnp
 from jaxtyping import Array
 
 from te_plugin.config import Rule as ConfigRule
-from te_plugin.ops.attention.as_written import HIDING
-from te_plugin.ops.attention.op import ATTENTION
 from te_plugin.ops.softmax import api as softmax_op
 from te_plugin.ops.softmax.op import SOFTMAX_FORWARD
 from te_plugin.recipe import BF16, none
 from te_plugin.rewrite import layouts, masks, views
-from te_plugin.rewrite.flash import VALUE_WIDTH, WIDTH, Flash, Products, ScoreStep
+from te_plugin.rewrite.conditions import MaskArray
+from te_plugin.rewrite.flash import VALUE_WIDTH, WIDTH, Flash, Weighting
 from te_plugin.rewrite.graph import Node, Origin, Steps, Value
 from te_plugin.rewrite.layouts import NoLayoutError
 from te_plugin.rewrite.matches import (
@@ -28,6 +26,13 @@ from te_plugin.rewrite.matches import (
 )
 from te_plugin.rewrite.rules import softmax as softmax_rule
 from te_plugin.rewrite.rules.softmax import Softmax
+from te_plugin.rewrite.scores import (
+    REPAIR,
+    NotFlashError,
+    score_steps,
+    scores_behind,
+    with_appended_sinks,
+)
 from te_plugin.rewrite.views import View
 from te_plugin.rewrite.weights import Weights
 from te_plugin.runtime.registry import REFERENCE, Call
@@ -37,11 +42,6 @@ _MIN_SOFTMAX_KEYS = 256
 _MIN_SOFTMAX_SIZE = 2**22
 _MAX_DEPTH = 16
 _FUSED_SOFTMAX = "fused softmax"
-_REPAIR = "te.ops.attention has the forms that a kernel takes"
-
-
-class NotFlashError(Exception):
-    """The message says what stands between the softmax and flash attention."""
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
@@ -53,26 +53,13 @@ class Attention(Match):
     flash: Flash | None
     obstacle: str = ""
 
-    def _dtype(self, context: Context) -> jnp.dtype:
-        assert self.flash
-        dtypes, narrow = self.flash.dtypes, context.settings.attention_dtype
-        if len(dtypes) == 1 and not (narrow and dtypes == {jnp.dtype(jnp.float32)}):
-            return dtypes.pop()
-        return jnp.dtype(narrow or jnp.float32)
-
     def decide(self, context: Context) -> Decision:
-        if isinstance(context.settings.recipe_for(self.path), none):
-            return leave("the recipe is none", as_asked=True)
-        if context.settings.backend == REFERENCE:
-            return leave("the back end is reference", as_asked=True)
-        obstacle = self.obstacle
-        if self.flash:
-            choice = ATTENTION.choose("auto", self.flash.call(dtype := self._dtype(context)))
-            if not choice.is_reference:
-                return Decision(BF16(), choice.backend, self.flash.description)
-            narrowing = "it is float32; te.attention_dtype=bfloat16 would narrow it"
-            obstacle = narrowing if dtype == jnp.float32 else choice.refusal or ""
-        reason = f"no flash attention, as {obstacle}"
+        if exempt := exemption(self.path, context):
+            return exempt
+        decision = self.flash.decide(context) if self.flash else leave(self.obstacle)
+        if decision.backend:
+            return decision
+        reason = f"no flash attention, as {decision.reason}"
         if self._softmax_gains():
             choice = SOFTMAX_FORWARD.choose("auto", Call((self.softmax.logits.value.aval,)))
             if not choice.is_reference:
@@ -83,7 +70,8 @@ class Attention(Match):
         logits, weights = self.softmax.logits, self.softmax.weights
         alike = logits.layout == weights.layout and logits.value.dtype == weights.value.dtype
         shape, nodes = weights.value.shape, self.softmax.nodes
-        if self.softmax.total or not alike or logits.value.shape != shape or type_obstacle(nodes):
+        plain = not (self.softmax.total or self.softmax.by_logsumexp) and self.softmax.sinks is None
+        if not plain or not alike or logits.value.shape != shape or type_obstacle(nodes):
             return False
         inner = (node.outputs[0] for node in nodes if node.outputs[0] is not weights.value)
         private = all(views.only_feeds(value, nodes) for value in inner)
@@ -94,7 +82,7 @@ class Attention(Match):
         if decision.backend is None:
             return None
         if self.flash and not decision.reason.startswith(_FUSED_SOFTMAX):
-            return self.flash.replacement(decision.backend, self._dtype(context))
+            return self.flash.replacement(decision.backend, context)
         output = self.softmax.weights.value
 
         def compute(logits: Array, _: Steps) -> list[Array]:
@@ -105,7 +93,19 @@ class Attention(Match):
         return Replacement(self.softmax.logits.value, [output], compute)
 
     def obeys(self, rule: ConfigRule, context: Context) -> bool:
-        return isinstance(rule.recipe, none) != isinstance(context.settings.recipe, none)
+        return is_switched_by(rule, context)
+
+
+def is_switched_by(rule: ConfigRule, context: Context) -> bool:
+    return isinstance(rule.recipe, none) != isinstance(context.settings.recipe, none)
+
+
+def exemption(path: str, context: Context) -> Decision | None:
+    if isinstance(context.settings.recipe_for(path), none):
+        return leave("the recipe is none", as_asked=True)
+    if context.settings.backend == REFERENCE:
+        return leave("the back end is reference", as_asked=True)
+    return None
 
 
 def attention_path(node: Node, weights: Weights) -> str:
@@ -113,17 +113,6 @@ def attention_path(node: Node, weights: Weights) -> str:
     weight = weights.nearest(node.inputs)
     module = weight.path.removesuffix("/bias").split("/")[:-1] if weight else []
     return "/".join([*module, "attention"])
-
-
-def _scores_behind(value: Value, depth: int = _MAX_DEPTH) -> Node | None:
-    """The matmul that `value` is computed from, perhaps with a column more, as for a sink."""
-    node = value.producer
-    if node is None or depth == 0 or node.name == "opaque":
-        return None
-    if views.contracts(node):
-        return node
-    large = (v for v in node.inputs if v.size == value.size or node.name in ("concatenate", "pad"))
-    return next(filter(None, (_scores_behind(v, depth - 1) for v in large)), None)
 
 
 def _matmul_after(value: Value) -> Node | None:
@@ -135,66 +124,6 @@ def _matmul_after(value: Value) -> Node | None:
         results = (result for user in each.users for result in user.outputs[:1])
         pending += [r for r in results if 2 * r.size > value.size and len(pending) < _MAX_DEPTH]
     return None
-
-
-def _undo(scores: View) -> tuple[View, ScoreStep]:
-    """The scores as they were before the op that made them, and what that op does."""
-    node, dtype = scores.value.producer, scores.value.dtype
-    assert node is not None
-    if (
-        (earlier := scores.back())
-        and earlier.value.size == scores.value.size
-        and earlier.factor > 0
-    ):
-        return dataclasses.replace(earlier, factor=1.0), ScoreStep(dtype, earlier.factor)
-    if node.name == "add":
-        inner, bias = sorted(scores.operands(), key=lambda v: _scores_behind(v.value) is None)
-        if inner.value.size == scores.value.size:
-            return inner, ScoreStep(dtype, bias=bias)
-    if node.name == "select_n" and len(node.inputs) == 3:
-        which, *cases = scores.operands()
-        found = masks.two_valued(which)
-        for visible in (True, False):
-            if found and (fill := cases[not visible].value.number) is not None:
-                if (condition := found.where(visible)) is None:
-                    break
-                return cases[visible], ScoreStep(dtype, condition=condition, fill=fill)
-    raise NotFlashError(f"its scores go through {node.name}; {_REPAIR}")
-
-
-def _as_mask(step: ScoreStep, later_scale: float) -> ScoreStep:
-    """A bias of zeros and huge negative numbers is a mask."""
-    found = step.bias and masks.two_valued(step.bias)
-    if not found or max(found.inside, found.outside) != 0:
-        return step
-    fill, condition = min(found.inside, found.outside), found.where(False)
-    if fill == 0:
-        return ScoreStep(step.dtype)
-    if condition is None or fill * later_scale > HIDING:
-        return step
-    return ScoreStep(step.dtype, condition=condition, fill=fill, adds_fill=True)
-
-
-def _score_steps(softmax: Softmax, members: set[Node]) -> tuple[View, list[ScoreStep]]:
-    """The result of the first matmul, and what is done to it, in order."""
-    scores, steps, scales = softmax.logits, list[ScoreStep](), [1.0]
-    while (node := scores.value.producer) and not views.contracts(node):
-        members.add(node)
-        scores, step = _undo(scores)
-        if step.condition is not None and not step.fill * scales[-1] <= HIDING:
-            raise NotFlashError(
-                "its mask replaces scores in a way that flash attention cannot; "
-                f"write {HIDING:g} or less for a hidden one"
-            )
-        steps.append(step)
-        scales.append(scales[-1] * step.factor)
-    if node is None or scores.value.size != softmax.weights.value.size:
-        raise NotFlashError(f"its scores are not a matmul's; {_REPAIR}")
-    members.add(node)
-    offsets = [i for i, step in enumerate(steps) if step.bias or step.condition is not None]
-    if len(offsets) == 1:
-        steps[offsets[0]] = _as_mask(steps[offsets[0]], scales[offsets[0]])
-    return scores, steps[::-1]
 
 
 def _queries_and_keys(scores: View, softmax: Softmax) -> Sequence[View]:
@@ -209,7 +138,7 @@ def _queries_and_keys(scores: View, softmax: Softmax) -> Sequence[View]:
     return query, key
 
 
-def _after_weights(found: Products, weights: View, user: Node, softmax: Softmax) -> View:
+def _after_weights(found: Weighting, weights: View, user: Node, softmax: Softmax) -> View:
     """Records what `user` does to the weights, and returns its result."""
     if later := weights.ahead(user):
         found.factor /= later.factor
@@ -228,13 +157,7 @@ def _after_weights(found: Products, weights: View, user: Node, softmax: Softmax)
             )
         else:
             kept = two.condition if two and two.outside == 0 else None
-        if (
-            two
-            and kept
-            and len(kept) == 1
-            and isinstance(kept[0], masks.MaskArray)
-            and not found.kept
-        ):
+        if two and kept and len(kept) == 1 and isinstance(kept[0], MaskArray) and not found.kept:
             found.kept = kept[0]
             found.factor *= 1 if user.name == "select_n" else two.inside
             return result
@@ -242,7 +165,7 @@ def _after_weights(found: Products, weights: View, user: Node, softmax: Softmax)
         if user.name != "select_n" and layouts.without(softmax.keys, factor.layout) == softmax.keys:
             found.row_factors.append(factor)
             return result
-    raise NotFlashError(f"its weights go through {user.name}; {_REPAIR}")
+    raise NotFlashError(f"its weights go through {user.name}; {REPAIR}")
 
 
 def _only_user(view: View, members: set[Node]) -> Node:
@@ -256,13 +179,17 @@ def _only_user(view: View, members: set[Node]) -> Node:
 
 
 def _flash(softmax: Softmax, members: set[Node]) -> Flash:
-    scores, steps = _score_steps(softmax, members)
-    found, weights = Products(), softmax.weights
+    softmax = with_appended_sinks(softmax)
+    members |= softmax.nodes
+    scores, steps = score_steps(softmax, members)
+    rounded = softmax.weights.value.dtype if softmax.by_logsumexp else None
+    found, weights = Weighting(softmax.sinks, logsumexp_dtype=rounded), softmax.weights
     # Exponentials may reach their sum and their matmul through the same views.
     while (
         softmax.total and (shared := weights.value.only_user) and (later := weights.ahead(shared))
     ):
         weights = later
+        members.add(shared)
     while not views.contracts(user := _only_user(weights, members)):
         weights = _after_weights(found, weights, user, softmax)
 
@@ -282,7 +209,7 @@ def _flash(softmax: Softmax, members: set[Node]) -> Flash:
             break
         if not (later := output.ahead(user)):
             raise NotFlashError(
-                f"its result goes through {user.name} before it is divided; {_REPAIR}"
+                f"its result goes through {user.name} before it is divided; {REPAIR}"
             )
         output, found.factor = dataclasses.replace(later, factor=1.0), found.factor / later.factor
 
@@ -298,7 +225,7 @@ def _flash(softmax: Softmax, members: set[Node]) -> Flash:
 
 def match(anchor: Node, weights: Weights) -> Attention | None:
     softmax = softmax_rule.find(anchor)
-    scores = softmax and _scores_behind(softmax.logits.value)
+    scores = softmax and scores_behind(softmax.logits.value)
     if not softmax or not scores:
         return None
     values = _matmul_after(softmax.weights.value)
@@ -316,7 +243,7 @@ def match(anchor: Node, weights: Weights) -> Attention | None:
     except NotFlashError as error:
         obstacle = str(error)
     except NoLayoutError:
-        obstacle = f"a reshape cuts across its axes; {_REPAIR}"
+        obstacle = f"a reshape cuts across its axes; {REPAIR}"
     return Attention(
         anchor=anchor,
         nodes=members if flash else {*softmax.nodes, scores, *filter(None, [values])},

@@ -1,0 +1,324 @@
+// What every attention kernel shares: one warp copies tiles in, and two warp groups compute.
+//
+// There are two pairs of operands. The first are the queries and keys, whose dots are the scores.
+// The second are the output's gradient and the values, whose dots are the weights' gradient. Of
+// each pair, the rows' operand is loaded once, and the columns' streams through a ring of tiles.
+#pragma once
+
+#include <cuda.h>
+#include <cutlass/arch/barrier.h>
+#include <cutlass/arch/reg_reconfig.h>
+
+#include <cute/arch/copy_sm90_tma.hpp>
+
+#include "visibility.cuh"
+
+namespace te::attention {
+
+using cutlass::arch::ClusterBarrier;
+using cutlass::arch::ClusterTransactionBarrier;
+
+constexpr int kGroups = kAttentionTile / kGroupRows;
+constexpr int kThreads = (kGroups + 1) * 128;
+constexpr int kMaxSharedBytes = 227 * 1024;
+
+// What a kernel writes. The keys' and values' gradients walk the transposed scores.
+enum Results { kOut = 1, kQueryGrad = 2, kKeyGrad = 4, kValueGrad = 8 };
+
+// What the kernels are compiled for. A narrower head is padded with zeros as it is loaded.
+// Only the general ones take a bias or dropout, which would cost the others registers.
+template <class Element, int kHeadWidth, int kHeadValueWidth, bool kIsGeneral>
+struct Variant {
+  using T = Element;
+  static constexpr int kWidth = kHeadWidth, kValueWidth = kHeadValueWidth;
+  static constexpr bool kGeneral = kIsGeneral;
+};
+
+template <class V, int kWanted, int kTileColumns>
+struct Plan : V {
+  static constexpr int kResults = kWanted, kColumns = kTileColumns;
+  static constexpr int kWidth = V::kWidth, kValueWidth = V::kValueWidth;
+  static constexpr bool kTransposed = kResults & (kKeyGrad | kValueGrad);
+  static constexpr bool kHasSecondDots = kResults & (kQueryGrad | kKeyGrad);
+  using Walk = TileWalk<kColumns, kTransposed>;
+
+  static constexpr int kRowBytes = kAttentionTile * (kWidth + kHasSecondDots * kValueWidth) * 2;
+  static constexpr int kStageBytes = kColumns * (kWidth + kValueWidth) * 2;
+  static constexpr int kStages = cute::min((224 * 1024 - kRowBytes) / kStageBytes, 3);
+  static_assert(kStages >= 2);
+};
+
+// The copy engine's descriptions of the first and second operands, and of the results.
+struct TensorMaps {
+  CUtensorMap rows[2], columns[2], results[2];
+};
+
+// Tiles on their way from the loading warp to the warp groups. `step` counts them from 0.
+template <int kStages>
+struct Ring {
+  ClusterTransactionBarrier filled[kStages];
+  ClusterBarrier freed[kStages];
+
+  __device__ void Init() {
+    for (auto& each : filled) each.init(1);
+    for (auto& each : freed) each.init(kGroups * 4);
+  }
+  __device__ uint64_t* Claim(uint32_t step, int bytes) {
+    freed[step % kStages].wait(step / kStages % 2 ^ 1);
+    filled[step % kStages].arrive_and_expect_tx(bytes);
+    return reinterpret_cast<uint64_t*>(filled + step % kStages);
+  }
+  __device__ int Await(uint32_t step) {
+    filled[step % kStages].wait(step / kStages % 2);
+    return step % kStages;
+  }
+  __device__ void Free(uint32_t step) {
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) freed[step % kStages].arrive();
+  }
+};
+
+template <class P>
+struct alignas(1024) Shared {
+  // A warp group's first operand, then its second.
+  uint8_t rows[kGroups][P::kRowBytes / kGroups];
+  uint8_t first[P::kStages][P::kColumns * P::kWidth * 2];
+  uint8_t second[P::kStages][P::kColumns * P::kValueWidth * 2];
+  // Where columns are queries, these come with the first operand.
+  float log2_sum[P::kStages][P::kTransposed ? P::kColumns : 4];
+  float out_dot_grad[P::kStages][P::kTransposed ? P::kColumns : 4];
+  Ring<1> rows_ring;
+  Ring<P::kStages> first_ring, second_ring;
+
+  __device__ uint8_t* Rows(int group, int operand) {
+    return rows[group] + operand * kGroupRows * P::kWidth * 2;
+  }
+};
+
+// A block's share of the scores. Where rows are keys, it serves every query head of their group.
+template <class P>
+struct Share {
+  int batch, row_head, column_head, first_head, end_head, first_row;
+
+  // Under a causal mask, the blocks with the most work start first.
+  __device__ explicit Share(const AttentionArgs& args) {
+    const int group = args.heads / args.kv_heads;
+    const int heads = P::kTransposed ? args.kv_heads : args.heads;
+    const int tiles = (P::kTransposed ? args.padded_keys : args.padded_queries) / kAttentionTile;
+    const int tile = blockIdx.x / heads % tiles;
+    row_head = blockIdx.x % heads;
+    batch = blockIdx.x / heads / tiles;
+    first_head = P::kTransposed ? row_head * group : row_head;
+    end_head = first_head + (P::kTransposed ? group : 1);
+    column_head = row_head / group;
+    first_row =
+        P::kTransposed ? tile * kAttentionTile : args.padded_queries - (tile + 1) * kAttentionTile;
+  }
+
+  __device__ int64_t Statistic(const AttentionArgs& args, int head, int query) const {
+    return (int64_t(batch) * args.heads + head) * args.padded_queries + query;
+  }
+};
+
+template <int kWidth, int kTokens>
+__device__ void Load(const CUtensorMap& map, uint64_t* barrier, uint8_t* to, int batch, int token,
+                     int head) {
+#pragma unroll
+  for (int at = 0; at < kWidth; at += kPanelWidth) {
+    cute::SM90_TMA_LOAD_4D::copy(&map, barrier, uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL),
+                                 to + at * kTokens * 2, at, head, token, batch);
+  }
+}
+
+template <class P>
+__device__ void LoadTiles(const AttentionArgs& args, const TensorMaps& maps, Shared<P>& shared) {
+  const Share<P> share(args);
+  const bool leads = threadIdx.x == 0;
+  if (leads) {
+    uint64_t* barrier = shared.rows_ring.Claim(0, P::kRowBytes);
+    for (int group = 0; group < kGroups; ++group) {
+      const int row = share.first_row + group * kGroupRows;
+      Load<P::kWidth, kGroupRows>(maps.rows[0], barrier, shared.Rows(group, 0), share.batch, row,
+                                  share.row_head);
+      if constexpr (P::kHasSecondDots) {
+        Load<P::kValueWidth, kGroupRows>(maps.rows[1], barrier, shared.Rows(group, 1), share.batch,
+                                         row, share.row_head);
+      }
+    }
+  }
+  constexpr int kStatisticBytes = P::kTransposed * P::kColumns * 4;
+  uint32_t step = 0;
+  for (int head = share.first_head; head < share.end_head; ++head) {
+    const int column_head = P::kTransposed ? head : share.column_head;
+    for (typename P::Walk walk(args, share.batch, head, share.first_row); walk.Next(); ++step) {
+      if (leads) {
+        const int stage = step % P::kStages, column = walk.column();
+        uint64_t* barrier =
+            shared.first_ring.Claim(step, sizeof(shared.first[0]) + 2 * kStatisticBytes);
+        Load<P::kWidth, P::kColumns>(maps.columns[0], barrier, shared.first[stage], share.batch,
+                                     column, column_head);
+        if constexpr (P::kTransposed) {
+          const int64_t at = share.Statistic(args, head, column);
+          using Copy = cute::SM90_BULK_COPY_G2S;
+          Copy::copy(args.log2_sum + at, barrier, shared.log2_sum[stage], kStatisticBytes);
+          Copy::copy(args.out_dot_grad + at, barrier, shared.out_dot_grad[stage], kStatisticBytes);
+        }
+        barrier = shared.second_ring.Claim(step, sizeof(shared.second[0]));
+        Load<P::kValueWidth, P::kColumns>(maps.columns[1], barrier, shared.second[stage],
+                                          share.batch, column, column_head);
+      }
+      __syncwarp();
+    }
+  }
+}
+
+__device__ inline void SyncGroup(int group) { cutlass::arch::NamedBarrier::sync(128, group); }
+
+// The warp groups start their matmuls in turn, so that one's softmax runs under the other's
+// matmuls.
+struct Turns {
+  int group;
+
+  __device__ explicit Turns(int group) : group(group) {
+    if (group == 1) Pass();
+  }
+  __device__ void Take() const { cutlass::arch::NamedBarrier::sync(256, kGroups + group); }
+  __device__ void Pass() const { cutlass::arch::NamedBarrier::arrive(256, kGroups + 1 - group); }
+};
+
+// Writes a warp group's result, with a factor for each row, by way of `buffer` in shared memory.
+template <class P, int kCount>
+__device__ void Store(const float (&result)[kCount], const float (&factors)[2],
+                      const CUtensorMap& map, uint8_t* buffer, const Share<P>& share, int group) {
+  constexpr int kPanelBytes = kGroupRows * kPanelRowBytes;
+  SyncGroup(group);
+#pragma unroll
+  for (int i = 0; i < kCount; i += 2) {
+    const int row = ThreadRow(RowOf(i)), chunk = i / 4 % 8 ^ row % 8;
+    uint8_t* to = buffer + i / 32 * kPanelBytes + row * kPanelRowBytes + chunk * 16;
+    const float factor = factors[RowOf(i)];
+    reinterpret_cast<uint32_t*>(to)[threadIdx.x % 4] =
+        Packed<typename P::T>(result[i] * factor, result[i + 1] * factor);
+  }
+  cute::tma_store_fence();
+  SyncGroup(group);
+  if (threadIdx.x % 128 == 0) {
+    for (int panel = 0; panel < 2 * kCount / kPanelWidth; ++panel) {
+      cute::SM90_TMA_STORE_4D::copy(&map, buffer + panel * kPanelBytes, panel * kPanelWidth,
+                                    share.row_head, share.first_row + group * kGroupRows,
+                                    share.batch);
+    }
+    cute::tma_store_arrive();
+    cute::tma_store_wait<0>();
+  }
+}
+
+// Compute<P>::Run(args, maps, shared, group) is what a warp group does.
+template <class P, template <class> class Compute>
+__global__ void __launch_bounds__(kThreads, 1)
+    AttentionKernel(const __grid_constant__ AttentionArgs args,
+                    const __grid_constant__ TensorMaps maps) {
+  extern __shared__ __align__(1024) uint8_t memory[];
+  auto& shared = *reinterpret_cast<Shared<P>*>(memory);
+  if (args.bias_matters && *args.bias_matters != (args.bias.data != nullptr)) return;
+  if (threadIdx.x == 0) {
+    shared.rows_ring.Init();
+    shared.first_ring.Init();
+    shared.second_ring.Init();
+    cutlass::arch::fence_barrier_init();
+  }
+  __syncthreads();
+  // The shuffle tells the compiler that a warp's lanes agree.
+  const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
+  if (warp < 4) {
+    cutlass::arch::warpgroup_reg_dealloc<40>();
+    if (warp == 0) LoadTiles(args, maps, shared);
+  } else {
+    cutlass::arch::warpgroup_reg_alloc<232>();
+    Compute<P>::Run(args, maps, shared, warp / 4 - 1);
+  }
+}
+
+// A [batch, tokens, heads, width] array.
+struct Tensor {
+  const void* data;
+  int tokens, heads, width;
+};
+
+// The copy engine reads zeros beyond the array's edges, and writes nothing there.
+inline cudaError_t DescribeTensor(CUtensorMap& map, const Tensor& x, int batch, int tile_tokens) {
+  static const auto encode = [] {
+    void* function = nullptr;
+    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
+    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
+  }();
+  if (!encode) return cudaErrorSymbolNotFound;
+  const cuuint64_t width = x.width, heads = x.heads, tokens = x.tokens;
+  const cuuint64_t sizes[] = {width, heads, tokens, cuuint64_t(batch)};
+  const cuuint64_t strides[] = {2 * width, 2 * width * heads, 2 * width * heads * tokens};
+  const cuuint32_t box[] = {kPanelWidth, 1, cuuint32_t(tile_tokens), 1}, steps[] = {1, 1, 1, 1};
+  const CUresult result =
+      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, const_cast<void*>(x.data), sizes, strides,
+             box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
+}
+
+template <class P, template <class> class Compute>
+cudaError_t Launch(const AttentionArgs& args, cudaStream_t stream) {
+  static_assert(sizeof(Shared<P>) <= kMaxSharedBytes);
+  const auto kernel = AttentionKernel<P, Compute>;
+  if (const cudaError_t error = cudaFuncSetAttribute(
+          kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Shared<P>))) {
+    return error;
+  }
+  const Tensor by_query[] = {{args.query, args.queries, args.heads, args.width},
+                             {args.out_grad, args.queries, args.heads, args.value_width}};
+  const Tensor by_key[] = {{args.key, args.keys, args.kv_heads, args.width},
+                           {args.value, args.keys, args.kv_heads, args.value_width}};
+  const Tensor* rows = P::kTransposed ? by_key : by_query;
+  const Tensor* columns = P::kTransposed ? by_query : by_key;
+  Tensor results[] = {rows[0], rows[1]};
+  results[0].data = P::kTransposed ? args.key_grad : args.query_grad;
+  results[1].data = P::kTransposed ? args.value_grad : args.out;
+
+  TensorMaps maps = {};
+  cudaError_t error = cudaSuccess;
+  const auto describe = [&](CUtensorMap& map, const Tensor& x, int tile_tokens) {
+    if (x.data && !error) error = DescribeTensor(map, x, args.batch, tile_tokens);
+  };
+  for (int i = 0; i < 2; ++i) {
+    describe(maps.rows[i], rows[i], kGroupRows);
+    describe(maps.columns[i], columns[i], P::kColumns);
+    describe(maps.results[i], results[i], kGroupRows);
+  }
+  if (error) return error;
+
+  const int tiles = (P::kTransposed ? args.padded_keys : args.padded_queries) / kAttentionTile;
+  kernel<<<args.batch * tiles * rows[0].heads, kThreads, sizeof(Shared<P>), stream>>>(args, maps);
+  return cudaGetLastError();
+}
+
+template <class T, bool kGeneral, class Launcher>
+cudaError_t WithWidths(const AttentionArgs& args, Launcher launch) {
+  const int widest = cute::max(args.width, args.value_width);
+  if (widest <= 64) return launch(Variant<T, 64, 64, kGeneral>());
+  if (widest <= 128) return launch(Variant<T, 128, 128, kGeneral>());
+  if constexpr (!kGeneral) {
+    if (widest <= 192 && args.value_width <= 128) return launch(Variant<T, 192, 128, false>());
+  }
+  return launch(Variant<T, 256, 256, kGeneral>());
+}
+
+// Calls `launch` with the narrowest variant that takes the call.
+template <class Launcher>
+cudaError_t WithVariant(const AttentionArgs& args, Launcher launch) {
+  const auto with_element = [&](auto element) {
+    using T = decltype(element);
+    return args.bias.data || args.kept.data ? WithWidths<T, true>(args, launch)
+                                            : WithWidths<T, false>(args, launch);
+  };
+  return args.float16 ? with_element(cute::half_t()) : with_element(cute::bfloat16_t());
+}
+
+}  // namespace te::attention

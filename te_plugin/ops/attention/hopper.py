@@ -1,0 +1,167 @@
+"""Our flash attention for Hopper. It reads ids and masks itself, and skips the empty tiles."""
+
+import math
+from collections.abc import Callable, Mapping
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from te_plugin.ops import ffi
+from te_plugin.ops.attention import bits, cudnn
+from te_plugin.ops.attention.spec import (
+    LOWEST_BIAS,
+    AttentionSpec,
+    Gradients,
+    Keys,
+    LogSumExp,
+    Queries,
+    summed_to,
+)
+from te_plugin.ops.attention.visibility import Visibility
+from te_plugin.runtime.probes import Capabilities
+from te_plugin.runtime.registry import CUDA, Call, Implementation, Requirements
+
+NAME = "te_plugin"
+# As in csrc/hopper/attention/launch.h.
+_TILE, _GRANULE = 128, bits.WORD
+
+
+def _declines(call: Call, machine: Capabilities) -> str | None:
+    if unfit := cudnn.unfit_operands(call):
+        return unfit
+    query, key = call.operands[:2]
+    plain = cudnn.has_mask_for(call.features, query.shape[1], key.shape[1])
+    # A bias for each head has no empty tiles to skip, and cuDNN reads it in 16 bits.
+    dense = "bias" in call.features and call.operands[3].shape[1] > 1
+    # Its deterministic backward pass takes memory for every score.
+    if (plain or dense) and not cudnn.asks_for_determinism(machine):
+        return None if cudnn.FORWARD.refusal(call, machine) else "cuDNN is as fast"
+    return None
+
+
+def _padded(x: Array, sizes: Mapping[int, int], mode: str = "constant") -> Array:
+    """Broadcast to `sizes` along those axes, and padded to whole tiles."""
+    x = jnp.broadcast_to(x, [sizes.get(axis, size) for axis, size in enumerate(x.shape)])
+    return jnp.pad(x, [(0, -sizes.get(axis, 0) % _TILE) for axis in range(x.ndim)], mode)
+
+
+def _marks(side: str, marks: list[Array], batch: int, tokens: int) -> dict[str, Array]:
+    """The marks of all orders, and their range in each granule."""
+    if not marks:
+        return {}
+    rows = [jnp.broadcast_to(x.reshape(len(x), -1), (batch, tokens)) for x in marks]
+    values = _padded(jnp.stack(rows, 1), {2: tokens}, "edge")
+    granules = values.reshape(batch, len(rows), -1, _GRANULE)
+    ranges = jnp.stack([granules.min(-1), granules.max(-1)], -1)
+    return {f"{side}_marks": values, f"{side}_ranges": ranges}
+
+
+def _words(packed: bits.Bits, queries: int) -> Array:
+    """[batch, heads, key granules, queries]."""
+    words = _padded(packed, {2: queries}).swapaxes(2, 3)
+    return jnp.pad(words, [(0, 0), (0, 0), (0, -words.shape[2] % (_TILE // _GRANULE)), (0, 0)])
+
+
+def _mask(visible: Visibility, queries: int, keys: int) -> dict[str, Array]:
+    if visible.mask is None:
+        return {}
+    words = _words(bits.packed(visible.mask, keys), queries)
+    granules = words.reshape(*words.shape[:3], -1, _GRANULE)
+    some_visible, some_hidden = (granules != 0).any(-1), (~granules != 0).any(-1)
+    return {"mask": words, "mask_summary": (some_visible + 2 * some_hidden).astype(jnp.uint8)}
+
+
+def _call(
+    query: Queries,
+    key: Keys,
+    value: Keys,
+    spec: AttentionSpec,
+    saved: ffi.Operands,
+    results: ffi.Results,
+) -> Mapping[str, Array]:
+    (batch, queries), keys = query.shape[:2], key.shape[1]
+    visible, bias, matters = spec.visible.fitted(queries, keys), spec.bias, None
+    if bias is not None:
+        # A mask that the model adds comes in as a bias, and has empty tiles like any other.
+        shown = ~(bias <= LOWEST_BIAS)
+        visible &= Visibility.where(shown)
+        matters = (shown & (bias != 0)).any()[None] if results.get("scores_grad") is None else None
+        sizes = {3: keys} if bias.shape[2] == 1 else {2: queries, 3: keys}
+        bias = _padded(bias.astype(jnp.float32), sizes)
+    operands = {
+        "query": query,
+        "key": key,
+        "value": value,
+        **_marks("query", [order.query for order in visible.orders], batch, queries),
+        **_marks("key", [order.key_marks(keys) for order in visible.orders], batch, keys),
+        **_mask(visible, queries, keys),
+        "bias": bias,
+        "bias_matters": matters,
+        "kept": None if spec.kept is None else _words(spec.kept, queries),
+    }
+    far = queries + keys
+    return ffi.call(
+        "te_attention",
+        {**operands, **saved},
+        results,
+        scale=np.float32(spec.scale),
+        soft_cap=np.float32(spec.soft_cap or 0),
+        min_behind=np.int32(-far if visible.min_behind is None else visible.min_behind),
+        max_behind=np.int32(far if visible.max_behind is None else visible.max_behind),
+        relations=np.int32(len(visible.orders)),
+    )
+
+
+def _forward(
+    query: Queries, key: Keys, value: Keys, spec: AttentionSpec
+) -> tuple[Queries, LogSumExp]:
+    batch, queries, heads, _ = query.shape
+    results = {
+        "out": ffi.result((batch, queries, heads, value.shape[3]), query.dtype),
+        "log2_sum": ffi.result((batch, heads, ffi.round_up(queries, _TILE)), jnp.float32),
+    }
+    found = _call(query, key, value, spec, {}, results)
+    return found["out"], found["log2_sum"][..., :queries] * math.log(2)
+
+
+def _backward(
+    query: Queries,
+    key: Keys,
+    value: Keys,
+    spec: AttentionSpec,
+    out: Queries,
+    log_sum: LogSumExp,
+    dy: Queries,
+    *,
+    bias_grad: bool,
+) -> Gradients:
+    (batch, queries, heads, _), keys = query.shape, key.shape[1]
+    out_dot_grad = (out.astype(jnp.float32) * dy.astype(jnp.float32)).sum(-1).swapaxes(1, 2)
+    saved = {
+        "log2_sum": _padded(log_sum / math.log(2), {2: queries}),
+        "out_grad": dy,
+        "out_dot_grad": _padded(out_dot_grad, {2: queries}),
+    }
+    scores = batch, heads, ffi.round_up(queries, _TILE), ffi.round_up(keys, _TILE)
+    results = {
+        "query_grad": ffi.result(query.shape, query.dtype),
+        "key_grad": ffi.result(key.shape, key.dtype),
+        "value_grad": ffi.result(value.shape, value.dtype),
+        "scores_grad": ffi.result(scores, jnp.float32, bias_grad),
+    }
+    found = _call(query, key, value, spec, saved, results)
+    grads = Gradients(found["query_grad"], found["key_grad"], found["value_grad"])
+    if not bias_grad or spec.bias is None:
+        return grads
+    return grads._replace(bias=summed_to(found["scores_grad"][..., :queries, :keys], spec.bias))
+
+
+def _implementation(run: Callable[..., object]) -> Implementation:
+    requires = Requirements(
+        compute_capability=(9, 0), cuda=(13, 0), extension=True, only_that_generation=True
+    )
+    return Implementation(NAME, CUDA, run, requires, _declines)
+
+
+FORWARD, BACKWARD = _implementation(_forward), _implementation(_backward)

@@ -1,0 +1,153 @@
+"""Attention that the model runs on a kernel already: cuDNN's, or JAX's Pallas one."""
+
+import contextlib
+import dataclasses
+
+import jax.numpy as jnp
+
+from te_plugin.config import Rule as ConfigRule
+from te_plugin.ops.attention import hopper
+from te_plugin.rewrite import conditions, layouts, masks
+from te_plugin.rewrite.conditions import Comparison, Condition
+from te_plugin.rewrite.flash import VALUE_WIDTH, WIDTH, Flash, ScoreStep, Weighting
+from te_plugin.rewrite.graph import Node, Value
+from te_plugin.rewrite.layouts import Layout, NoLayoutError, joined, whole
+from te_plugin.rewrite.matches import (
+    Context,
+    Decision,
+    Match,
+    Replacement,
+    Rule,
+    leave,
+)
+from te_plugin.rewrite.rules.attention import attention_path, exemption, is_switched_by
+from te_plugin.rewrite.scores import as_masks
+from te_plugin.rewrite.views import View
+from te_plugin.rewrite.weights import Weights
+from te_plugin.runtime import private
+from te_plugin.sharding import meshes
+
+_CUDNN, _PALLAS = "cuDNN's", "JAX's Pallas"
+
+
+@dataclasses.dataclass(eq=False, kw_only=True)
+class KernelAttention(Match):
+    """`flash` is None if the call has nothing that we could do faster."""
+
+    path: str
+    maker: str
+    flash: Flash | None
+
+    def decide(self, context: Context) -> Decision:
+        if exempt := exemption(self.path, context):
+            return exempt
+        decision = self.flash.decide(context) if self.flash else leave("")
+        # Ours is ahead of cuDNN only by the tiles that it skips.
+        if decision.backend and (self.maker != _CUDNN or decision.reason.startswith(hopper.NAME)):
+            reason = f"{decision.reason}; in place of {self.maker} kernel"
+            return dataclasses.replace(decision, reason=reason)
+        return leave(f"it is {self.maker} flash attention already")
+
+    def replacement(self, decision: Decision, context: Context) -> Replacement | None:
+        if not (self.flash and decision.backend):
+            return None
+        return self.flash.replacement(decision.backend, context)
+
+    def obeys(self, rule: ConfigRule, context: Context) -> bool:
+        return self.flash is not None and is_switched_by(rule, context)
+
+
+class _Operands:
+    """The axes of a kernel's [batch, tokens, heads, width] arrays, or with the heads first."""
+
+    def __init__(self, query: Value, key: Value, value: Value, heads_first: bool = False) -> None:
+        self._values, self._heads_first = (query, key, value), heads_first
+        tokens, heads = (2, 1) if heads_first else (1, 2)
+        self.batch, self.heads = whole("batch", query.shape[0]), whole("heads", query.shape[heads])
+        self.queries, self.keys = (
+            whole("queries", query.shape[tokens]),
+            whole("keys", key.shape[tokens]),
+        )
+        self._kv_heads = layouts.part(
+            self.heads, query.shape[heads] // key.shape[heads], query.shape[heads]
+        )
+
+    def _view(self, x: Value, tokens: Layout, heads: Layout, width: str) -> View:
+        middle = (heads, tokens) if self._heads_first else (tokens, heads)
+        return View(x, joined(self.batch, *middle, whole(width, x.shape[3])))
+
+    def like_scores(self, x: Value) -> View:
+        dims = zip((self.batch, self.heads, self.queries, self.keys), x.shape, strict=True)
+        return View(x, joined(*(dim for dim, size in dims if size > 1)))
+
+    def flash(self, output: Value, steps: list[ScoreStep], limit: Condition | None) -> Flash:
+        query, key, value = self._values
+        return Flash(
+            self._view(query, self.queries, self.heads, WIDTH),
+            self._view(key, self.keys, self._kv_heads, WIDTH),
+            self._view(value, self.keys, self._kv_heads, VALUE_WIDTH),
+            self._view(output, self.queries, self.heads, VALUE_WIDTH),
+            self.keys,
+            steps,
+            Weighting(limit=limit),
+        )
+
+
+def _masked_cudnn(node: Node, kernel: Node) -> Flash | None:
+    """A call whose mask reaches cuDNN as a bias."""
+    options = private.cudnn_options(kernel.eqn)
+    query, key, value, bias = (each.outer for each in kernel.inputs[:4])
+    if not (options and query and key and value and bias and len(bias.shape) == 4):
+        return None
+    if node.bodies[0].sink.inputs != kernel.outputs[:1]:
+        return None
+    operands = _Operands(query, key, value, options.heads_first)
+    if not (steps := as_masks(ScoreStep(jnp.float32, bias=operands.like_scores(bias)), 1.0)):
+        return None
+    # The gradient that cuDNN gives a row with no visible key is wrong, so such a row gets none.
+    selected = [step._replace(adds_fill=False) for step in steps]
+    last = options.window and options.window - 1
+    limit = conditions.behind(operands.queries, operands.keys, 0, last) if options.causal else None
+    return operands.flash(
+        node.outputs[0], [ScoreStep(jnp.float32, options.scale), *selected], limit
+    )
+
+
+def _pallas(node: Node, scale: float, causal: bool) -> Flash | None:
+    query, key, value, *ids = node.inputs
+    if len(node.outputs) != 1 or query.shape[1:3] != key.shape[1:3]:
+        return None
+    operands = _Operands(query, key, value)
+    limit = conditions.behind(operands.queries, operands.keys, 0) if causal else ()
+    for each in ids:
+        tokens = operands.queries, operands.keys
+        of_query, of_key = (masks.integers(View(each, joined(operands.batch, t))) for t in tokens)
+        if not of_query or not of_key:
+            return None
+        limit += (Comparison(of_query.plus(of_key, -1), equal=True),)
+    return operands.flash(node.outputs[0], [ScoreStep(jnp.float32, scale)], limit)
+
+
+def match(node: Node, weights: Weights) -> KernelAttention | None:
+    kernel = next(
+        (n for n in node.bodies[0].nodes if n.name.startswith("dot_product_attention")), None
+    )
+    pallas, flash = private.pallas_attention_options(node.eqn), None
+    if not pallas and not (kernel and private.has_cudnn_rule(node.eqn)):
+        return None
+    plain = not any(meshes.defers_a_sum(value.aval) for value in node.inputs)
+    with contextlib.suppress(NoLayoutError):
+        if pallas and plain:
+            flash = _pallas(node, *pallas)
+        elif kernel and plain:
+            flash = _masked_cudnn(node, kernel)
+    return KernelAttention(
+        anchor=node,
+        kind="attention",
+        path=attention_path(node, weights),
+        maker=_PALLAS if pallas else _CUDNN,
+        flash=flash,
+    )
+
+
+RULE = Rule({"custom_vjp_call"}, match)
