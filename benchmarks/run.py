@@ -22,7 +22,7 @@ from flax import linen as nn
 from jaxtyping import PyTree
 
 import te_plugin as te
-from benchmarks.attention import attention, softmax
+from benchmarks.attention import attention, attention_alone, softmax
 from benchmarks.experts import experts
 from benchmarks.kernel_times import Profiled, print_kinds
 from benchmarks.steps import RECIPES, BlockSteps, compare, peers, random_pair
@@ -178,6 +178,7 @@ SECTIONS = {
         experts,
         meshes,
         attention,
+        attention_alone,
         softmax,
         cast,
         break_even,

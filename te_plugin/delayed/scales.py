@@ -189,7 +189,8 @@ def _state_of(scales: PyTree, key: Key, site: ScaleSite) -> dict[str, Array] | N
         if site.weight.optional:
             resolver.warn_once(
                 f"The scales have no entry for the layer {path!r}, which the release that stored "
-                f"them left alone. It runs on current scaling. {_REPAIR}"
+                f"them left alone. It runs on current scaling. To give it a history, copy its "
+                "entry from a new te.init_scales state into the stored one."
             )
             return None
         raise UsageError(f"The scales have no entry {key}. {_REPAIR}") from None

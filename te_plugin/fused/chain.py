@@ -63,7 +63,7 @@ class Operands(NamedTuple, Generic[T]):
 
 
 class Outputs(NamedTuple):
-    """`projected` has None where the next stage has swallwgrads an output.
+    """`projected` has None where the next stage has swallowed an output.
 
     `passed` is a norm's input, unchanged. Its later consumers read it from here, so that their
     gradient comes back here and the norm's backward kernel can add it.

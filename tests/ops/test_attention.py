@@ -130,6 +130,7 @@ def test_vmap_equals_a_loop(flash):
         (like_h100(compute_capabilities=((7, 5),)), {}, {}, "compute capability 8.0"),
         (replace(A100, cudnn_version=(8, 9, 7)), {}, {}, "cuDNN 9.2 is needed and 8.9.7"),
         (like_h100(compute_capabilities=((12, 0),), cudnn_version=(9, 18)), {}, {}, "9.18.1"),
+        (replace(A100, cudnn_version=(9, 15, 0)), {}, {}, "a multiple of 128 keys"),
         (B200, {"width": 256}, {}, "from release 9.23"),
         (A100, {}, {"soft_cap": 30.0}, "needs Hopper"),
         (H100, {"dtype": jnp.float32}, {}, "not float32"),

@@ -60,6 +60,9 @@ def _declines(call: Call, machine: Capabilities) -> str | None:
         return "only our own kernel has a soft cap, and it needs Hopper and the CUDA extension"
     if release < (first := _FIRST_RELEASE.get(gpu, ())):  # type: ignore[arg-type]
         return f"cuDNN runs on this GPU from release {dotted(first)}; {_UPGRADE}"
+    if release < (9, 15, 1) and call.operands[1].shape[1] % 128:
+        # Its backward pass then faults in a CUDA graph, and XLA records one by default.
+        return f"before release 9.15.1 cuDNN needs a multiple of 128 keys; {_UPGRADE}"
     unbiased = has_mask_for(call.features, call.operands[0].shape[1], call.operands[1].shape[1])
     # From which release a GPU takes heads wider than 128, or values of another width.
     wide = {
