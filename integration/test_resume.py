@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from te_plugin.demo import checkpoints, data, stepper
+from te_plugin.demo import checkpoints, data, job
 from te_plugin.demo.job import Job, next_byte_loss
 
 import toy
@@ -118,7 +118,7 @@ def test_a_step_that_is_not_finite_is_skipped(train, unbroken, tmp_path, monkeyp
         extra = jnp.sqrt(0 * params["norm"]["scale"].sum() + good - (part == "loss") * ~good)
         return next_byte_loss(model, params, batch) + extra - good
 
-    monkeypatch.setattr(stepper, "next_byte_loss", loss)
+    monkeypatch.setattr(job, "next_token_loss", loss)
     train(folder, "te.recipe=none")
     assert f"Skipped step 39: its {part} is not finite" in capsys.readouterr().err
     *_, skipped, last = lines = toy.metrics(folder)

@@ -5,6 +5,8 @@ defaults:
 
 data:
   path: null # a text file, a folder or a list of them; by default Python's standard library
+  tokenizer: null # a tokenizer.json; without one, each byte is a token
+  packed: ${oc.select:model.packed,false} # true keeps the documents (files) in a row apart
   held_out: 0 # the share at the text's end that is kept from training, to measure a loss on
 
 train:

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import jax
@@ -14,7 +14,10 @@ from rich.table import Table
 
 import te_plugin as te
 from te_plugin.demo import cluster, comparison, data, trainer
-from te_plugin.demo.job import Job, next_byte_loss
+from te_plugin.demo.corpus import Corpus
+from te_plugin.demo.job import Job
+from te_plugin.demo.layout import Layout
+from te_plugin.demo.loss import next_token_loss
 from te_plugin.demo.timing import CompiledStep, interleaved_ms, relative_error
 
 
@@ -48,9 +51,8 @@ def explain(cfg: DictConfig, preview: str | None = None) -> None:
     # Outside the preview, since the model calls cuDNN itself where that is really there.
     stock = job.stock_model
     with contextlib.nullcontext() if preview is None else te.preview(preview):
-        model = te.swap(stock, cfg.te)
-        params = jax.eval_shape(lambda: job.init(model))
-        report = te.explain(functools.partial(next_byte_loss, model), params, job.batch_shape)
+        params = jax.eval_shape(lambda: job.init(stock))
+        report = te.explain(job.swapped_loss(stock, cfg.te), params, job.batch_shape)
     console = Console()
     console.print(report) if console.is_terminal else print(report)
 
@@ -60,16 +62,15 @@ def bench(cfg: DictConfig) -> None:
     job = Job(cfg)
     stock, given = job.stock_model, cfg.bench.recipes
     baseline = f"stock BF16, {'flash' if stock.attention == 'cudnn' else 'XLA'} attention"
-    models = {baseline: stock}
-    for recipe in given if isinstance(given, ListConfig) else [given]:
-        models[recipe] = te.swap(stock, OmegaConf.merge(cfg.te, {"recipe": recipe}))  # type: ignore[arg-type]
-    text = data.load(cfg.data.path, at_least=job.window)
-    batch = jax.device_put(data.batch(text, cfg.train.batch_size, job.window, cfg.train.seed, 0))
-    params = job.init(stock)
-    steps = {
-        name: CompiledStep(jax.grad(functools.partial(next_byte_loss, model)), params, batch)
-        for name, model in models.items()
+    losses: dict[str, Callable[..., jax.Array]] = {
+        baseline: functools.partial(next_token_loss, stock)
     }
+    for recipe in given if isinstance(given, ListConfig) else [given]:
+        losses[recipe] = job.swapped_loss(stock, OmegaConf.merge(cfg.te, {"recipe": recipe}))  # type: ignore[arg-type]
+    corpus = Corpus(job)
+    starts = data.random_starts(len(corpus), cfg.train.batch_size, job.window, cfg.train.seed, 0)
+    batch, params = corpus.batch(starts, Layout()), job.init(stock)
+    steps = {name: CompiledStep(jax.grad(loss), params, batch) for name, loss in losses.items()}
     times = interleaved_ms(steps, steps=5)
 
     table = Table("", "ms", "tokens/s", "speed-up", "gradient error", box=box.SIMPLE_HEAD)

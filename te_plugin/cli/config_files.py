@@ -14,13 +14,14 @@ from te_plugin.errors import UsageError
 
 _FOLDER_FLAGS = ("--config-dir", "-cd", "--config-path", "-cp")
 _GROUP_DEPTH = 4
+_LATER_MODEL_KEYS = {"experts": 0, "experts_per_token": 2, "kv_heads": None, "vocabulary": 256}
 
 
 def with_defaults(cfg: DictConfig, name: str) -> DictConfig:
     """A config that was written for an earlier release lacks the keys that came later."""
     demo = conf_folder() / "demo"
     files = (OmegaConf.load(demo / f"{file}.yaml") for file in ("config", name))
-    merged = OmegaConf.merge({"model": {"experts": 0, "experts_per_token": 2}}, *files)
+    merged = OmegaConf.merge({"model": _LATER_MODEL_KEYS}, *files)
     assert isinstance(merged, DictConfig)
     del merged["defaults"], merged["hydra"]
     given = OmegaConf.to_container(cfg, resolve=True)

@@ -17,7 +17,8 @@ import jax
 from omegaconf import DictConfig, ListConfig, OmegaConf
 
 import te_plugin as te
-from te_plugin.demo import cluster, comparison_report, data, files, run_folder, settings, trainer
+from te_plugin.demo import cluster, comparison_report, files, run_folder, settings, trainer
+from te_plugin.demo.corpus import Corpus
 from te_plugin.demo.job import Job
 from te_plugin.errors import UsageError
 
@@ -107,17 +108,17 @@ def _require_comparable(
 
 def _complete(cfg: DictConfig, path: Path, record: dict[str, Any]) -> list[str]:
     """Trains what the record lacks, saves it after each run, and returns the runs that failed."""
-    window, plan, runs = Job(cfg).window, _plan(cfg), record["runs"]
+    job, plan, runs = Job(cfg), _plan(cfg), record["runs"]
     if cluster.launch_options(cfg):
         raise UsageError(
             "compare runs in one process. Start it as one task, without distributed keys."
         )
     if not cfg.data.held_out:
         raise UsageError("data.held_out is 0. compare needs a share above 0, such as 0.05.")
-    text = data.load(cfg.data.path, at_least=window)
-    data.training_size(text, cfg.data.held_out, window)
-    wanted = {name: settings.of(config, text.sha256) for name, config in plan.items()}
-    del text
+    corpus = Corpus(job)
+    corpus.training_size()
+    wanted = {name: corpus.settings(config) for name, config in plan.items()}
+    del corpus
     if record.setdefault("baseline", next(iter(plan))) != next(iter(plan)):
         raise UsageError(f"{path} has the baseline {record['baseline']}. Name another out_dir.")
     _require_comparable(path, runs, wanted)

@@ -41,6 +41,12 @@ def _smoothed(run: Record) -> np.ndarray:
     return sums / np.where(counts, counts, np.nan)
 
 
+def _unit(record: Record) -> str:
+    """What a loss is averaged over. The runs of one record share their tokenizer."""
+    tokenized = any("data.tokenizer" in run["settings"] for run in _finished(record).values())
+    return "token" if tokenized else "byte"
+
+
 def _title(record: Record) -> str:
     runs = _finished(record).values()
     if not runs:
@@ -48,7 +54,7 @@ def _title(record: Record) -> str:
     size = next(iter(runs))["settings"]
     return (
         f"Depth {size['model.layers']}, width {size['model.width']}, {size['train.steps']:,} "
-        f"steps of {size['train.batch_size']} x {size['model.context']} bytes, on "
+        f"steps of {size['train.batch_size']} x {size['model.context']} {_unit(record)}s, on "
         + " and ".join(sorted({run["device"] for run in runs}))
     )
 
@@ -97,7 +103,7 @@ def plot(record: Record) -> bytes:
             # The first steps' gaps are large and short-lived, and would set the scale.
             settled = slice(len(curve) // 5, None)
             over_time.plot(steps[settled], 100 * (curve / curves[baseline] - 1)[settled], **style)
-    losses.set(title="Training loss, smoothed", xlabel="step", ylabel="nats a byte")
+    losses.set(title="Training loss, smoothed", xlabel="step", ylabel=f"nats a {_unit(record)}")
     losses.legend(frameon=False)
     over_time.set(
         title=f"Gap to {baseline} in training loss",

@@ -1,15 +1,17 @@
 """Text as bytes, and batches of it. The text stays on disk, so it may be larger than memory."""
 
+import array
 import contextlib
 import hashlib
-import io
+import itertools
 import shutil
 import sys
 import sysconfig
 import tempfile
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import IO, Protocol
 
 import numpy as np
 
@@ -17,16 +19,32 @@ from te_plugin.demo.encodings import NotTextError, as_utf8
 from te_plugin.errors import UsageError
 
 _NOT_THE_LIBRARY = {"site-packages", "dist-packages", "test", "tests"}
-_MORE_ROOM = "Set TMPDIR to a folder with more room, or name less text in data.path."
+MORE_ROOM = "Set TMPDIR to a folder with more room, or name less text in data.path."
+
+
+class Ids(Protocol):
+    """What rows are cut from: a text's bytes, or its tokens."""
+
+    unit: str
+
+    def __len__(self) -> int: ...
+
+
+def working_file(owner: object) -> IO[bytes]:
+    """A temporary file that goes when its owner or the process does."""
+    file = tempfile.TemporaryFile()  # noqa: SIM115
+    weakref.finalize(owner, _discard, file)
+    return file
 
 
 class Text:
-    """Files joined by newlines, in a temporary file that goes when the process does."""
+    """Files joined by newlines. `starts` says where each file that is not empty begins."""
+
+    unit = "bytes"
 
     def __init__(self) -> None:
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._file, self.starts = working_file(self), array.array("q")
         self._size, self._hash = 0, hashlib.sha256()
-        weakref.finalize(self, _discard, self._file)
 
     def __len__(self) -> int:
         return self._size
@@ -44,7 +62,14 @@ class Text:
             running.update(separator + piece)
             separator = b""
         self._file.flush()
+        if self._file.tell() > self._size:
+            self.starts.append(self._size + 1 if self._size else 0)
         self._size, self._hash = self._file.tell(), running
+
+    def spans(self) -> Iterator[tuple[int, int]]:
+        """Where each file begins and ends, without the newline that joins it to the next."""
+        for start, following in itertools.pairwise([*self.starts, self._size + 1]):
+            yield start, following - 1
 
     def read(self, start: int, length: int) -> bytes:
         self._file.seek(start)
@@ -55,7 +80,7 @@ class Text:
         return np.frombuffer(joined, np.uint8).reshape(-1, length).astype(np.int32)
 
 
-def _discard(file: io.IOBase) -> None:
+def _discard(file: IO[bytes]) -> None:
     # Closing flushes, which fails again on a full disk.
     with contextlib.suppress(OSError):
         file.close()
@@ -91,7 +116,7 @@ def _check_room(files: Sequence[Path]) -> None:
     if size > (free := shutil.disk_usage(folder).free):
         raise UsageError(
             f"data.path holds {size / 1e6:,.0f} MB, and {folder} has {free / 1e6:,.0f} MB free "
-            f"for its working copy. {_MORE_ROOM}"
+            f"for its working copy. {MORE_ROOM}"
         )
 
 
@@ -114,28 +139,32 @@ def load(paths: str | Sequence[str] | None, at_least: int) -> Text:
                 skipped.append(file)
     except OSError as error:
         raise UsageError(
-            f"Cannot make a working copy of the text: {error.strerror}. {_MORE_ROOM}"
+            f"Cannot make a working copy of the text: {error.strerror}. {MORE_ROOM}"
         ) from None
     if skipped and named:
         print(
             f"Skipped {len(skipped)} files that are not UTF-8 text, such as {skipped[0]}.",
             file=sys.stderr,
         )
-    if len(text) < at_least:
-        raise UsageError(
-            f"data.path {paths!r} holds {len(text)} bytes of text, and one sample takes "
-            f"{at_least}. Give more text, or lower model.context."
-        )
+    require_sample(text, paths, at_least)
     return text
 
 
-def training_size(text: Text, held_out: float, length: int) -> int:
-    """The bytes at the start of the text that are trained on. The rest is held out."""
+def require_sample(text: Ids, paths: str | Sequence[str] | None, length: int) -> None:
+    if len(text) < length:
+        raise UsageError(
+            f"data.path {paths!r} holds {len(text)} {text.unit} of text, and one sample takes "
+            f"{length}. Give more text, or lower model.context."
+        )
+
+
+def training_size(text: Ids, held_out: float, length: int) -> int:
+    """How many ids at the start of the text are trained on. The rest is held out."""
     rest = int(held_out * len(text))
     if held_out and min(rest, len(text) - rest) < length:
         raise UsageError(
-            f"data.held_out splits the text into {len(text) - rest} and {rest} bytes, and one "
-            f"sample takes {length}. Give more text, or change data.held_out."
+            f"data.held_out splits the text into {len(text) - rest} and {rest} {text.unit}, and "
+            f"one sample takes {length}. Give more text, or change data.held_out."
         )
     return len(text) - rest
 

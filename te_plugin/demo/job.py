@@ -1,22 +1,28 @@
 """What the demo's commands share: the checked config, the stock model and its loss."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
 from flax import linen as nn
 from jaxtyping import Array, PyTree
 from omegaconf import DictConfig, OmegaConf
 
 import te_plugin as te
-from te_plugin.demo.model import Attention, Decoder
+from te_plugin.demo.loss import Batch, Packed, next_token_loss
+from te_plugin.demo.model import VOCABULARY, Attention, Decoder
+from te_plugin.demo.tokenizer import Tokenizer
 from te_plugin.errors import UsageError
 
-_BALANCE_WEIGHT = 0.01
+# Its earlier name.
+next_byte_loss = next_token_loss
+
+# A table that grows does so in steps of this many rows, which suits GEMM kernels.
+_ROWS = 128
 _MOST = 2**31 - 1
 # The lowest and highest value of each.
 _WHOLE_NUMBERS = {
@@ -24,6 +30,7 @@ _WHOLE_NUMBERS = {
     "model.width": (1, _MOST),
     "model.mlp_width": (1, _MOST),
     "model.heads": (1, _MOST),
+    "model.vocabulary": (1, _MOST),
     "model.experts": (0, _MOST),
     "model.experts_per_token": (1, _MOST),
     "model.context": (1, _MOST),
@@ -51,8 +58,20 @@ def _check(cfg: DictConfig) -> None:
     require("train.learning_rate", lambda rate: real(rate) and rate > 0, "a number above 0")
     for key in ("train.warmup_share", "data.held_out"):
         require(key, lambda share: real(share) and 0 <= share < 1, "0 or more, below 1")
-    require("train.resume", lambda value: type(value) is bool, "true or false")
-    pairs, experts = 2 * cfg.model.heads, cfg.model.experts
+    for key in ("train.resume", "data.packed"):
+        require(key, lambda value: type(value) is bool, "true or false")
+    require(
+        "data.tokenizer",
+        lambda name: name is None or (type(name) is str and name != ""),
+        "the path of a tokenizer.json, or leave the key out to train on bytes",
+    )
+    heads = cfg.model.heads
+    require(
+        "model.kv_heads",
+        lambda n: n is None or (whole(1, heads)(n) and heads % n == 0),
+        f"a divisor of model.heads, {heads}, or null for as many",
+    )
+    pairs, experts = 2 * heads, cfg.model.experts
     require("model.width", lambda n: n % pairs == 0, f"a multiple of twice model.heads, {pairs}")
     if experts:
         require("model.experts_per_token", whole(1, experts), f"at most model.experts, {experts}")
@@ -71,17 +90,54 @@ class Job:
 
     def __post_init__(self) -> None:
         _check(self.cfg)
+        if self.vocabulary > _MOST:
+            raise UsageError(
+                f"data.tokenizer {self.cfg.data.tokenizer!r} has ids that do not fit 32-bit "
+                "integers. Name a tokenizer whose ids count up from 0."
+            )
+
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer | None:
+        name = self.cfg.data.tokenizer
+        return None if name is None else Tokenizer(name)
+
+    @property
+    def vocabulary(self) -> int:
+        """The rows of the embedding: `model.vocabulary`, or more if the ids need them."""
+        given, needed = (
+            self.cfg.model.vocabulary,
+            self.tokenizer.size if self.tokenizer else VOCABULARY,
+        )
+        return given if given >= needed else -(-needed // _ROWS) * _ROWS
+
+    @property
+    def kv_heads(self) -> int:
+        return self.cfg.model.kv_heads or self.cfg.model.heads
+
+    @property
+    def packed(self) -> bool:
+        return self.cfg.data.packed
 
     @property
     def stock_model(self) -> Decoder:
         size = self.cfg.model
         attention = best_attention(size.width // size.heads, size.context)
         experts = size.experts, size.experts_per_token
-        return Decoder(size.layers, size.width, size.mlp_width, size.heads, attention, *experts)
+        sizes = size.layers, size.width, size.mlp_width, size.heads, attention, *experts
+        return Decoder(*sizes, kv_heads=self.kv_heads, vocabulary=self.vocabulary)
+
+    def swapped_loss(
+        self, stock: Decoder, config: DictConfig
+    ) -> Callable[[PyTree[Array], Batch], jax.Array]:
+        """The loss of `(params, batch)` under a `te` config. Both ways name the layers alike."""
+        if self.vocabulary == VOCABULARY and not self.packed:
+            return functools.partial(next_token_loss, te.swap(stock, config))
+        # A large head's logits are costly, and the pass can fuse only a loss that it sees.
+        return te.swap_function(functools.partial(next_token_loss, stock), config)
 
     @property
     def window(self) -> int:
-        """A sample has one more byte than the context, for the last target."""
+        """A sample has one more token than the context, for the last target."""
         return self.cfg.model.context + 1
 
     @property
@@ -89,19 +145,11 @@ class Job:
         return self.cfg.train.batch_size * self.cfg.model.context
 
     @property
-    def batch_shape(self) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((self.cfg.train.batch_size, self.window), jnp.int32)
+    def batch_shape(self) -> PyTree[jax.ShapeDtypeStruct]:
+        rows: PyTree = jax.ShapeDtypeStruct((self.cfg.train.batch_size, self.window), jnp.int32)
+        return Packed(rows, rows) if self.packed else rows
 
     def init(self, model: nn.Module) -> PyTree[Array]:
         tokens = jax.ShapeDtypeStruct((1, self.cfg.model.context), jnp.int32)
         key = jax.random.key(self.cfg.train.seed)
         return model.lazy_init(key, tokens, mutable="params")["params"]
-
-
-def next_byte_loss(model: nn.Module, params: PyTree[Array], batch: jax.Array) -> jax.Array:
-    """The mean cross-entropy. The experts' balance adds to its gradient, and not to its value."""
-    logits, sown = model.apply({"params": params}, batch[:, :-1], mutable="balance")
-    loss = optax.softmax_cross_entropy_with_integer_labels(logits, batch[:, 1:]).mean()
-    for term in jax.tree.leaves(sown):
-        loss += _BALANCE_WEIGHT * (term - jax.lax.stop_gradient(term))
-    return loss

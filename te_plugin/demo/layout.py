@@ -16,7 +16,7 @@ from te_plugin.errors import UsageError
 AXES = ("dp", "fsdp", "tp")
 BATCH_AXES = ("dp", "fsdp")
 # A column-parallel projection feeds a row-parallel one, so that a pair needs one all-reduce. The
-# rest is small, the 256-row embedding included, and is replicated.
+# rest is replicated, the embedding included.
 _MATRIX_AXES = {
     **dict.fromkeys(("query", "key", "value", "gate", "up"), ("fsdp", "tp")),
     **dict.fromkeys(("out", "down"), ("tp", "fsdp")),

@@ -1,4 +1,4 @@
-"""A byte-level decoder in stock Flax. It knows nothing of FP8."""
+"""A decoder in stock Flax. It knows nothing of FP8."""
 
 from typing import Literal
 
@@ -6,23 +6,31 @@ import jax
 import jax.numpy as jnp
 from flax import linen as nn
 
-VOCABULARY = 256
+VOCABULARY = 256  # of bytes
 Attention = Literal["xla", "cudnn"]
 
 
-def rotate(x: jax.Array) -> jax.Array:
-    """Rotary positions, for [batch, tokens, heads, head width]."""
+def rotate(x: jax.Array, positions: jax.Array | None = None) -> jax.Array:
+    """Rotary positions, for [batch, tokens, heads, head width]. By default they count from 0."""
     tokens, half = x.shape[1], x.shape[-1] // 2
-    angles = jnp.outer(jnp.arange(tokens), 1e4 ** -jnp.linspace(0, 1, half, endpoint=False))
-    cos, sin = jnp.cos(angles)[None, :, None], jnp.sin(angles)[None, :, None]
+    positions = jnp.arange(tokens)[None] if positions is None else positions
+    angles = positions[..., None] * 1e4 ** -jnp.linspace(0, 1, half, endpoint=False)
+    cos, sin = jnp.cos(angles)[:, :, None], jnp.sin(angles)[:, :, None]
     real, imaginary = x[..., :half], x[..., half:]
     turned = real * cos - imaginary * sin, real * sin + imaginary * cos
     return jnp.concatenate(turned, axis=-1).astype(x.dtype)
 
 
+def positions_in(documents: jax.Array) -> jax.Array:
+    """Each token's place in its document, for the [batch, tokens] ids of documents."""
+    places = jnp.arange(documents.shape[1])
+    begins = documents != jnp.roll(documents, 1, axis=1)
+    return places - jax.lax.cummax(jnp.where(begins, places, 0), axis=1)
+
+
 @jax.custom_vjp
 def look_up(table: jax.Array, tokens: jax.Array) -> jax.Array:
-    """The table's rows in bfloat16, with a matmul for their gradient.
+    """The rows of a table of bytes in bfloat16, with a matmul for their gradient.
 
     JAX would scatter it, with atomic adds that queue up on common bytes and round at each one.
     """
@@ -80,17 +88,25 @@ class Layer(nn.Module):
     attention: Attention
     experts: int = 0
     experts_per_token: int = 2
+    kv_heads: int | None = None
 
     @nn.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
+    def __call__(
+        self, x: jax.Array, documents: jax.Array | None = None, positions: jax.Array | None = None
+    ) -> jax.Array:
         batch, tokens, width = x.shape
+        head_width, kv_heads = width // self.heads, self.kv_heads or self.heads
         h = nn.RMSNorm(dtype=jnp.bfloat16, name="attention_norm")(x)
         query, key, value = (
-            _linear(width, name)(h).reshape(batch, tokens, self.heads, width // self.heads)
-            for name in ("query", "key", "value")
+            _linear(heads * head_width, name)(h).reshape(batch, tokens, heads, head_width)
+            for name, heads in (("query", self.heads), ("key", kv_heads), ("value", kv_heads))
         )
+        query, key = rotate(query, positions), rotate(key, positions)
+        mask = None
+        if documents is not None:
+            mask = (documents[:, :, None] == documents[:, None, :])[:, None]
         h = jax.nn.dot_product_attention(
-            rotate(query), rotate(key), value, is_causal=True, implementation=self.attention
+            query, key, value, mask=mask, is_causal=True, implementation=self.attention
         )
         x += _linear(width, "out")(h.reshape(x.shape))
         h = nn.RMSNorm(dtype=jnp.bfloat16, name="mlp_norm")(x)
@@ -112,19 +128,29 @@ class Decoder(nn.Module):
     experts: int = 0
     experts_per_token: int = 2
     batch_axes: tuple[str, ...] = ()
+    kv_heads: int | None = None
+    vocabulary: int = VOCABULARY
 
     @nn.compact
-    def __call__(self, tokens: jax.Array) -> jax.Array:
+    def __call__(self, tokens: jax.Array, documents: jax.Array | None = None) -> jax.Array:
+        """With the id of each token's document, it treats each document as a row of its own."""
+
         def by_batch(x: jax.Array) -> jax.Array:
             # Or else XLA may follow the weights' shardings, and move activations in their place.
             axes = self.batch_axes
             return jax.lax.with_sharding_constraint(x, jax.P(axes)) if axes else x
 
-        embed = nn.Embed(VOCABULARY, self.width, dtype=jnp.bfloat16, name="embed")
-        x = look_up(embed.embedding, tokens) * self.width**0.5
+        embed = nn.Embed(self.vocabulary, self.width, dtype=jnp.bfloat16, name="embed")
+        if self.vocabulary == VOCABULARY:
+            x = look_up(embed.embedding, tokens)
+        else:
+            # That matmul would cost as much as the head. Rounding last sums gradients in float32.
+            x = jnp.take(embed.embedding, tokens, axis=0).astype(jnp.bfloat16)
+        x *= self.width**0.5
+        positions = None if documents is None else positions_in(documents)
         sizes = self.mlp_width, self.heads, self.attention, self.experts, self.experts_per_token
         for i in range(self.layers):
-            x = Layer(*sizes, name=f"layer_{i}")(by_batch(x))
+            x = Layer(*sizes, self.kv_heads, name=f"layer_{i}")(by_batch(x), documents, positions)
         norm = nn.RMSNorm(
             dtype=jnp.bfloat16, scale_init=nn.initializers.constant(0.25), name="norm"
         )

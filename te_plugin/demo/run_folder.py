@@ -62,11 +62,13 @@ def _model_in_hydras_record(folder: Path) -> Settings:
 
 
 def _require_same_model(folder: Path, old: Mapping[str, object], new: Settings) -> None:
-    changes = settings.changes(old, {key: new[key] for key in settings.MODEL_KEYS})
-    if changes:
+    # A folder that records nothing of its model may be any model's.
+    changes = settings.changes(old, new) if old else {}
+    if causes := [changes[key] for key in settings.MODEL_KEYS if key in changes]:
+        if "model.vocabulary" in changes and "data.tokenizer" in changes:
+            causes.append(changes["data.tokenizer"])
         raise UsageError(
-            f"{folder} holds a run of another model: {'; '.join(changes.values())}. "
-            "Name another out_dir."
+            f"{folder} holds a run of another model: {'; '.join(causes)}. Name another out_dir."
         )
 
 

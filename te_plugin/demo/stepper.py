@@ -1,4 +1,4 @@
-"""The compiled training step. Three calls concern FP8: `swap`, `init_scales` and `with_scales`."""
+"""The compiled training step. FP8 takes the job's swap, `init_scales` and `with_scales`."""
 
 import functools
 
@@ -13,8 +13,9 @@ from omegaconf import DictConfig
 import te_plugin as te
 from te_plugin.delayed.scales import Scales
 from te_plugin.demo import memory
-from te_plugin.demo.job import Job, next_byte_loss
+from te_plugin.demo.job import Job
 from te_plugin.demo.layout import BATCH_AXES, Layout
+from te_plugin.demo.loss import Batch
 from te_plugin.report.monitor import Findings, Monitor
 
 # "params", "optimizer" and "scales", as plain dicts: checkpoints outlive optax's classes.
@@ -32,10 +33,13 @@ def _check_fit(job: Job, layout: Layout) -> None:
     layout.require_split("train.batch_size", batch_size, *BATCH_AXES)
     layout.require_split("model.width", size.width, "fsdp")
     layout.require_split("model.heads", size.heads, "tp")
+    layout.require_split("model.kv_heads", job.kv_heads, "tp")
     layout.require_split("model.mlp_width", size.mlp_width, "tp")
     # Lower bounds: three float32 copies of each matrix, and a byte for each layer's every output.
     mlp = 3 * size.mlp_width * max(job.stock_model.experts, 1)
-    state = 12 * size.layers * size.width * (4 * size.width + mlp) // layout.size("fsdp", "tp")
+    attention = 2 * (size.heads + job.kv_heads) * (size.width // size.heads)
+    state = 12 * size.layers * size.width * (attention + mlp) // layout.size("fsdp", "tp")
+    state += 12 * job.vocabulary * size.width
     outputs = job.tokens_per_step * size.layers * (size.width + size.mlp_width)
     memory.require(state + outputs // layout.size(*BATCH_AXES, "tp"))
 
@@ -65,11 +69,13 @@ class Stepper:
         _check_fit(job, layout)
         self._job, self._layout, self._optimizer = job, layout, _optimizer(job.cfg.train)
         stock = job.stock_model.clone(batch_axes=BATCH_AXES if layout.mesh else ())
-        self.loss = functools.partial(next_byte_loss, te.swap(stock, job.cfg.te))
+        self.loss = job.swapped_loss(stock, job.cfg.te)
 
         learned = jax.eval_shape(self._new_learned)
         self._learned = _placed(learned, layout.shardings(learned))
-        self._batch = _placed(job.batch_shape, layout.sharding(BATCH_AXES))
+        self._batch = jax.tree.map(
+            lambda x: _placed(x, layout.sharding(BATCH_AXES)), job.batch_shape
+        )
         self._flags = {value: layout.replicated(np.bool_(value)) for value in (False, True)}
         # Under jit, it is traced once for both of its uses.
         self._step = jax.jit(self._update)
@@ -85,7 +91,7 @@ class Stepper:
         return {"params": params, "optimizer": _moments(self._optimizer.init(params))}
 
     def _update(
-        self, learned: State, batch: jax.Array, learn: jax.Array
+        self, learned: State, batch: Batch, learn: jax.Array
     ) -> tuple[State, tuple[jax.Array, jax.Array]]:
         params = learned["params"]
         loss, grads = jax.value_and_grad(self.loss)(params, batch)
@@ -127,12 +133,12 @@ class Stepper:
         """As `te.monitor`, but compiled once."""
         return Monitor(te.with_scales(jax.grad(self.loss)))
 
-    def monitor(self, state: State, batch: jax.Array) -> Findings:
+    def monitor(self, state: State, batch: Batch) -> Findings:
         with self._layout.in_force():
             return self._monitor(state["scales"], state["params"], batch)
 
     def __call__(
-        self, state: State, batch: jax.Array, learn: bool = True
+        self, state: State, batch: Batch, learn: bool = True
     ) -> tuple[State, jax.Array, jax.Array]:
         """The next state, the loss, and whether the step was finite. It uses `state` up.
 

@@ -9,11 +9,11 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import jax
-import numpy as np
 from omegaconf import DictConfig, OmegaConf
 
 from te_plugin.demo import checkpoints, cluster, data, files, log, memory, run_folder, settings
 from te_plugin.demo.checkpoints import Checkpoint
+from te_plugin.demo.corpus import Corpus
 from te_plugin.demo.job import Job
 from te_plugin.demo.layout import Layout
 from te_plugin.demo.stepper import State, Stepper
@@ -38,13 +38,9 @@ class _Run:
     def __init__(self, cfg: DictConfig, folder: Path) -> None:
         self.cfg, self.folder, self.job = cfg, folder, Job(cfg)
         self.layout = Layout.of(cfg.mesh)
-        self.text = data.load(cfg.data.path, at_least=self.job.window)
-        self.training_size = data.training_size(self.text, cfg.data.held_out, self.job.window)
-        self.settings = settings.of(cfg, self.text.sha256)
-
-    def batch(self, starts: np.ndarray) -> jax.Array:
-        shape, window = self.job.batch_shape.shape, self.job.window
-        return self.layout.batch(shape, lambda rows: self.text.windows(starts[rows], window))
+        self.corpus = Corpus(self.job)
+        self.training_size = self.corpus.training_size()
+        self.settings = self.corpus.settings(cfg)
 
     def introduce(self, stepper: Stepper) -> dict[str, int]:
         projections = collections.Counter(
@@ -54,7 +50,7 @@ class _Run:
         )
         count = sum(x.size for x in jax.tree.leaves(stepper.shapes["params"]))
         log.say(
-            f"{count / 1e6:,.1f}M parameters, {len(self.text) / 1e6:,.1f} MB of text, "
+            f"{count / 1e6:,.1f}M parameters, {self.corpus}, "
             f"{jax.devices()[0].device_kind}, {self.job.stock_model.attention} attention\n"
             f"Projections: {', '.join(f'{n} {choice}' for choice, n in projections.items())}"
         )
@@ -106,7 +102,7 @@ class _Run:
 
         for step in range(done + 1, last + 1):
             starts = data.random_starts(self.training_size, size, self.job.window, seed, step - 1)
-            batch = self.batch(starts)
+            batch = self.corpus.batch(starts, self.layout)
             if train.monitor_every and step % train.monitor_every == 0:
                 record_all_but(0)
                 log.findings(self.folder, step, stepper.monitor(state, batch))
@@ -130,9 +126,9 @@ class _Run:
     def held_out_loss(self, stepper: Stepper, state: State) -> float:
         """It uses `state` up. The windows are the same whatever the seed."""
         size, window, losses = self.cfg.train.batch_size, self.job.window, []
-        span = self.training_size, len(self.text)
+        span = self.training_size, len(self.corpus)
         for starts in data.even_starts(*span, size, window, _HELD_OUT_BATCHES):
-            state, loss, _ = stepper(state, self.batch(starts), learn=False)
+            state, loss, _ = stepper(state, self.corpus.batch(starts, self.layout), learn=False)
             losses.append(float(loss))
         return sum(losses) / len(losses)
 

@@ -1,0 +1,60 @@
+"""A job's text as the model reads it: bytes or tokens, in plain rows or packed ones."""
+
+import hashlib
+
+import numpy as np
+from omegaconf import DictConfig
+
+from te_plugin.demo import data, settings
+from te_plugin.demo.job import Job
+from te_plugin.demo.layout import Layout
+from te_plugin.demo.loss import Batch, Packed
+from te_plugin.demo.tokens import Tokens
+
+
+class Corpus:
+    """Each file is a document. A row is a window anywhere in the documents, laid end to end."""
+
+    def __init__(self, job: Job) -> None:
+        self._job, paths = job, job.cfg.data.path
+        text = data.load(paths, at_least=0)
+        self._bytes, self._sha256 = len(text), text.sha256
+        self._split_sha256 = hashlib.sha256(text.starts).hexdigest()
+        self._ids = Tokens(text, job.tokenizer) if job.tokenizer else text
+        self._starts = np.array(self._ids.starts)
+        data.require_sample(self._ids, paths, job.window)
+
+    def __len__(self) -> int:
+        return len(self._ids)
+
+    def __str__(self) -> str:
+        tokens = f" in {len(self):,} tokens" if self._job.tokenizer else ""
+        packed = f", {len(self._starts):,} packed document(s)" if self._job.packed else ""
+        return f"{self._bytes / 1e6:,.1f} MB of text{tokens}{packed}"
+
+    def training_size(self) -> int:
+        return data.training_size(self._ids, self._job.cfg.data.held_out, self._job.window)
+
+    def settings(self, cfg: DictConfig) -> settings.Settings:
+        """Those of a run on this corpus, whose `cfg` has the job's model and data."""
+        job = self._job
+        return settings.of(
+            cfg,
+            self._sha256,
+            vocabulary=job.vocabulary,
+            tokenizer_sha256=job.tokenizer.sha256 if job.tokenizer else None,
+            split_sha256=self._split_sha256 if job.tokenizer or job.packed else None,
+        )
+
+    def _documents(self, starts: np.ndarray) -> np.ndarray:
+        places = starts[:, None] + np.arange(self._job.window)
+        numbers = np.searchsorted(self._starts, places, side="right")
+        return (numbers - numbers[:, :1]).astype(np.int32)
+
+    def batch(self, starts: np.ndarray, layout: Layout) -> Batch:
+        """The rows that begin at `starts`, on the devices."""
+        shape = len(starts), self._job.window
+        tokens = layout.batch(shape, lambda rows: self._ids.windows(starts[rows], shape[1]))
+        if not self._job.packed:
+            return tokens
+        return Packed(tokens, layout.batch(shape, lambda rows: self._documents(starts[rows])))
