@@ -29,6 +29,8 @@ nb::dict Handlers() {
   handlers["te_grouped_gemm"] = Stages(te::kGroupedGemm);
   handlers["te_softmax"] = Stages(te::kSoftmax);
   handlers["te_attention"] = Stages(te::kAttention);
+  handlers["te_logit_statistics"] = Stages(te::kLogitStatistics);
+  handlers["te_embedding_gradient"] = Stages(te::kEmbeddingGradient);
   handlers["te_pack"] = Stages(te::kPack);
   handlers["te_unpack"] = Stages(te::kUnpack);
   return handlers;

@@ -27,7 +27,13 @@ def test_the_examples_run(number, registries):
 
 @pytest.mark.parametrize(
     ("page", "timings"),
-    [("architecture.md", 0), ("quickstart.md", 3), ("flax.md", 0), ("monitor.md", 0), ("distributed.md", 0)],
+    [
+        ("architecture.md", 0),
+        ("quickstart.md", 3),
+        ("flax.md", 0),
+        ("monitor.md", 0),
+        ("distributed.md", 0),
+    ],
 )
 def test_the_pages_that_are_one_script_run(page, timings, capsys):
     script = "\n".join(examples(page))

@@ -13,6 +13,7 @@ Source ReadSource(Call& call, Word prologue, Word activation, Word round_to) {
       .prologue = call.Choose<Prologue>("prologue", prologue,
                                         {{"none", Prologue::kNone},
                                          {"norm", Prologue::kNorm},
+                                         {"logits_grad", Prologue::kLogitsGrad},
                                          {"activation", Prologue::kActivation},
                                          {"gated", Prologue::kGated},
                                          {"activation_grad", Prologue::kActivationGrad},
@@ -31,6 +32,11 @@ Source ReadSource(Call& call, Word prologue, Word activation, Word round_to) {
     source.rstd = Data<float>(call.Required("rstd"));
     source.gamma = Data<float>(call.Optional("gamma"));
     source.beta = Data<float>(call.Optional("beta"));
+  } else if (kind == Prologue::kLogitsGrad) {
+    source.terms = Data<float>(call.Required("terms"));
+    source.labels = Data<int32_t>(call.Required("labels"));
+    source.words = Data<int32_t>(call.Required("words"));
+    source.squash = Data<Squash>(call.Required("squash"));
   } else {
     source.activation = call.Choose<Activation>("activation", activation,
                                                 {{"gelu", Activation::kGelu},
@@ -96,6 +102,7 @@ ffi::Error BlockCast(cudaStream_t stream, ffi::RemainingArgs operands, ffi::Rema
                      bool hadamard, bool stochastic, bool measure) {
   Call call(buffers, operands, results);
   const Source source = ReadSource(call, prologue, activation, round_to);
+  call.Require(source.prologue != Prologue::kLogitsGrad, "no block cast computes that source");
   call.Require(length == 16 || length == 128 || (!square && (length == 0 || length == 32)),
                "there is no kernel for blocks of that length");
   const auto scales = call.Choose<ScaleFormat>("scale_format", scale_format,

@@ -17,7 +17,15 @@ enum class Activation : int32_t {
   kSquaredRelu,
   kMaximum,
 };
-enum class Prologue : int32_t { kNone, kNorm, kActivation, kGated, kActivationGrad, kGatedGrad };
+enum class Prologue : int32_t {
+  kNone,
+  kNorm,
+  kLogitsGrad,
+  kActivation,
+  kGated,
+  kActivationGrad,
+  kGatedGrad,
+};
 
 constexpr int kMaxInputs = 3;
 constexpr int kMaxOutputs = 2;
@@ -26,6 +34,11 @@ constexpr int kCastTile = 128;
 constexpr int kAmaxSlots = 1024;
 constexpr int kMaxNormWidth = 16384;
 constexpr int kMaxSoftmaxKeys = 32768;
+
+// A logit is cap * tanh(scale * product), or with a cap of 0, scale * product.
+struct Squash {
+  float scale, cap;
+};
 
 // One or two [rows, cols] matrices that a kernel computes on the fly. cols is a multiple of 8.
 struct Source {
@@ -37,6 +50,10 @@ struct Source {
   const void* inputs[kMaxInputs];
   const float *mean, *rstd, *gamma, *beta;  // Norms only; all but rstd may be null.
   const uint8_t* keep;  // With no prologue: rows where it is 0 read as zero. May be null.
+  // The logits' gradient only. See LogitsGradient in te_plugin/quant/sources.py.
+  const float* terms;  // [rows, 4]
+  const int32_t *labels, *words;
+  const Squash* squash;
 };
 
 // Where one matrix of a source goes. Null outputs are skipped.
@@ -132,6 +149,27 @@ struct SoftmaxArgs {
   void* output;
 };
 
+// Only the first *words columns are words. The labels and every result are [rows].
+struct LogitStatisticsArgs {
+  DType dtype;
+  int64_t rows, cols;
+  Squash squash;
+  const void* products;
+  const int32_t *labels, *words;
+  float *peak, *total, *picked, *sum;
+  int32_t* argmax;
+};
+
+// Adds rows[order[i]] to table[ids[i]]. The ids are sorted, and those outside the table are
+// skipped.
+struct EmbeddingGradientArgs {
+  DType dtype, table_dtype;
+  int64_t tokens, words, cols;
+  const void* rows;
+  const int32_t *ids, *order;
+  void* table;
+};
+
 struct ColumnSum {
   const float* partial;  // [rows, cols]
   float* total;          // [cols], or null to skip
@@ -151,6 +189,8 @@ cudaError_t LaunchActivation(const Source& source, void* const (&outputs)[kMaxOu
 cudaError_t LaunchNormForward(const NormForwardArgs& args, cudaStream_t stream);
 cudaError_t LaunchNormBackward(const NormBackwardArgs& args, cudaStream_t stream);
 cudaError_t LaunchSoftmax(const SoftmaxArgs& args, cudaStream_t stream);
+cudaError_t LaunchLogitStatistics(const LogitStatisticsArgs& args, cudaStream_t stream);
+cudaError_t LaunchEmbeddingGradient(const EmbeddingGradientArgs& args, cudaStream_t stream);
 cudaError_t LaunchColumnSums(ColumnSum first, ColumnSum second, int64_t rows, int64_t cols,
                              cudaStream_t stream);
 cudaError_t LaunchCopies(const Segment* segments, int64_t count, cudaStream_t stream);

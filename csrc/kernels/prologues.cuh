@@ -3,6 +3,7 @@
 #pragma once
 
 #include "common.cuh"
+#include "logits.cuh"
 
 namespace te {
 
@@ -11,10 +12,8 @@ struct ValueAndSlope {
 };
 
 __device__ inline float Sigmoid(float x) {
-  constexpr float kLog2E = 1.4426950408889634f;
-  float exponential, sigmoid;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(exponential) : "f"(-kLog2E * x));
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(sigmoid) : "f"(1.f + exponential));
+  float sigmoid;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(sigmoid) : "f"(1.f + FastExp(-x)));
   return sigmoid;
 }
 
@@ -100,6 +99,50 @@ struct Normalized {
   }
 };
 
+template <class T>
+struct LogitsGradient {
+  using Element = T;
+  static constexpr int kInputs = 1, kOutputs = 1;
+  Squash squash;
+  int col, words;
+
+  __device__ LogitsGradient(const Source& source, int64_t col)
+      : squash(*source.squash), col(col), words(*source.words - col) {}
+  __device__ __forceinline__ void operator()(const Source& source, int64_t row,
+                                             const Vec<T> (&in)[1], Floats (&out)[1]) const {
+    const auto [shift, softmax, at_label, everywhere] =
+        __ldg(reinterpret_cast<const float4*>(source.terms) + row);
+    const int label = __ldg(source.labels + row) - col;
+    Floats slopes;
+    in[0].Unpack(out[0]);
+#pragma unroll
+    for (int i = 0; i < kLanes; ++i) out[0][i] = __fmul_rn(out[0][i], squash.scale);
+    if (squash.cap) {
+#pragma unroll
+      for (int i = 0; i < kLanes; ++i) {
+        const float tanh = FastTanh(out[0][i]);
+        out[0][i] = __fmul_rn(tanh, squash.cap);
+        slopes[i] = fmaf(-tanh, tanh, 1.f);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kLanes; ++i) {
+      out[0][i] = fmaf(FastExp(out[0][i] - shift), softmax, everywhere);
+    }
+    // Few threads hold their row's label, or any padding.
+    if (unsigned(label) < kLanes || words < kLanes) {
+#pragma unroll
+      for (int i = 0; i < kLanes; ++i) {
+        out[0][i] = i >= words ? 0.f : i == label ? out[0][i] + at_label : out[0][i];
+      }
+    }
+    if (squash.cap) {
+#pragma unroll
+      for (int i = 0; i < kLanes; ++i) out[0][i] *= slopes[i];
+    }
+  }
+};
+
 // Inputs: x, then the linear factor if gated, then the cotangent if this is the gradient.
 template <class T, bool kGated, bool kGradient>
 struct Activated {
@@ -155,9 +198,10 @@ cudaError_t WithActivation(const Source& source, Launch launch) {
 // The same for any prologue.
 template <class Launch>
 cudaError_t WithPrologue(const Source& source, Launch launch) {
-  if (source.prologue > Prologue::kNorm) return WithActivation(source, launch);
+  if (source.prologue >= Prologue::kActivation) return WithActivation(source, launch);
   return WithType(source.dtype, [&](auto element) {
     using T = decltype(element);
+    if (source.prologue == Prologue::kLogitsGrad) return launch(Tag<LogitsGradient<T>>{});
     return source.prologue == Prologue::kNorm ? launch(Tag<Normalized<T>>{})
                                               : launch(Tag<Unchanged<T>>{});
   });

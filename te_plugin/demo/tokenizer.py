@@ -41,7 +41,7 @@ class Tokenizer:
         self._name = name
         content = self._read()
         try:
-            import tokenizers  # type: ignore[import-untyped]
+            import tokenizers
         except ImportError as error:
             raise UsageError(
                 f"data.tokenizer needs the tokenizers library, which does not import: {error}. "

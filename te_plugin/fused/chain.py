@@ -24,7 +24,7 @@ from te_plugin.ops.cast.op import ends_with_a_block
 from te_plugin.ops.dispatch import SCOPE
 from te_plugin.ops.norm.op import NORM_BACKWARD, NORM_FORWARD
 from te_plugin.quant.sources import Activated, Normalized, Plain, Source
-from te_plugin.runtime.markers import reverse_only
+from te_plugin.runtime.markers import mapped_with, reverse_only
 from te_plugin.runtime.residuals import ResidualPacker
 from te_plugin.runtime.resolver import PLAIN_JAX
 from te_plugin.sharding.meshes import spans_devices, vary, varying_axes
@@ -99,7 +99,10 @@ class Chain:
 
         weights = tuple(tuple(w._replace(bias=wide(w.bias)) for w in ws) for ws in operands.weights)
         operands = operands._replace(
-            weights=weights, gamma=wide(operands.gamma), beta=wide(operands.beta)
+            inputs=mapped_with(operands.inputs, operands),
+            weights=weights,
+            gamma=wide(operands.gamma),
+            beta=wide(operands.beta),
         )
         return _run(
             self._placed(operands), ResidualPacker(), reverse_only(jax.tree.map(prepare, operands))

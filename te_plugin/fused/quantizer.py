@@ -69,6 +69,15 @@ class Quantizer:
         }[role]
         return ReductionAxes(*map(meshes.ordered, (every, rows, width)))
 
+    def rounding_key(
+        self, role: Role, ref: LayerRef, salt: UInt32[Array, ""] | None
+    ) -> UInt32[Array, ""] | None:
+        """For a cast that rounds stochastically."""
+        if (seed := self.rule(role).seed) is None:
+            return None
+        where = zlib.crc32(f"{ref.weight.name}/{ref.weight.path}".encode())
+        return rounding.fold(seed, where, ref.layer, 0 if salt is None else salt)
+
     def __call__(
         self,
         source: Source,
@@ -88,9 +97,7 @@ class Quantizer:
             # Readers of one tensor record the same amaxes, so one scale serves all.
             site, layer = min(sites(readers), key=lambda pair: pair[0].weight.optional)
             if rule.seed is not None:
-                where = zlib.crc32(f"{site.weight.name}/{site.weight.path}".encode())
-                salted = 0 if salt is None else salt
-                return ScaleInputs(key=rounding.fold(rule.seed, where, layer, salted))
+                return ScaleInputs(key=self.rounding_key(role, LayerRef(site.weight, layer), salt))
             stored = scale_marks.read_scale_p.bind(layer, site=site) if rule.history else None
             return ScaleInputs(stored)
 

@@ -16,6 +16,7 @@ from te_plugin.pickling import publish
 from te_plugin.quant.scaled_tensor import ScaledTensor
 
 if TYPE_CHECKING:
+    from te_plugin.fused.cross_entropy import linear_cross_entropy
     from te_plugin.fused.dense import dense, grouped_dense
     from te_plugin.fused.products import gemm, grouped_gemm
 
@@ -25,6 +26,7 @@ _FUSED = {
     "grouped_dense": "dense",
     "gemm": "products",
     "grouped_gemm": "products",
+    "linear_cross_entropy": "cross_entropy",
 }
 
 __all__ = [
@@ -38,6 +40,7 @@ __all__ = [
     "grouped_gemm",
     "is_softmax_kernel_available",
     "layernorm",
+    "linear_cross_entropy",
     "quantize",
     "rmsnorm",
     "softmax",

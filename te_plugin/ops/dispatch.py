@@ -45,6 +45,7 @@ class Op(Implementations, Generic[P, R]):
     `dim_names(results, *arrays, **options)` names the dimensions, for sharding. Where shards have
     to exchange something, `local(device, *arrays, **options)` runs the op and does that.
     `describe(*arrays)` gives what the kernels judge a call by, if that is more than its types.
+    An op that `loops` over a dimension is split by us even in plain JAX, as XLA would gather that.
     """
 
     def __init__(
@@ -55,9 +56,11 @@ class Op(Implementations, Generic[P, R]):
         dim_names: Callable[..., DimNames] | None = None,
         local: Callable[..., R] | None = None,
         describe: Callable[..., Call] = _described,
+        loops: bool = False,
     ) -> None:
         super().__init__(name, [*kernels, Implementation("jax", REFERENCE, reference)])
         self._dim_names, self._local, self._describe = dim_names, local, describe
+        self._loops = loops
 
     def alone(self, backend: Backend, call: Call | None = None) -> Callable[P, R]:
         """The op on one device's arrays. `call` describes them as they were first given."""
@@ -97,7 +100,7 @@ class Op(Implementations, Generic[P, R]):
         runs_on, arrays = self.pick(backend, self._describe(*arrays)).backend, no_derivative(arrays)
         # A user's back end sees whole arrays, and XLA can split plain JAX on a mesh we cannot see.
         whole = not meshes.is_on_mesh(arrays) if runs_on == REFERENCE else runs_on != CUDA
-        if whole or _is_empty(arrays):
+        if (whole and not self._loops) or _is_empty(arrays):
             return on_device(Shards(), *arrays)
         return sharded(on_device, dim_names, site, *arrays)
 

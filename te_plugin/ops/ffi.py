@@ -59,24 +59,35 @@ def call_in_order(
     target: str,
     operands: Sequence[Array],
     results: Sequence[jax.ShapeDtypeStruct],
+    aliases: dict[int, int] | None = None,
+    /,
     **attributes: Attribute,
 ) -> list[Array]:
     """Runs a handler that takes a list of like buffers."""
     register_handlers()
     axes = varying_axes(*operands)
-    run = jax.ffi.ffi_call(target, results, vmap_method="sequential")
+    run = jax.ffi.ffi_call(target, results, vmap_method="sequential", input_output_aliases=aliases)
     return [vary(y, axes) for y in run(*(vary(x, axes) for x in operands), **attributes)]
 
 
 def call(
-    target: str, operands: Operands, results: Results, **attributes: Attribute
+    target: str,
+    operands: Operands,
+    results: Results,
+    in_place: Mapping[str, str] | None = None,
+    /,
+    **attributes: Attribute,
 ) -> Mapping[str, Array]:
-    """Runs a handler that reads its buffers by name, and refuses a name that it does not know."""
+    """Runs a handler that reads its buffers by name, and refuses a name that it does not know.
+
+    `in_place` names operands, and the results that take over their memory.
+    """
     given = {name: x for name, x in operands.items() if x is not None}
     wanted = {name: like for name, like in results.items() if like is not None}
     names = ",".join([*given, *wanted])
+    aliases = {[*given].index(a): [*wanted].index(b) for a, b in (in_place or {}).items()}
     outputs = call_in_order(
-        target, [*given.values()], [*wanted.values()], buffers=names, **attributes
+        target, [*given.values()], [*wanted.values()], aliases, buffers=names, **attributes
     )
     return dict(zip(wanted, outputs, strict=True))
 

@@ -114,4 +114,51 @@ class Activated:
         return tuple(rounded(gradient, self.dtype) for gradient in gradients)
 
 
-Source = Plain | Normalized | Activated
+@dataclasses.dataclass(frozen=True)
+class Squash:
+    """A head's logit is cap * tanh(scale * product), or with a cap of 0, scale * product."""
+
+    scale: float = 1.0
+    cap: float = 0.0
+
+    def logits(self, products: jax.Array) -> jax.Array:
+        scaled = products.astype(jnp.float32) * self.scale
+        return jnp.tanh(scaled) * self.cap if self.cap else scaled
+
+    @property
+    def steepest(self) -> float:
+        return self.scale * (self.cap or 1.0)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class LogitsGradient:
+    """The gradient of a head's products `x`, of which the first `words` columns are real.
+
+    `terms` has four numbers for each row: a shift, the factor of exp(logit - shift), what is added
+    at the row's label, and what is added everywhere. No value's magnitude is above `bound`.
+    """
+
+    x: jax.Array
+    terms: jax.Array
+    labels: jax.Array
+    words: jax.Array
+    bound: jax.Array
+    squash: Squash = static()
+
+    @property
+    def dtype(self) -> DTypeLike:
+        return jnp.float32
+
+    def values(self) -> tuple[jax.Array, ...]:
+        shift, softmax, at_label, everywhere = jnp.split(self.terms, 4, -1)
+        logits = self.squash.logits(self.x)
+        column = lax.broadcasted_iota(jnp.int32, logits.shape, logits.ndim - 1)
+        values = jnp.exp(logits - shift) * softmax + everywhere
+        values += jnp.where(column == self.labels[..., None], at_label, 0)
+        if self.squash.cap:
+            values *= 1 - jnp.square(logits / self.squash.cap)
+        return (jnp.where(column < self.words, values, 0),)
+
+
+Source = Plain | Normalized | Activated | LogitsGradient

@@ -12,10 +12,10 @@ from jaxtyping import Array, PyTree
 from te_plugin.config import Settings
 from te_plugin.ops.dispatch import SCOPE
 from te_plugin.rewrite import audit, entries, fuse, policy, routers, splice
-from te_plugin.rewrite.entries import Entry, Outcome
+from te_plugin.rewrite.entries import Entry
 from te_plugin.rewrite.graph import Graph, Node
-from te_plugin.rewrite.matches import Context, Match, leave
-from te_plugin.rewrite.rules import RULES
+from te_plugin.rewrite.matches import Context, Match, Outcome, Refusal, leave
+from te_plugin.rewrite.rules import RULES, cross_entropy
 from te_plugin.rewrite.rules.linear import Linear
 from te_plugin.rewrite.weights import Weights
 from te_plugin.runtime import control_flow
@@ -75,9 +75,9 @@ def _recognise(
     matches = _matches(graph, weights)
     yield _Found(graph, matches, trips, sealed)
     # A function with its own derivative, such as JAX's softmax, is matched as a whole.
-    anchors = {match.anchor for match in matches}
+    claimed = {node for match in matches for node in (match.anchor, *match.nodes)}
     for node in graph.nodes:
-        for body in () if node in anchors else node.bodies:
+        for body in () if node in claimed else node.bodies:
             yield from _recognise(
                 body, weights, trips * control_flow.trips(node.eqn), sealed or _seal(node)
             )
@@ -87,11 +87,14 @@ def _rewrite(found: _Found, context: Context) -> dict[Match, Outcome]:
     if found.sealed:
         return dict.fromkeys(found.matches, Outcome(leave(found.sealed)))
     decisions = {match: match.decide(context) for match in found.matches}
-    plan = fuse.plan(decisions, context)
+    absorbed = {match.absorbed(decision) for match, decision in decisions.items()}
+    free = {
+        match: decision for match, decision in decisions.items() if match.anchor not in absorbed
+    }
+    plan = fuse.plan(free, context)
     outcomes = {match: Outcome(decision) for match, decision in (decisions | plan.left).items()}
-    for match, decision in decisions.items():
-        if replacement := match.replacement(decision, context):
-            replacement.install(found.graph, match.anchor)
+    for match, decision in free.items():
+        match.install(found.graph, decision, context)
     splices = [
         s
         for chain in plan.chains
@@ -102,7 +105,15 @@ def _rewrite(found: _Found, context: Context) -> dict[Match, Outcome]:
     for each in splices:
         outcomes.update(entries.outcomes_of(each))
         each.reroute_residual_stream()
+    for match in found.matches:
+        match.finish(found.graph, outcomes, context)
     return outcomes
+
+
+def _with_advice(match: Match, outcome: Outcome) -> Outcome:
+    advice = cross_entropy.advice(match.anchor.outputs[0].size)
+    reason = f"{outcome.decision.reason}; with no loss in the swapped call, {advice}"
+    return outcome._replace(decision=dataclasses.replace(outcome.decision, reason=reason))
 
 
 def _run_pass(
@@ -124,7 +135,12 @@ def _run_pass(
             ],
             [rule for match, rule in governed if rule and match.obeys(rule, context)],
         )
-    done = [(*item, each.trips) for each in found for item in _rewrite(each, context).items()]
+    heads = cross_entropy.heads_without_a_loss(found[0].matches, graph, weights)
+    done = [
+        (match, _with_advice(match, outcome) if match in heads else outcome, each.trips)
+        for each in found
+        for match, outcome in _rewrite(each, context).items()
+    ]
     return entries.listed(sorted(done, key=lambda item: order[item[0].anchor]))
 
 
@@ -154,11 +170,16 @@ def run_swapped(
 def outside_swaps(program: Program) -> list[Entry]:
     """The large things that a program's forward pass computes outside its swapped calls."""
     graph = Graph(program, opaque=frozenset({SCOPE, "transpose"}))
-    outcome = Outcome(leave("it is outside every swapped call; swap the function that holds it"))
+
+    def outcome(match: Match) -> Outcome:
+        if isinstance(match, Refusal) and match.kind == cross_entropy.KIND:
+            return Outcome(leave(match.reason))
+        return Outcome(leave("it is outside every swapped call; swap the function that holds it"))
+
     found = _recognise(graph, Weights(graph, [None] * len(graph.inputs)))
     return entries.listed(
         [
-            (match, outcome, each.trips)
+            (match, outcome(match), each.trips)
             for each in found
             for match in each.matches
             if not match.flops

@@ -2,14 +2,13 @@
 
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import jax
 from jax.interpreters import batching
 from jaxtyping import Array
 
 from te_plugin.rewrite.fuse import StagePlan
-from te_plugin.rewrite.matches import Decision, Match, Refusal
+from te_plugin.rewrite.matches import Decision, Match, Outcome, Refusal
 from te_plugin.rewrite.rules.activation import Activation
 from te_plugin.rewrite.rules.norm import Norm
 from te_plugin.rewrite.splice import Splice
@@ -40,11 +39,6 @@ class Entry:
     flops: int
     quantized: bool
     as_asked: bool
-
-
-class Outcome(NamedTuple):
-    decision: Decision
-    fused_with: tuple[str, ...] = ()
 
 
 def _label(stage: StagePlan) -> str:

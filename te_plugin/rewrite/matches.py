@@ -35,6 +35,11 @@ def leave(reason: str, recipe: Recipe | None = None, *, as_asked: bool = False) 
     return Decision(recipe or none(), None, reason, as_asked=as_asked)
 
 
+class Outcome(NamedTuple):
+    decision: Decision
+    fused_with: tuple[str, ...] = ()
+
+
 @dataclasses.dataclass(frozen=True)
 class Context:
     """What a decision may depend on, beside its own node. `owner` is set if the model keeps scales.
@@ -74,11 +79,25 @@ class Replacement(NamedTuple):
                 [self.prepare(jax.tree.unflatten(structure, args)), list(steps.values())],
                 lambda: [value.aval.sharding.spec for value in self.outputs],
             )
-            return [_typed_as(y, value) for y, value in zip(results, self.outputs, strict=True)]
+            return in_types_of(results, self.outputs)
 
-        node = Node("opaque", like.eqn, inputs, [*self.outputs], like.callers, replacement=run)
-        graph.install(node)
-        return node
+        return install(graph, like, inputs, self.outputs, run)
+
+
+def install(
+    graph: Graph,
+    like: Node,
+    inputs: Sequence[Value],
+    outputs: Sequence[Value],
+    run: Callable[[Sequence[Array], Steps], Sequence[Array]],
+) -> Node:
+    node = Node("opaque", like.eqn, [*inputs], [*outputs], like.callers, replacement=run)
+    graph.install(node)
+    return node
+
+
+def in_types_of(arrays: Sequence[Array], stock: Sequence[Value]) -> list[Array]:
+    return [_typed_as(y, value) for y, value in zip(arrays, stock, strict=True)]
 
 
 def _typed_as(y: Array, stock: Value) -> Array:
@@ -108,6 +127,17 @@ class Match:
     def replacement(self, decision: Decision, context: Context) -> Replacement | None:
         """What runs in its place, unless that is a part of a chain, which `fuse.py` plans."""
         return None
+
+    def absorbed(self, decision: Decision) -> Node | None:
+        """The anchor of a projection that it computes itself, and that no chain needs to."""
+        return None
+
+    def install(self, graph: Graph, decision: Decision, context: Context) -> None:
+        if replacement := self.replacement(decision, context):
+            replacement.install(graph, self.anchor)
+
+    def finish(self, graph: Graph, outcomes: dict["Match", Outcome], context: Context) -> None:
+        """Runs when all replacements and chains are in the graph. It may amend the outcomes."""
 
     def obeys(self, rule: ConfigRule, context: Context) -> bool:
         """Whether this rule of the config, which matches its path, can make a difference."""

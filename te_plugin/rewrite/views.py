@@ -182,7 +182,7 @@ class View:
         assert node is not None
         if node.name == "dot_general":
             return self._dot_operands(node, summed)
-        if node.name not in ("reduce_max", "reduce_sum"):
+        if node.name not in ("argmax", "reduce_max", "reduce_sum"):
             return [View(v, _operand_layout(node, v, self.layout)) for v in node.inputs]
         operand, reduced = node.inputs[0], sorted(node.params["axes"])
         if layouts.size_of(summed) * self.value.size != operand.size:

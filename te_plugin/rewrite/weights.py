@@ -67,6 +67,7 @@ class Weights:
     def __init__(self, graph: Graph, paths: Sequence[str | None]) -> None:
         self._tags: dict[Value, Weight] = {}
         self.lookup_tables: set[str] = set()
+        self.vocabularies: set[int] = set()
         for value, path in zip(graph.inputs, paths, strict=True):
             if path is not None:
                 self._tags[value], value.origin = Weight(path), Origin.PARAMETERS
@@ -145,6 +146,7 @@ class Weights:
             return
         if first and node.name == "gather":
             self.lookup_tables.add(first.path)
+            self.vocabularies.update(node.inputs[0].shape[:1])
         for value in node.inputs:
             if not (weight := self.get(value)) or len(value.shape) < 2:
                 continue

@@ -1,6 +1,6 @@
 """Primitives that compute nothing: they label a value, or refuse a transformation of it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NoReturn, TypeVar
 
 import jax
@@ -64,6 +64,44 @@ def reverse_only(tree: _T) -> _T:
 def no_derivative(tree: _T) -> _T:
     """For the inputs of a cast, whose derivative would otherwise be zero without a word."""
     return _on_floats(_no_derivative_p, tree)
+
+
+_mapped_p = Primitive("te_mapped_with")
+_mapped_p.def_impl(lambda x, *_: x)
+_mapped_p.def_abstract_eval(lambda x, *_: x)
+mlir.register_lowering(_mapped_p, lambda _, x, *__: [x])
+ad.primitive_jvps[_mapped_p] = lambda primals, tangents: (_mapped_p.bind(*primals), tangents[0])
+
+
+def _map_with(args: Sequence[jax.Array], axes: Sequence[int | None]) -> tuple[jax.Array, int]:
+    size = next(x.shape[axis] for x, axis in zip(args, axes, strict=True) if axis is not None)
+    x = lax.broadcast(args[0], (size,)) if axes[0] is None else args[0]
+    return _mapped_p.bind(x, *args[1:]), axes[0] or 0
+
+
+batching.primitive_batchers[_mapped_p] = _map_with
+
+
+def mapped_with(tree: _T, others: object) -> _T:
+    """Under vmap, `tree` is mapped if any of `others` is.
+
+    JAX adds up the cotangents of a custom_vjp's result that is not mapped, and then gives that sum
+    to each element's backward rule. So every result must be mapped, or it is counted many times.
+    """
+    return jax.tree.map(lambda x: _mapped_p.bind(x, *jax.tree.leaves(others)), tree)
+
+
+@jax.custom_jvp
+def _borrowing(differentiated: jax.Array, value: jax.Array) -> jax.Array:
+    return value
+
+
+_borrowing.defjvp(lambda primals, tangents: (_borrowing(*primals), tangents[0]))
+
+
+def with_gradient_of(differentiated: jax.Array, value: jax.Array) -> jax.Array:
+    """`value`, with the derivative of another array of its type."""
+    return _borrowing(differentiated, lax.stop_gradient(value))
 
 
 def as_dot_result(y: jax.Array) -> jax.Array:

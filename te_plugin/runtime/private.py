@@ -59,6 +59,14 @@ def has_softmax_rule(eqn: JaxprEqn) -> bool:
     return rule.func_name == "_softmax_jvp" and "jax/_src/" in (rule.func_filename or "")
 
 
+def has_weighted_log_softmax_rule(eqn: JaxprEqn) -> bool:
+    """Whether this is the custom_jvp in optax's safe_softmax_cross_entropy, and no user's."""
+    if eqn.primitive.name != "custom_jvp_call":
+        return False
+    rule = eqn.params["jvp_jaxpr_fun"].debug_info
+    return rule.func_name == "_weighted_logsoftmax_jvp" and "optax/" in (rule.func_filename or "")
+
+
 def _has_backward_rule(eqn: JaxprEqn, name: str, *modules: str) -> bool:
     rule = getattr(eqn.params["bwd"], "f", None)
     return getattr(rule, "__name__", None) == name and rule.__module__ in modules

@@ -14,6 +14,8 @@ from te_plugin.sharding.shards import Shards
 
 # A dimension that is never split, and the mark of one along which a sum may be scattered.
 WHOLE_DIM, SCATTERS = "_", "*"
+# One that is never split either, and whose gathering is usual and so needs no warning.
+GATHERED_DIM = "~"
 
 
 class Leaf(NamedTuple):
@@ -51,7 +53,7 @@ class Signature:
             if other == name
         ]
         whole, unit = math.gcd(*sizes), self.units.get(name, 1)
-        if name == WHOLE_DIM or sizes[0] % unit:
+        if name in (WHOLE_DIM, GATHERED_DIM) or sizes[0] % unit:
             return 1
         return math.gcd(whole, sizes[0] // unit)
 
@@ -106,7 +108,8 @@ class Plan(NamedTuple):
 
 
 def _wishes(leaves: Iterable[tuple[Leaf, Placement]]) -> list[tuple[str, Axes]]:
-    return [pair for leaf, at in leaves for pair in zip(leaf.names, at, strict=True) if pair[1]]
+    pairs = (pair for leaf, at in leaves for pair in zip(leaf.names, at, strict=True))
+    return [(name, axes) for name, axes in pairs if axes and name != GATHERED_DIM]
 
 
 def plan(

@@ -217,3 +217,22 @@ def test_bad_operands():
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+
+
+@pytest.mark.parametrize("mapped", ["a", "b", "gain"])
+def test_what_a_vmap_shares_gets_its_gradient_once(mapped):
+    """The chain has results that depend on the mapped weight, and results that do not."""
+
+    def block(params, x):
+        h = x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + 1e-6) * params["gain"]
+        return x + jnp.sin(h @ params["a"]) + jnp.cos(h @ params["b"])
+
+    params = {"a": normal(0, 32, 32) / 8, "b": normal(1, 32, 32) / 8, "gain": normal(2, 32)}
+    params[mapped] = jnp.stack([params[mapped], -params[mapped], params[mapped] / 2])
+    axes = {name: 0 if name == mapped else None for name in params}, None
+
+    def grads(fn):
+        total = jax.grad(lambda *args: jnp.square(jax.vmap(fn, axes)(*args)).sum(), (0, 1))
+        return jax.jit(total)(params, normal(3, 64, 32))
+
+    assert_close(grads(te.swap_function(block, "Float8CurrentScaling")), grads(block), 0.15)

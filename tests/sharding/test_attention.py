@@ -73,7 +73,9 @@ def test_a_split_sequence_is_gathered_and_the_report_says_so(kind, note):
         return jnp.einsum("bhqk,bkhd->bqhd", weights, v)
 
     def step(fn):
-        return jax.jit(jax.grad(lambda *qkv: jnp.square(jnp.float32(fn(PARAMS, *qkv))).sum(), (0, 1)))
+        return jax.jit(
+            jax.grad(lambda *qkv: jnp.square(jnp.float32(fn(PARAMS, *qkv))).sum(), (0, 1))
+        )
 
     mesh, shardings = shardings_on(kind, (P("dp", "tp"), P("dp"), P("dp")))
     swapped, qkv = te.swap_function(plain, "BF16"), jax.device_put(ARGS[2:], shardings)

@@ -21,7 +21,7 @@ from te_plugin.ops.cast.types import (
 )
 from te_plugin.quant.formats import E2M1, E8M0, WHOLE, Blocks, Cast
 from te_plugin.quant.scaled_tensor import ScaledTensor
-from te_plugin.quant.sources import Activated, Normalized, Source
+from te_plugin.quant.sources import Activated, LogitsGradient, Normalized, Source
 from te_plugin.runtime.probes import Capabilities
 from te_plugin.runtime.registry import Call
 
@@ -62,6 +62,10 @@ class KernelSource:
             prologue += "" if source.cotangent is None else "_grad"
             self._attributes["activation"] = source.activation
             matrices |= {"linear": source.linear, "cotangent": source.cotangent}
+        elif isinstance(source, LogitsGradient):
+            prologue, squash = "logits_grad", jnp.float32([source.squash.scale, source.squash.cap])
+            vectors = {name: getattr(source, name) for name in ("terms", "labels", "words")}
+            vectors["squash"] = squash
         else:
             prologue, vectors = "none", {"keep": source.keep}
         self._attributes["prologue"] = prologue

@@ -24,7 +24,7 @@ from te_plugin.quant.scaled_tensor import (
 )
 from te_plugin.runtime import probes
 from te_plugin.runtime.probes import Capabilities
-from te_plugin.runtime.registry import Call
+from te_plugin.runtime.registry import Call, Implementation
 
 _ALIGNMENT = 16
 _BLOCKED_DEPTH = 128
@@ -102,7 +102,9 @@ class _Gemm:
         return out.reshape(*rows, *cols).astype(self._dtype)
 
 
-def _run(target: str, gemms: Sequence[_Gemm], fast_accumulation: bool) -> list[Product]:
+def _run(
+    target: str, gemms: Sequence[_Gemm], fast_accumulation: bool, in_place: bool = False
+) -> list[Product]:
     out = ffi.call(
         target,
         {f"{name}.{i}": x for i, gemm in enumerate(gemms) for name, x in gemm.operands.items()},
@@ -110,6 +112,7 @@ def _run(target: str, gemms: Sequence[_Gemm], fast_accumulation: bool) -> list[P
             **{f"out.{i}": gemm.result for i, gemm in enumerate(gemms)},
             "workspace": _workspace(min(len(gemms), _MAX_LANES)),
         },
+        {"addend.0": "out.0"} if in_place else None,
         scale_modes=",".join(mode for gemm in gemms for mode in gemm.modes),
         fast_accumulation=fast_accumulation,
     )
@@ -124,11 +127,13 @@ def _matmul(
     *,
     out_dtype: DTypeLike,
     fast_accumulation: bool,
-    decoded: bool = False,
+    decoded: bool,
+    in_place: bool,
 ) -> Product:
     # cuBLASLt has no fast accumulation under block scales.
     fast = fast_accumulation and rule_of(lhs).block_length == 1
-    return _run("te_gemm", [_Gemm((lhs, rhs, bias), addend, out_dtype, decoded)], fast)[0]
+    gemm = _Gemm((lhs, rhs, bias), addend, out_dtype, decoded)
+    return _run("te_gemm", [gemm], fast, in_place and addend is not None)[0]
 
 
 def _matmuls(problems: Sequence[Problem]) -> list[Product]:
@@ -154,12 +159,16 @@ def _not_16_bit(call: Call, _: Capabilities) -> str | None:
     return "it takes bfloat16 and float16, not float32" if wide else None
 
 
-NATIVE = ffi.kernel("cublaslt", _matmul, _not_native, cublaslt=(13, 0))
-ON_BFLOAT16 = ffi.kernel(
-    "cublaslt_bfloat16",
-    functools.partial(_matmul, decoded=True),
-    _not_decodable,
-    scale_modes.lacking,
-    cublaslt=(13, 0),
-)
+def kernels(*, in_place: bool) -> list[Implementation]:
+    """`in_place` writes over the addend. XLA would first copy one that is read again later."""
+    run = functools.partial(_matmul, in_place=in_place)
+    native, decoded = (functools.partial(run, decoded=each) for each in (False, True))
+    return [
+        ffi.kernel("cublaslt", native, _not_native, cublaslt=(13, 0)),
+        ffi.kernel(
+            "cublaslt_bfloat16", decoded, _not_decodable, scale_modes.lacking, cublaslt=(13, 0)
+        ),
+    ]
+
+
 SIDE_BY_SIDE = ffi.kernel("cublaslt_streams", _matmuls, _not_16_bit, cublaslt=(13, 0))

@@ -24,7 +24,7 @@ from te_plugin.sharding.plans import SCATTERS
 from te_plugin.sharding.wrapper import CallSite, DimNames
 
 
-def _materialized(device: Device, operand: Operand) -> ScaledTensor:
+def materialized(device: Device, operand: Operand) -> ScaledTensor:
     if not isinstance(operand, LazyTranspose):
         return operand
     tensor = operand.tensor
@@ -40,11 +40,11 @@ def _ranks(operand: Operand) -> tuple[int, int]:
     return len(free_shape(operand)), len(contracted_shape(operand))
 
 
-def _side_names(
+def side_names(
     operand: Operand, free: Sequence[str], contracted: Sequence[str]
 ) -> tuple[PyTree[str], dict[str, int]]:
     if isinstance(operand, LazyTranspose):
-        names, units = _side_names(operand.tensor, contracted, free)
+        names, units = side_names(operand.tensor, contracted, free)
         return LazyTranspose(names), units
     return dimensions.of_tensor(operand, free, contracted), dimensions.units_of(
         operand, free, contracted
@@ -56,8 +56,8 @@ def _dim_names(
 ) -> DimNames:
     contracted = numbered("c", _ranks(lhs)[1])
     rows, cols = numbered("m", _ranks(lhs)[0]), numbered("n", _ranks(rhs)[0])
-    of_lhs, lhs_units = _side_names(lhs, rows, contracted)
-    of_rhs, rhs_units = _side_names(rhs, cols, contracted)
+    of_lhs, lhs_units = side_names(lhs, rows, contracted)
+    of_rhs, rhs_units = side_names(rhs, cols, contracted)
     # XLA can merge a sum with the slicing after it, unless an addend comes between.
     out = [name + SCATTERS * (addend is not None) for name in rows + cols]
     operands = {
@@ -80,7 +80,7 @@ def _local(
     sent_dtype: DTypeLike,
     fast_accumulation: bool,
 ) -> Product:
-    a, b = _materialized(device, lhs), _materialized(device, rhs)
+    a, b = materialized(device, lhs), materialized(device, rhs)
     contracted, multiply = numbered("c", _ranks(a)[1]), MATMUL.alone(device.backend)
     if not device.axes(contracted):
         return multiply(
@@ -93,8 +93,10 @@ def _local(
 
 
 MATMUL: Op[..., Product] = Op(
-    "gemm", [cublaslt.NATIVE, cublaslt.ON_BFLOAT16], reference.matmul, _dim_names, _local
+    "gemm", cublaslt.kernels(in_place=False), reference.matmul, _dim_names, _local
 )
+# The same on one device, for an addend that is a running sum.
+MATMUL_ONTO = Op("gemm", cublaslt.kernels(in_place=True), reference.matmul)
 MATMULS = Op("gemms", [cublaslt.SIDE_BY_SIDE], reference.matmuls, dimensions.on_every_device)
 
 

@@ -7,6 +7,8 @@ from te_plugin.rewrite.rules import (
     activation,
     attention,
     attention_kernels,
+    cross_entropy,
+    embedding,
     experts,
     kernels,
     linear,
@@ -18,11 +20,13 @@ from te_plugin.rewrite.rules import (
 RULES = (
     attention.RULE,
     attention_kernels.RULE,
+    cross_entropy.RULE,
     softmax.RULE,
     norm.RULE,
     activation.RULE,
     linear.RULE,
     experts.RULE,
+    embedding.RULE,
     matmul.RULE,
     kernels.RULE,
 )

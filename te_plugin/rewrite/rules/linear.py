@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 from jaxtyping import Array
@@ -189,24 +190,23 @@ class Linear(Match):
             return leave("auto: it is an output head; name it in a rule to quantize it")
         return Decision(chosen, choice.backend, "auto: large enough to gain", if_faster=True)
 
-    def replacement(self, decision: Decision, context: Context) -> Replacement | None:
-        """A router that is left alone keeps its entries in the scale state."""
+    def reservation(self, decision: Decision, context: Context) -> Callable[[Array], Array] | None:
+        """A router that is left alone keeps its entries in the scale state, by this mark."""
         casts = context.settings.recipe_for(self.path).casts
-        if (
-            decision.reason != _ROUTER
-            or not casts
-            or not casts.input.history
-            or self.weight.optional
-        ):
+        stateful = casts and casts.input.history and not self.weight.optional
+        if decision.reason != _ROUTER or not casts or not stateful:
             return None
         path = self.weight.scale_path(context.settings.name, context.owner)
+        return functools.partial(scale_marks.reserved, weight=path, casts=casts)
+
+    def replacement(self, decision: Decision, context: Context) -> Replacement | None:
+        if not (marked := self.reservation(decision, context)):
+            return None
         return Replacement(
             self.anchor.inputs,
             self.anchor.outputs,
             lambda y, _: [y],
-            lambda arrays: scale_marks.reserved(
-                private.bind(self.anchor.eqn, arrays)[0], path, casts
-            ),
+            lambda arrays: marked(private.bind(self.anchor.eqn, arrays)[0]),
         )
 
 

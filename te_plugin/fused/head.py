@@ -1,0 +1,225 @@
+"""A head whose logits are never whole: it gives their statistics, and has their gradient.
+
+The gradient needs the logits again, which would be a fourth GEMM. But most losses are a weighted
+sum over the tokens, whose cotangents are known beforehand up to one factor. Given those, the
+forward pass computes the gradients while it has each chunk, and the backward pass only scales them.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
+from jaxtyping import Array, Float32, PyTree
+
+from te_plugin.fused import scale_marks
+from te_plugin.fused.dense_gemms import DenseGemms
+from te_plugin.fused.observer import CastRecord, observer
+from te_plugin.fused.quantizer import Quantizer, salt_of
+from te_plugin.fused.scale_marks import LayerRef, ScaleSite, WeightPath
+from te_plugin.ops import ffi
+from te_plugin.ops.cast.op import cast, ends_with_a_block
+from te_plugin.ops.cast.types import CastRequest, ScaleInputs
+from te_plugin.ops.cross_entropy.gemms import Key, Layouts
+from te_plugin.ops.cross_entropy.op import SWEEP, Swept, logits_gradient
+from te_plugin.ops.cross_entropy.types import Cotangents, HeadArrays, HeadSpec, Labels, Statistics
+from te_plugin.ops.dispatch import SCOPE
+from te_plugin.quant.formats import E5M2, Cast
+from te_plugin.quant.sources import Plain
+from te_plugin.runtime.markers import as_dot_result, mapped_with, reverse_only
+from te_plugin.runtime.residuals import ResidualPacker
+from te_plugin.runtime.resolver import PLAIN_JAX
+from te_plugin.sharding import meshes
+from te_plugin.sharding.wrapper import CallSite
+
+_NO_GRADS = HeadArrays(False, False, False)
+# GEMMs are fast on multiples of the first, and the kernel is padded to one of the second.
+_ALIGNED, _PADDED = 16, 128
+
+
+class HeadOutputs(NamedTuple):
+    """`carrier` is zero. Its gradient is that which the expected cotangents give."""
+
+    statistics: Statistics
+    carrier: Float32[Array, ""]
+
+
+class _Given(NamedTuple):
+    labels: Labels
+    layer: Array | None
+    expected: Cotangents | None
+
+
+def gradient_cast(rule: Cast) -> Cast:
+    """One scale for all words needs E5M2's range, or rare words would get no gradient.
+
+    That scale comes from a bound on the gradient, and so needs no history.
+    """
+    return rule if rule.blocks else Cast(E5M2, rule.power_of_two)
+
+
+def expected_cotangents(loss: Callable[[Statistics], Array], labels: Labels) -> Cotangents:
+    """Of a scalar loss that is linear in the statistics, but for each log-sum-exp's square."""
+    zeros = jnp.zeros_like(labels, jnp.float32)
+
+    def of_three(*differentiated: Array) -> Array:
+        return loss(Statistics(*differentiated, zeros, labels))  # type: ignore[call-arg]
+
+    def cotangents(logsumexp: Array) -> tuple[Array, ...]:
+        return jax.grad(of_three, (0, 1, 2))(logsumexp, zeros, zeros)
+
+    at_zero, slopes = jax.jvp(cotangents, (zeros,), (zeros + 1,))
+    return lax.stop_gradient(Cotangents(*at_zero, slopes[0]))  # type: ignore[call-arg]
+
+
+@dataclasses.dataclass(frozen=True)
+class Head:
+    """Under a recipe with no casts, the GEMMs are XLA's."""
+
+    spec: HeadSpec
+    quantizer: Quantizer
+    path: WeightPath
+
+    @property
+    def can_expect(self) -> bool:
+        """In float16, gradients underflow without the loss's scale, which comes later."""
+        return jnp.float16 not in (self.spec.dtype, self.spec.product_dtype)
+
+    @jax.named_scope(SCOPE)
+    def __call__(
+        self,
+        arrays: HeadArrays[PyTree],
+        labels: Labels,
+        layer: Array | None = None,
+        expected: Cotangents | None = None,
+    ) -> HeadOutputs:
+        (x, kernel, bias), spec, recipe = arrays, self.spec, self.quantizer.recipe
+        if labels.ndim == 0 or not ends_with_a_block(labels.shape, recipe.casts or ()):
+            flat = arrays._replace(x=x.reshape(labels.size, x.shape[-1]))
+            out = self(flat, labels.ravel(), layer, jax.tree.map(jnp.ravel, expected))
+            statistics = jax.tree.map(lambda y: y.reshape(labels.shape), out.statistics)
+            return out._replace(statistics=statistics)
+        if spec.words % _ALIGNED and not meshes.spans_devices(kernel):
+            padding = 0, ffi.round_up(spec.words, _PADDED) - spec.words
+            kernel = jnp.pad(kernel, [padding, (0, 0)][:: 1 if spec.transposed else -1])
+            bias = None if bias is None else jnp.pad(bias, padding)
+        if recipe.casts:
+            rule, fast = gradient_cast(recipe.casts.grad), recipe.fast_accumulation
+            spec = dataclasses.replace(spec, grad_cast=rule, fast_accumulation=fast)
+        head = Head(spec, self.quantizer.splitting([x], [kernel]), self.path)
+        x = mapped_with(x, (arrays, labels, expected))
+        arrays = HeadArrays(x, kernel, None if bias is None else bias.astype(jnp.float32))
+        axes = meshes.varying_axes(*jax.tree.leaves((arrays, labels, expected)))
+        arrays, labels, expected = jax.tree.map(
+            lambda array: meshes.vary(array, axes), (arrays, labels, expected)
+        )
+        return _run(head, ResidualPacker(), reverse_only(arrays), _Given(labels, layer, expected))
+
+    def _operands(
+        self, arrays: HeadArrays[PyTree], layer: LayerRef, needs: HeadArrays[bool]
+    ) -> tuple[Layouts, Layouts, Key]:
+        if not self.spec.grad_cast:
+            x, kernel = (array.astype(self.spec.dtype) for array in arrays[:2])
+            return Layouts(x, x), Layouts(kernel, kernel), None
+        gemms, want = DenseGemms(self.quantizer, self.spec.dtype), CastRequest(True, needs.kernel)
+        (rows,) = gemms.cast_rows(Plain(arrays.x), "input", [(want, [layer])])
+        kernel = Layouts(*gemms.cast_kernel(arrays.kernel, layer, self.spec.transposed, needs.x))
+        key = self.quantizer.rounding_key("grad", layer, salt_of([rows.by_width, kernel.forward]))
+        return Layouts(rows.by_width, rows.by_tokens), kernel, key  # type: ignore[arg-type]
+
+    def sweep(
+        self,
+        arrays: HeadArrays[PyTree],
+        given: _Given,
+        cotangents: Cotangents | None,
+        needs: HeadArrays[bool],
+    ) -> Swept:
+        if cotangents is None or not any(needs):
+            cotangents, needs = None, _NO_GRADS
+        layer = LayerRef(self.path, 0 if given.layer is None else given.layer)
+        x, kernel, key = self._operands(arrays, layer, needs)
+        run = SWEEP.on(self.quantizer.backend, CallSite(strict=self.quantizer.strict))
+        operands = x, kernel, arrays.bias, given.labels, cotangents, key
+        swept: Swept = run(*operands, spec=self.spec, needs=needs)
+        if cotangents is None or not (rule := self.spec.grad_cast):
+            return swept
+        if observe := observer.value:
+            gemms = DenseGemms(self.quantizer, self.spec.dtype)
+            products = gemms.fprop(
+                x.forward, kernel.forward, arrays.bias, None, self.spec.product_dtype
+            )
+            shift, words = swept.statistics.logsumexp, jnp.int32(self.spec.words)
+            known = given.labels, words, cotangents, shift, jnp.ones_like(shift), self.spec.squash
+            observe(
+                _gradient_record(logits_gradient(products, *known).values()[0], layer, rule, key)
+            )
+        if not (own := self.quantizer.rule("grad")).history:
+            return swept
+        # The scale state keeps the tree that it has when the loss is not fused.
+        site = ScaleSite(self.path, "grad", own, self.quantizer.backend.name)
+        reserve = functools.partial(scale_marks.reserve_p.bind, site=site)
+        return swept._replace(grads=jax.tree.map(reserve, swept.grads))
+
+
+def _gradient_record(values: Array, layer: LayerRef, rule: Cast, key: Key) -> CastRecord:
+    """An observer cannot see into the sweep, so it is shown a cast of the whole gradient."""
+    wanted = (CastRequest(True, True),)
+    (done,) = cast(PLAIN_JAX, Plain(values), (ScaleInputs(key=key),), rule=rule, wanted=wanted)
+    assert done.rowwise and done.columnwise
+    return CastRecord(*layer, "grad", rule, values, (done.rowwise, done.columnwise))
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Needs:
+    grads: HeadArrays[bool]
+
+
+def _outputs(swept: Swept, given: _Given) -> HeadOutputs:
+    zero = meshes.vary(jnp.zeros((), jnp.float32), meshes.varying_axes(given.labels))
+    return HeadOutputs(swept.statistics, mapped_with(zero, swept.statistics.logsumexp))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _run(head: Head, _: ResidualPacker, arrays: HeadArrays[PyTree], given: _Given) -> HeadOutputs:
+    return _outputs(head.sweep(arrays, given, None, _NO_GRADS), given)
+
+
+def _forward(
+    head: Head, packer: ResidualPacker, primals: HeadArrays[PyTree], rest: _Given
+) -> tuple[HeadOutputs, list[Array]]:
+    needs = HeadArrays(*(each is not None and each.perturbed for each in primals))
+    arrays, given = custom_vjp_primal_tree_values((primals, rest))
+    # A remat policy that saves matmuls then saves these, and not every chunk's logits.
+    swept = jax.tree.map(
+        lambda y: as_dot_result(y) if jnp.issubdtype(y.dtype, jnp.floating) else y,
+        head.sweep(arrays, given, given.expected, needs),
+    )
+    saved = _Needs(needs), arrays, given._replace(expected=None), swept.grads
+    return _outputs(swept, given), packer.pack((arrays, given), saved, spare=len(needs))
+
+
+def _backward(
+    head: Head, packer: ResidualPacker, packed: list[Array], cts: HeadOutputs
+) -> tuple[HeadArrays[Array | None], None]:
+    needs, arrays, given, early = packer.unpack(packed)
+    parts = []
+    if not isinstance(cts.carrier, SymbolicZero):
+        parts.append(jax.tree.map(lambda grad: grad * cts.carrier, early))
+    if not all(isinstance(ct, SymbolicZero) for ct in cts.statistics[:3]):
+        zeros = jnp.zeros_like(given.labels, jnp.float32)
+        own = (zeros if isinstance(ct, SymbolicZero) else ct for ct in cts.statistics[:3])
+        parts.append(head.sweep(arrays, given, Cotangents(*own, zeros), needs.grads).grads)  # type: ignore[call-arg]
+
+    def total(like: Array | None, *grads: Array | None) -> Array | None:
+        present = [grad for grad in grads if grad is not None]
+        return functools.reduce(jnp.add, present).astype(like.dtype) if present else None  # type: ignore[union-attr]
+
+    return HeadArrays(*map(total, arrays, *parts)), None
+
+
+_run.defvjp(_forward, _backward, symbolic_zeros=True)

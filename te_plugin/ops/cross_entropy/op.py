@@ -1,0 +1,203 @@
+"""One sweep over the tokens: each chunk's logits, their statistics and, if asked, the gradients.
+
+The whole sweep is one op, so each device cuts its own tokens into chunks. Devices that share the
+vocabulary exchange a few numbers for each token, and the input's gradient.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float32, Int32, PyTree
+
+from te_plugin.ops import ffi
+from te_plugin.ops.cast.types import CastRequest
+from te_plugin.ops.cross_entropy import cuda, reference
+from te_plugin.ops.cross_entropy.chunks import Chunk, chunk_size, flattened, over_chunks
+from te_plugin.ops.cross_entropy.gemms import Factor, Key, Layouts, PlainGemms, ScaledGemms
+from te_plugin.ops.cross_entropy.reference import Products
+from te_plugin.ops.cross_entropy.types import (
+    Cotangents,
+    HeadArrays,
+    HeadSpec,
+    Labels,
+    PartialStatistics,
+    PerToken,
+    Statistics,
+    shift_of,
+)
+from te_plugin.ops.dimensions import STRADDLING, numbered
+from te_plugin.ops.dispatch import Device, Op
+from te_plugin.ops.matmul.op import materialized, side_names
+from te_plugin.quant import rounding
+from te_plugin.quant.scaled_tensor import LazyTranspose, ScaledTensor
+from te_plugin.quant.sources import LogitsGradient, Squash
+from te_plugin.sharding.plans import GATHERED_DIM
+from te_plugin.sharding.wrapper import DimNames
+
+_WORDS = "v"
+
+
+class Swept(NamedTuple):
+    """A gradient that was not asked for is None. Those of the kernel and the bias are float32."""
+
+    statistics: Statistics
+    grads: HeadArrays[Array | None]
+
+
+def _dim_names(
+    swept: Swept,
+    x: Layouts,
+    kernel: Layouts,
+    bias: Array | None,
+    labels: Labels,
+    cotangents: Cotangents | None,
+    key: Key,
+    *,
+    spec: HeadSpec,
+    needs: HeadArrays[bool],
+) -> DimNames:
+    tokens, width, units = numbered("t", labels.ndim), [GATHERED_DIM], dict[str, int]()
+    per_token, rows = " ".join(tokens), " ".join(tokens + width)
+    matrix = " ".join([_WORDS, *width][:: 1 if spec.transposed else -1])
+
+    def names(layouts: Layouts, own: list[str], plain: str) -> Layouts:
+        def one(operand: Factor | None, free: list[str], contracted: list[str]) -> PyTree:
+            if not isinstance(operand, ScaledTensor | LazyTranspose):
+                return plain
+            found, own_units = side_names(operand, free, contracted)
+            units.update(own_units)
+            return found
+
+        return Layouts(one(layouts.forward, own, width), one(layouts.backward, width, own))
+
+    operands = {
+        "input": names(x, tokens, rows),
+        "kernel": names(kernel, [_WORDS], matrix),
+        "bias": _WORDS,
+        "labels": per_token,
+        "cotangents": jax.tree.map(lambda _: per_token, cotangents),
+        "key": "",
+    }
+    statistics = jax.tree.map(lambda _: per_token, swept.statistics)
+    results = Swept(statistics, HeadArrays(rows, matrix, _WORDS))
+    return DimNames(operands, results, True, units, STRADDLING)
+
+
+def _pooled(device: Device, own: PartialStatistics, first_word: Array | int) -> PartialStatistics:
+    if not (axes := device.axes([_WORDS])):
+        return own
+    peaks, places = lax.all_gather((own.peak, own.argmax + first_word), axes)
+    peak = peaks.max(0)
+    total = own.total * jnp.exp(shift_of(own.peak) - shift_of(peak))
+    sums = lax.psum((total, own.picked, own.sum), axes)
+    return PartialStatistics(peak, *sums, jnp.take_along_axis(places, peaks.argmax(0)[None], 0)[0])
+
+
+def _largest(cotangents: Cotangents) -> Float32[Array, ""]:
+    """An element of the gradient is linear in its probability, and so largest at 0 or 1."""
+    ends = jnp.stack([cotangents.sum, cotangents.sum + cotangents.logsumexp])
+    return jnp.abs(jnp.concatenate([ends, ends + cotangents.picked[None]])).max()
+
+
+def logits_gradient(
+    products: Products,
+    labels: Labels,
+    words: Int32[Array, ""],
+    cotangents: Cotangents,
+    shift: PerToken,
+    total: PerToken,
+    squash: Squash,
+    unit: Float32[Array, ""] | float = 1.0,
+) -> LogitsGradient:
+    """A word's probability is exp(logit - shift) / total.
+
+    The bound is `unit` times a power of two, so rounding does not depend on how tokens are grouped.
+    """
+    # A slope of zero must not meet an infinite log-sum-exp.
+    rise = jnp.where(cotangents.slope == 0, 0, cotangents.slope * (shift + jnp.log(total)))
+    cotangents = cotangents._replace(logsumexp=cotangents.logsumexp + rise)
+    ratio = jnp.where((largest := _largest(cotangents)) == unit, 1.0, largest / unit)
+    mantissa, exponent = jnp.frexp(ratio)
+    bound = jnp.ldexp(unit * squash.steepest, exponent - (mantissa == 0.5))
+    softmax, at_label, everywhere = (each * squash.steepest for each in cotangents[:3])
+    terms = jnp.stack([shift, softmax / total, at_label, everywhere], -1)
+    return LogitsGradient(products, terms, labels, words, bound, squash)
+
+
+def _added(sums: Array | None, more: Array | None) -> Array | None:
+    return more if sums is None or more is None else sums + more
+
+
+def _local(
+    device: Device,
+    x: Layouts,
+    kernel: Layouts,
+    bias: Float32[Array, " words"] | None,
+    labels: Labels,
+    cotangents: Cotangents | None,
+    key: Key,
+    *,
+    spec: HeadSpec,
+    needs: HeadArrays[bool],
+) -> Swept:
+    shape, tokens = labels.shape, numbered("t", labels.ndim)
+    gemms: PyTree
+    if spec.grad_cast:
+        x, kernel = (
+            Layouts(*(each and flattened(materialized(device, each)) for each in layouts))  # type: ignore[arg-type]
+            for layouts in (x, kernel)
+        )
+        gemms, (columns, width) = ScaledGemms(spec, device.backend), kernel.forward.data.shape  # type: ignore[union-attr]
+    else:
+        x = jax.tree.map(lambda rows: rows.reshape(labels.size, rows.shape[-1]), x)
+        gemms, (columns, width) = PlainGemms(spec), kernel.forward.shape[:: 2 * spec.transposed - 1]  # type: ignore[union-attr]
+    first_word = device.index([_WORDS]) * columns
+    words = jnp.clip(jnp.int32(spec.words - first_word), 0, columns)
+    labels, cotangents = jax.tree.map(jnp.ravel, (labels - first_word, cotangents))
+    # With this in the scale, the -1 at a label that the model does not expect is cast exactly.
+    unit = 1.0 if cotangents is None else device.max(_largest(cotangents), tokens)
+    unit = jnp.where(unit > 0, unit, 1.0)
+
+    def each(chunk: Chunk, sums: PyTree) -> PyTree:
+        rows, own_labels = chunk.of((x, labels))
+        products = gemms.fprop(rows.forward, kernel.forward, bias)
+        own = SWEEP.alone(device.backend)(products, own_labels, words, squash=spec.squash)
+        found = _pooled(device, own, first_word)
+        shift = shift_of(found.peak)
+        logsumexp = shift + jnp.log(found.total)
+        statistics = Statistics(logsumexp, found.picked, found.sum, found.peak, found.argmax)
+        if cotangents is None:
+            return (None, None), (statistics, None)
+
+        given = products, own_labels, words, chunk.of(cotangents), shift, found.total
+        place = chunk.start, device.index([*tokens, _WORDS])
+        own_key = None if key is None else rounding.fold(key, *place)
+        dy = gemms.cast(logits_gradient(*given, spec.squash, unit), CastRequest(*needs), own_key)
+        dkernel, dbias = sums or (None, None)
+        if needs.kernel:
+            sides = dy.by_tokens, rows.backward
+            dkernel = gemms.wgrad(*sides[:: 1 if spec.transposed else -1], dkernel)
+        dx = gemms.dgrad(dy.by_words, kernel.backward) if needs.x else None
+        return (dkernel, _added(dbias, dy.column_sum)), (statistics, dx)
+
+    size = chunk_size(labels.size, width, columns)
+    (dkernel, dbias), by_token = over_chunks(each, labels.size, size)
+    statistics, dx = jax.tree.map(lambda y: y.reshape(*shape, *y.shape[1:]), by_token)
+    if dkernel is not None and device.axes(tokens):
+        # Shards add theirs in the dtype that stock sends.
+        dkernel = device.sum(dkernel.astype(spec.dtype), tokens).astype(jnp.float32)
+    grads = HeadArrays(device.sum(dx, [_WORDS]), dkernel, device.sum(dbias, tokens))
+    return Swept(statistics, grads)
+
+
+# Its implementations are those of one chunk's statistics. The GEMMs and casts have their own.
+SWEEP: Op[..., PyTree] = Op(
+    "cross_entropy",
+    [ffi.kernel("te_logit_statistics", cuda.statistics)],
+    reference.statistics,
+    _dim_names,
+    _local,
+    loops=True,
+)

@@ -1,0 +1,85 @@
+"""What the fused head takes and gives."""
+
+import dataclasses
+from typing import Generic, NamedTuple, TypeVar
+
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float32, Int32
+
+from te_plugin.quant.formats import Cast
+from te_plugin.quant.sources import Squash
+from te_plugin.recipe import FastAccumulation
+
+T = TypeVar("T")
+PerToken = Float32[Array, "*tokens"]
+# One outside the vocabulary picks nothing.
+Labels = Int32[Array, "*tokens"]
+
+
+class Statistics(NamedTuple):
+    """All that a loss may know of each token's logits. The first three have gradients.
+
+    `picked` is the label's logit, or 0 with no label.
+    """
+
+    logsumexp: PerToken
+    picked: PerToken
+    sum: PerToken
+    peak: PerToken
+    argmax: Labels
+
+
+class Cotangents(NamedTuple):
+    """Those of the statistics. That of the log-sum-exp is `logsumexp + slope * its value`.
+
+    So a z-loss's cotangent, too, can be stated before the logits are known.
+    """
+
+    logsumexp: PerToken
+    picked: PerToken
+    sum: PerToken
+    slope: PerToken
+
+
+class PartialStatistics(NamedTuple):
+    """Of some of the words. `total` is the sum of exp(logit - shift_of(peak))."""
+
+    peak: PerToken
+    total: PerToken
+    picked: PerToken
+    sum: PerToken
+    argmax: Labels
+
+
+def shift_of(peak: PerToken) -> PerToken:
+    """The nearest finite number, which keeps inf - inf out of the exponents."""
+    largest = jnp.finfo(jnp.float32).max
+    return jnp.clip(peak, -largest, largest)
+
+
+class HeadArrays(NamedTuple, Generic[T]):
+    """The arrays that have gradients, or a fact about each."""
+
+    x: T
+    kernel: T
+    bias: T
+
+
+@dataclasses.dataclass(frozen=True)
+class HeadSpec:
+    """The first `words` of the kernel's features are the vocabulary, and the rest is padding.
+
+    `dtype` is that of the matmul's operands, and `product_dtype` that of its result. `transposed`
+    means that the kernel is [words, width]. With no `grad_cast`, nothing is quantized.
+    """
+
+    words: int
+    transposed: bool
+    dtype: DTypeLike
+    product_dtype: DTypeLike
+    squash: Squash
+    precision: lax.PrecisionLike = None
+    grad_cast: Cast | None = None
+    fast_accumulation: FastAccumulation = FastAccumulation(False, False, False)

@@ -1,0 +1,1 @@
+"""The gradient of a table whose rows are looked up."""

@@ -1,0 +1,105 @@
+"""Reads a loss under a custom_vjp, if its backward rule is the gradient of what it computes."""
+
+import dataclasses
+from collections.abc import Hashable
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from te_plugin.rewrite.formulas import ZERO, Formula, NoFormulaError, atom
+from te_plugin.rewrite.graph import Graph, Node
+from te_plugin.rewrite.reader import TOLERANCE
+from te_plugin.rewrite.rules.loss.atoms import (
+    HOT,
+    LOGSUMEXP,
+    SOFTMAX,
+    Ruled,
+    Statistic,
+    Wrapped,
+    in_vocabulary,
+)
+from te_plugin.rewrite.rules.loss.reader import LossReader
+from te_plugin.rewrite.views import View
+
+
+@dataclasses.dataclass(frozen=True)
+class _Cotangent:
+    output: int
+
+
+def _both_passes(node: Node, side: int) -> Graph:
+    """From the operands and the cotangents to the forward rule's results and one gradient."""
+
+    def passes(*arrays: Array) -> list[Array]:
+        operands = [
+            x if value.number is None else jnp.full_like(x, value.number)
+            for value, x in zip(node.inputs, arrays, strict=False)
+        ]
+
+        def call(x: Array) -> list[Array]:
+            return list(node.run([*operands[:side], x, *operands[side + 1 :]], {}))
+
+        results, pull_back = jax.vjp(call, operands[side])
+        return [*results, *pull_back(list(arrays[len(operands) :]))]
+
+    # The node may come from inside a shard_map, whose axes are not bound here.
+    mesh = node.inputs[side].aval.sharding.mesh
+    axes = [(axis, mesh.shape[axis]) for axis in mesh.manual_axes]
+    avals = [value.aval for value in (*node.inputs, *node.outputs)]
+    try:
+        with jax.sharding.use_abstract_mesh(mesh):
+            return Graph(jax.make_jaxpr(passes, axis_env=axes)(*avals))
+    except Exception:
+        # A rule may refuse to be traced, in a model that is never differentiated.
+        raise NoFormulaError from None
+
+
+def _gradient(formula: Formula, unit: Hashable, factor: float) -> Formula:
+    """By the unit, for each word."""
+    picked, total = Statistic("picked", unit), Statistic("sum", unit)
+    if not formula.atoms <= {LOGSUMEXP, picked, total}:
+        raise NoFormulaError
+    by_softmax = formula.derivative(LOGSUMEXP) * atom(SOFTMAX) * factor
+    return by_softmax + formula.derivative(picked) * atom(HOT) + formula.derivative(total)
+
+
+def results_of(reader: LossReader, node: Node, logits: View, results: list[View]) -> list[Formula]:
+    """A result whose cotangent the rule ignores, such as a z-loss for the log, gets no gradient."""
+    for value in node.inputs:
+        constant = value.number is not None or not jnp.issubdtype(value.dtype, jnp.inexact)
+        if value is logits.value or (constant and not reader.depends(value)):
+            continue
+        # Only targets that have no gradient are left, so the rule's other results do not matter.
+        if value.shape != logits.value.shape or reader.read(View(value, logits.layout)).atoms != {
+            HOT
+        }:
+            raise NoFormulaError
+    if node.inputs.count(logits.value) != 1:
+        raise NoFormulaError
+
+    def read(body: Graph, views: list[View]) -> list[Formula]:
+        reader.enter(body, node.inputs)
+        pairs = zip(body.sink.inputs, views, strict=True)
+        return [reader.read(View(value, like.layout)) for value, like in pairs]
+
+    values = read(node.bodies[0], results)
+    passes = _both_passes(node, node.inputs.index(logits.value))
+    for i, (value, like) in enumerate(zip(passes.inputs[len(node.inputs) :], results, strict=True)):
+        reader.given[View(value, like.layout)] = atom(_Cotangent(i))
+    *forward, rule = read(passes, [*results, logits])
+    if not reader.logits or not (slope := reader.read(logits).split(reader.logits.unit)[0].number):
+        raise NoFormulaError
+
+    found, rule = [], in_vocabulary(rule)
+    for i, value in enumerate(values):
+        formula, (own, rule) = in_vocabulary(value), rule.split(_Cotangent(i))
+        agrees = own == ZERO or (own * slope).is_close(
+            _gradient(formula, *reader.logits), TOLERANCE
+        )
+        if not agrees or not in_vocabulary(forward[i]).is_close(formula, TOLERANCE):
+            raise NoFormulaError
+        found.append(atom(Wrapped("stopped", value) if own == ZERO else Ruled(formula, value)))
+    if rule != ZERO:
+        raise NoFormulaError
+    return found
