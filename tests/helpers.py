@@ -89,19 +89,25 @@ def layers_of(fn, *args, **kwargs):
     return {layer.path: layer for layer in te.explain(fn, *args, **kwargs).layers}
 
 
-def cuda_calls(fn, *args):
+def cuda_equations(fn, *args):
     """The kernels in the program that XLA would be given for a GPU, once inlined and pruned."""
     from jax._src.interpreters.partial_eval import dce_jaxpr
 
     def walk(jaxpr):
         for eqn in jaxpr.eqns:
             if eqn.primitive.name == "ffi_call":
-                yield eqn.params["target_name"]
+                yield eqn
             for inner in jax.extend.core.jaxprs_in_params(eqn.params):
                 yield from walk(inner)
 
     traced = jax.jit(fn).trace(*args)
     calls = list(walk(dce_jaxpr(traced.jaxpr.jaxpr, True)[0]))
     lowered = traced.lower(lowering_platforms=("cuda",)).as_text()
-    assert set(re.findall(r"custom_call @(te_\w+)", lowered)) == set(calls)
+    assert set(re.findall(r"custom_call @(te_\w+)", lowered)) == {
+        eqn.params["target_name"] for eqn in calls
+    }
     return calls
+
+
+def cuda_calls(fn, *args):
+    return [eqn.params["target_name"] for eqn in cuda_equations(fn, *args)]

@@ -65,7 +65,7 @@ def refuse_named_casts(module: nn.Module) -> None:
 
 
 def fusible_name(x: jax.Array, name: str) -> jax.Array:
-    """A checkpoint name that is dropped under `autocast`, so that no policy saves a fused tensor."""
+    """A checkpoint name that is dropped under `autocast`, so that no fused tensor is saved."""
     return x if tracing_for.value else checkpoint_name(x, name)
 
 

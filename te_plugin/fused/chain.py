@@ -273,7 +273,7 @@ def _forward_rule(
     outputs, saved = _forward(chain, values, jax.tree.map(lambda p: p.perturbed, primals))
     # A quantized tensor is up to three arrays, and a source up to six.
     spare = sum(
-        3 * (not any(w.kernel for w in needs.weights))
+        6 * (not any(w.kernel for w in needs.weights))
         + (6 + 3 * len(needs.weights)) * (not needs.input)
         for needs in saved[0].needs
     )

@@ -14,7 +14,8 @@ from te_plugin.fused.quantizer import Quantizer, salt_of
 from te_plugin.fused.scale_marks import LayerRef, WeightPath
 from te_plugin.ops.cast.types import CastRequest
 from te_plugin.quant.scaled_tensor import LazyTranspose, ScaledTensor
-from te_plugin.quant.sources import Source
+from te_plugin.quant.sources import Normalized, Source
+from te_plugin.sharding.meshes import is_on_mesh
 
 T = TypeVar("T")
 
@@ -56,9 +57,12 @@ class GradsNeeded(NamedTuple):
 
 
 class Residuals(NamedTuple):
-    """The quantized operands, laid out for the backward GEMMs. The input itself is not kept."""
+    """The quantized operands, laid out for the backward GEMMs.
 
-    input: Factor | None
+    A norm's input is kept anyway, so its result may be kept as that source, and be cast again.
+    """
+
+    input: Factor | Normalized | None
     kernels: tuple[Factor | None, ...]
     layers: tuple[Array | None, ...]
     salt: Salt
@@ -68,9 +72,10 @@ class Residuals(NamedTuple):
 class WgradOperands(NamedTuple):
     """The operands of a stage's weight-gradient GEMMs, and its bias gradients."""
 
-    input: Factor | None
+    input: Factor | Normalized | None
     cotangents: list[Factor | None]
     biases: list[Array | None]
+    layers: tuple[Array | None, ...]
     groups: Groups | None
 
 
@@ -123,6 +128,11 @@ class Stage:
             for projection, layer in zip(self.projections, layers, strict=True)
         ]
 
+    def _to_cast_again(self, source: Source) -> Normalized | None:
+        """Unless that would repeat a pass for the amaxes, or an exchange between devices."""
+        cheap = isinstance(source, Normalized) and not self.quantizer.rule("input").measured_first
+        return source if cheap and not is_on_mesh(source) else None  # type: ignore[return-value]
+
     def forward(
         self,
         source: Source,
@@ -132,7 +142,10 @@ class Stage:
     ) -> tuple[list[Rows], Residuals]:
         gemms, layers = self._gemms(groups), tuple(w.layer for w in weights)
         refs, trained = self._layer_refs(layers), any(need.kernel for need in needs.weights)
-        (rows,) = gemms.cast_rows(source, "input", [(CastRequest(True, trained), refs)])
+        again = self._to_cast_again(source) if trained and groups is None else None
+        (rows,) = gemms.cast_rows(
+            source, "input", [(CastRequest(True, trained and not again), refs)]
+        )
         x, kept_x = _annotated(rows.by_width, rows.by_tokens, self.annotate)
         outputs, kernels, used = [], [], [x]
         for projection, w, ref in zip(self.projections, weights, refs, strict=True):
@@ -142,7 +155,7 @@ class Stage:
             outputs.append(gemms.saveable(projection.annotate(y)))
             kernels.append(kept)
             used.append(kernel)
-        return outputs, Residuals(kept_x, tuple(kernels), layers, salt_of(used), groups)
+        return outputs, Residuals(again or kept_x, tuple(kernels), layers, salt_of(used), groups)
 
     def backward(
         self,
@@ -158,7 +171,9 @@ class Stage:
         """
         gemms, refs = self._gemms(saved.groups), self._layer_refs(saved.layers)
         count, dx = len(self.projections), addend
-        later = WgradOperands(saved.input, [None] * count, [None] * count, saved.groups)
+        later = WgradOperands(
+            saved.input, [None] * count, [None] * count, saved.layers, saved.groups
+        )
         for source, members in cotangents:
             wanted = [
                 CastRequest(needs.input, needs.weights[i].kernel, bool(needs.weights[i].bias))
@@ -178,7 +193,13 @@ class Stage:
         return None if dx is None else self.annotate(dx), later
 
     def weight_gradients(self, operands: WgradOperands) -> tuple[Weights[Array | None], ...]:
-        gemms, x = self._gemms(operands.groups), operands.input
+        gemms, kept = self._gemms(operands.groups), operands.input
+        request = CastRequest(columnwise=True), self._layer_refs(operands.layers)
+        x = (
+            gemms.cast_rows(kept, "input", [request])[0].by_tokens
+            if isinstance(kept, Normalized)
+            else kept
+        )
 
         def kernel(projection: Projection, dy: Factor | None) -> Array | None:
             if x is None or dy is None:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ from jaxtyping import Array, Shaped
 
 from te_plugin.runtime import extension
 from te_plugin.runtime.probes import Capabilities, Version
+from te_plugin.runtime.pruning import prunable
 from te_plugin.runtime.registry import CUDA, Call, Check, Implementation, Requirements, accepts
 from te_plugin.sharding.meshes import partly_manual, vary, varying_axes
 
@@ -90,6 +91,29 @@ def call(
         target, [*given.values()], [*wanted.values()], aliases, buffers=names, **attributes
     )
     return dict(zip(wanted, outputs, strict=True))
+
+
+def call_for_what_is_used(
+    target: str,
+    operands: Operands,
+    results: Results,
+    optional: Collection[str],
+    /,
+    **attributes: Attribute,
+) -> Mapping[str, Array]:
+    """As `call`, but an `optional` result that the program never reads is not computed.
+
+    Under remat a cast runs in both passes, and each of them reads only one of its layouts.
+    """
+    given = {name: x for name, x in operands.items() if x is not None}
+    roles = list(given)
+
+    def run(names: Sequence[str], *arrays: Array) -> list[Array]:
+        wanted = {name: results[name] for name in names}
+        return [*call(target, dict(zip(roles, arrays, strict=True)), wanted, **attributes).values()]
+
+    names = [name for name, like in results.items() if like is not None]
+    return prunable(run, [*given.values()], names, optional)
 
 
 def round_up(size: int, multiple: int) -> int:

@@ -15,6 +15,7 @@ from flax.core import lift
 from flax.linen import module as linen_module
 from flax.linen import transforms
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
+from jax._src.interpreters import partial_eval
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn
 from jax.interpreters import mlir
@@ -23,6 +24,7 @@ from jaxtyping import PyTree
 # Linen routes every method of a module through this one.
 LINEN_CALL_HOOK = "_call_wrapped_method"
 InterceptorContext = linen_module.InterceptorContext
+dce_rules = partial_eval.dce_rules
 
 
 def _as_array(x: jax.Array) -> jax.Array:

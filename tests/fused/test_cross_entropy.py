@@ -105,9 +105,18 @@ def test_every_recipe(backend, recipe, name, summed):
     exact = results(functools.partial(whole, **options), *given, summed)
     assert_close(actual, exact, 0.35 if "FP4" in recipe else 0.1)
     assert error(actual[1][1], exact[1][1]) > 0.01
-    if backend == "cuda" and "FP4" not in recipe:
-        plain = results(ours("reference", recipe=recipe, **options), *given, summed)
-        assert_close(actual, plain, 0.02)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("recipe", [CURRENT, *BLOCKED[:3]])
+def test_the_kernels_quantize_as_plain_jax_does(recipe):
+    """In float32, so that no 16-bit rounding of the norm or the logits tips an FP8 one."""
+    given = operands(272, jnp.float32, transposed=True)
+    actual, expected = (
+        results(ours(name, recipe=recipe, **OPTIONS["all"]), *given, True)
+        for name in ("cuda", "reference")
+    )
+    assert_close(actual, expected, 0.02)
 
 
 def test_delayed_scaling_keeps_the_state_of_a_dense_layer(backend):

@@ -16,6 +16,7 @@ from helpers import (
     assert_close,
     assert_identical,
     cuda_calls,
+    cuda_equations,
     error,
     normal,
     pulled_back,
@@ -236,3 +237,30 @@ def test_what_a_vmap_shares_gets_its_gradient_once(mapped):
         return jax.jit(total)(params, normal(3, 64, 32))
 
     assert_close(grads(te.swap_function(block, "Float8CurrentScaling")), grads(block), 0.15)
+
+
+def normed_mlp(params, x):
+    h = x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + 1e-6)
+    return x + jax.nn.gelu(h @ params["up"]) @ params["down"]
+
+
+MLP_ARGS = {"up": normal(0, 32, 48), "down": normal(1, 48, 32)}, normal(2, 64, 32)
+
+
+def test_a_norms_result_is_not_kept_for_the_backward_pass():
+    _, pull_back = jax.vjp(te.swap_function(normed_mlp, "Float8CurrentScaling"), *MLP_ARGS)
+    kept = [x.shape for x in jax.tree.leaves(pull_back) if x.dtype == jnp.float8_e4m3fn]
+    assert sorted(kept) == [(32, 48), (48, 32), (48, 64)]
+
+
+@pytest.mark.parametrize(("around", "written"), [(lambda f: f, 12), (jax.checkpoint, 14)])
+def test_remat_writes_no_layout_that_its_pass_does_not_read(around, written):
+    """Each of six tensors is read in two layouts. Remat runs the first GEMM again, on two more."""
+    swapped = around(te.swap_function(normed_mlp, "Float8CurrentScaling"))
+    with posing_as(H100):
+        casts = [
+            eqn
+            for eqn in cuda_equations(pulled_back(swapped), *MLP_ARGS)
+            if "cast" in eqn.params["target_name"]
+        ]
+    assert sum(var.aval.dtype.itemsize == 1 for eqn in casts for var in eqn.outvars) == written

@@ -87,7 +87,15 @@ class KernelSource:
         for output, (given, wanted) in enumerate(per_output):
             operands |= _numbered(output, given)
             results |= _numbered(output, wanted)
-        out = ffi.call(target, operands, results, **self._attributes, **attributes)
+        attributes |= self._attributes
+        # With one scale for the tensor, nothing else depends on which layouts are written.
+        layouts = [
+            name for name, x in results.items() if x is not None and name.split(".")[0] in _LAYOUTS
+        ]
+        if target == "te_cast" and len(layouts) > 1:
+            out = ffi.call_for_what_is_used(target, operands, results, layouts, **attributes)
+        else:
+            out = ffi.call(target, operands, results, **attributes)
         return [
             {name: out[key] for name in wanted if (key := f"{name}.{output}") in out}
             for output, (_, wanted) in enumerate(per_output)

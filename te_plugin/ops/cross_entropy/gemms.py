@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, UInt32
 
 from te_plugin.ops import ffi
@@ -13,7 +14,7 @@ from te_plugin.ops.cast.types import CastRequest, ScaleInputs
 from te_plugin.ops.cross_entropy.reference import Products
 from te_plugin.ops.cross_entropy.types import HeadSpec
 from te_plugin.ops.matmul.op import MATMUL, MATMUL_ONTO
-from te_plugin.quant.scaled_tensor import Operand
+from te_plugin.quant.scaled_tensor import Operand, ScaledTensor
 from te_plugin.quant.sources import LogitsGradient, Plain, Source
 from te_plugin.runtime.resolver import Backend
 
@@ -39,7 +40,7 @@ class CastGradient(NamedTuple):
 class PlainGemms:
     spec: HeadSpec
 
-    def _dot(self, lhs: Array, rhs: Array, axes: tuple[int, int], dtype: jnp.dtype) -> Array:
+    def _dot(self, lhs: Array, rhs: Array, axes: tuple[int, int], dtype: DTypeLike) -> Array:
         dims = (axes[:1], axes[1:]), ((), ())
         return lax.dot_general(lhs, rhs, dims, self.spec.precision, dtype)
 
@@ -65,7 +66,7 @@ class ScaledGemms:
     spec: HeadSpec
     backend: Backend
 
-    def fprop(self, x: Operand, kernel: Operand, bias: Array | None) -> Products:
+    def fprop(self, x: ScaledTensor, kernel: ScaledTensor, bias: Array | None) -> Products:
         dtype, fast = self.spec.product_dtype, self.spec.fast_accumulation.fprop
         multiply = MATMUL.alone(self.backend)
         return multiply(x, kernel, bias, None, out_dtype=dtype, fast_accumulation=fast)
@@ -84,11 +85,13 @@ class ScaledGemms:
         (done,) = CAST.alone(self.backend)(read, (scales,), rule=rule, wanted=(want,))
         return CastGradient(done.rowwise, done.columnwise, done.column_sum)
 
-    def dgrad(self, dy: Operand, kernel: Operand) -> Float[Array, "tokens width"]:
+    def dgrad(self, dy: ScaledTensor, kernel: ScaledTensor) -> Float[Array, "tokens width"]:
         dtype, fast = self.spec.dtype, self.spec.fast_accumulation.dgrad
         multiply = MATMUL.alone(self.backend)
         return multiply(dy, kernel, None, None, out_dtype=dtype, fast_accumulation=fast)
 
-    def wgrad(self, lhs: Operand, rhs: Operand, onto: KernelGradient | None) -> KernelGradient:
+    def wgrad(
+        self, lhs: ScaledTensor, rhs: ScaledTensor, onto: KernelGradient | None
+    ) -> KernelGradient:
         fast, multiply = self.spec.fast_accumulation.wgrad, MATMUL_ONTO.alone(self.backend)
         return multiply(lhs, rhs, None, onto, out_dtype=jnp.float32, fast_accumulation=fast)

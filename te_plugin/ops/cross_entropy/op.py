@@ -81,7 +81,8 @@ def _dim_names(
         "key": "",
     }
     statistics = jax.tree.map(lambda _: per_token, swept.statistics)
-    results = Swept(statistics, HeadArrays(rows, matrix, _WORDS))
+    grads: PyTree = HeadArrays(rows, matrix, _WORDS)
+    results = Swept(statistics, grads)
     return DimNames(operands, results, True, units, STRADDLING)
 
 
@@ -91,8 +92,9 @@ def _pooled(device: Device, own: PartialStatistics, first_word: Array | int) -> 
     peaks, places = lax.all_gather((own.peak, own.argmax + first_word), axes)
     peak = peaks.max(0)
     total = own.total * jnp.exp(shift_of(own.peak) - shift_of(peak))
-    sums = lax.psum((total, own.picked, own.sum), axes)
-    return PartialStatistics(peak, *sums, jnp.take_along_axis(places, peaks.argmax(0)[None], 0)[0])
+    total, picked, summed = lax.psum((total, own.picked, own.sum), axes)
+    argmax = jnp.take_along_axis(places, peaks.argmax(0)[None], 0)[0]
+    return PartialStatistics(peak, total, picked, summed, argmax)
 
 
 def _largest(cotangents: Cotangents) -> Float32[Array, ""]:

@@ -92,14 +92,14 @@ def results_of(reader: LossReader, node: Node, logits: View, results: list[View]
         raise NoFormulaError
 
     found, rule = [], in_vocabulary(rule)
-    for i, value in enumerate(values):
-        formula, (own, rule) = in_vocabulary(value), rule.split(_Cotangent(i))
+    for i, result in enumerate(values):
+        formula, (own, rule) = in_vocabulary(result), rule.split(_Cotangent(i))
         agrees = own == ZERO or (own * slope).is_close(
             _gradient(formula, *reader.logits), TOLERANCE
         )
         if not agrees or not in_vocabulary(forward[i]).is_close(formula, TOLERANCE):
             raise NoFormulaError
-        found.append(atom(Wrapped("stopped", value) if own == ZERO else Ruled(formula, value)))
+        found.append(atom(Wrapped("stopped", result) if own == ZERO else Ruled(formula, result)))
     if rule != ZERO:
         raise NoFormulaError
     return found

@@ -61,7 +61,7 @@ class FusedLoss:
         kernel = arranged(kernel, linear.kernel.layout, linear.kernel_dims)
         kernel = kernel if linear.kernel.factor == 1 else kernel * linear.kernel.factor
         words = linear.axis(FEATURES)
-        vector = bias and relaid(arrays[bias.value], bias.layout, words, [size_of(words)])
+        vector = relaid(arrays[bias.value], bias.layout, words, [size_of(words)]) if bias else None
         return HeadArrays(x, kernel, vector)
 
     def _labels(self, arrays: Arrays) -> tuple[Array, Array]:

@@ -85,13 +85,11 @@ def gather_of(operand: View, node: Node, words: Layout) -> Gather:
         if dims[d] == words:
             labels = column
         elif dims[d]:
-            along = counts_along(column) or ()
-            if (
-                len(along) != 1
-                or not along[0].size == shape[along[0].name] == operand.value.shape[d]
-            ):  # type: ignore[call-overload]
+            along = counts_along(column)
+            own = next((i for i, n in enumerate(shape) if along == layouts.whole(i, n)), None)
+            if own is None or shape[own] != operand.value.shape[d]:
                 raise NoLayoutError
-            placed.setdefault(along[0].name, dims[d])  # type: ignore[arg-type]
+            placed.setdefault(own, dims[d])
     layout = joined(*(placed.get(d, ()) for d in range(len(shape))))
     tokens = layouts.without(operand.layout, words)
     if labels is None or set(node.params["slice_sizes"]) != {1} or has_words(layout):

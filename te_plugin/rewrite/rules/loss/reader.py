@@ -196,8 +196,10 @@ class LossReader:
                 return product(a, b)
             case "integer_pow" if node.params["y"] == 2:
                 return product(a, a)
-            case "div" if _only(b, "exp") is not None and (parts := a.split(*b.atoms))[1] == ZERO:
-                return parts[0]
+            case "div" if (exponent := _only(b, "exp")) is not None:
+                quotient, rest = a.split(Wrapped("exp", exponent))
+                if rest == ZERO:
+                    return quotient
             case "tanh" if (scale := a.split(PRODUCTS)[0].number) and a == atom(PRODUCTS) * scale:
                 return atom(Capped(abs(scale))) * math.copysign(1, scale)
             case "exp":

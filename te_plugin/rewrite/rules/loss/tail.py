@@ -78,7 +78,7 @@ def find(graph: Graph, results: Mapping[Value, bool], differentiated: set[Value]
     for total in sorted(candidates, key=lambda value: -value.position):
         if _behind(loss, {total, *results}, start) & differentiated - {total}:
             continue
-        needed, kept = {total}, []
+        needed, kept = {total}, list[Node]()
         for node in reversed(nodes):
             if not needed.isdisjoint(node.outputs):
                 needed.update(node.inputs)
