@@ -11,6 +11,7 @@ the work is the same, and every contender sees the same parameters.
 import argparse
 import collections
 import concurrent.futures
+import dataclasses
 import functools
 import itertools
 import os
@@ -204,6 +205,7 @@ def main() -> None:
     parser.add_argument(
         "--contenders", default="flash,ours_auto,ours_head", help=", ".join([BASELINE, *CONFIGS])
     )
+    parser.add_argument("--batch", type=int, help="rows in a batch, in place of each model's own")
     parser.add_argument("--rehearse", action="store_true", help="toy sizes, for a CPU")
     parser.add_argument(
         "--kernels", type=int, default=0, help="also list this many of the longest kernels"
@@ -217,13 +219,12 @@ def main() -> None:
     os.environ.setdefault("XLA_FLAGS", "--xla_gpu_enable_triton_gemm=false")
     os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", ".93")
 
+    def sized(model: str) -> Sizes:
+        sizes = shrunk(models[model]) if args.rehearse else models[model]
+        return dataclasses.replace(sizes, batch=args.batch or sizes.batch)
+
     with concurrent.futures.ThreadPoolExecutor() as pool:
-        workloads = {
-            model: Workload(
-                shrunk(models[model]) if args.rehearse else models[model], contenders, pool
-            )
-            for model in args.models or SIZES
-        }
+        workloads = {name: Workload(sized(name), contenders, pool) for name in args.models or SIZES}
     print(f"{jax.devices()[0].device_kind}: {te.capabilities()}")
     _header("Model", "Contender", "ms", "Speed-up", "Temporary GiB", "Loss", "Gradient norm")
     wrong = [name for model, workload in workloads.items() for name in _time(model, workload)]

@@ -6,6 +6,7 @@ from rich.table import Table
 from rich.text import Text
 
 from te_plugin.ops.attention.op import FORWARD
+from te_plugin.ops.cross_entropy.op import SWEEP
 from te_plugin.ops.grouped_matmul.op import GROUPED_MATMUL
 from te_plugin.ops.matmul.op import MATMUL
 from te_plugin.recipe import Float8CurrentScaling, Recipe, auto, from_name
@@ -62,6 +63,7 @@ def doctor() -> None:
             "packed attention": _attention_status("ids"),
             "soft-capped attention": _attention_status("soft cap"),
             "grouped GEMM": _outcome(GROUPED_MATMUL.choose("auto"), "not used"),
+            "fused loss": _outcome(SWEEP.choose("auto"), "in plain JAX"),
         },
         "Recipes": {name: _status(from_name(name)) for name in registry.recipes},
     }

@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import gc
 import sys
 
 import jax
@@ -14,6 +15,9 @@ parser.add_argument("count", type=int)
 args = parser.parse_args()
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_disable_most_optimizations", True)
+# Source lines are a good part of the time that tracing takes, and nothing here reads them.
+jax.config.update("jax_traceback_in_locations_limit", 0)
+gc.set_threshold(100_000)
 
 failures, compared, layers = 0, 0, []
 for seed in range(args.first, args.first + args.count):
@@ -27,7 +31,7 @@ for seed in range(args.first, args.first + args.count):
         failures += 1
         print(f"{case}: {found[:400]}", flush=True)
     # Each compiled program holds memory maps, of which a process has only so many.
-    if seed % 20 == 19:
+    if seed % 100 == 99:
         jax.clear_caches()
 outcomes = (
     (x.kind, "left" if x.backend == "stock" else "fused" if x.fused_with else "taken")

@@ -13,6 +13,7 @@ from jax import P
 from jax.sharding import AxisType
 
 import te_plugin as te
+from te_plugin.fused import head
 from te_plugin.ops.attention import cudnn
 from te_plugin.quant import scaling
 from te_plugin.quant.formats import Cast, Casts, History
@@ -52,6 +53,7 @@ def exact_h100():
     with (
         mock.patch.multiple(scaling, current_scale=four, encode=unrounded),
         mock.patch.object(cudnn, "DTYPES", (*cudnn.DTYPES, jnp.float32)),
+        mock.patch.object(head, "gradient_cast", lambda rule: Cast(rule.dtype)),
         te.preview("h100"),
         warnings.catch_warnings(action="ignore", category=UserWarning),
     ):

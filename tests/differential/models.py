@@ -6,6 +6,7 @@ from jax import lax
 
 from differential.attention import attention
 from differential.layers import activated, dense, norm
+from losses import FUSED, LEFT, LOOK_ALIKES
 
 
 def _normed(b, x):
@@ -147,6 +148,27 @@ WRAPPERS = {
 }
 
 
+# JAX cannot tell how the others' gathers and slices are sharded on an Explicit mesh.
+_EXPLICIT_LOSSES = "one-hot", "smoothed", "one sum"
+
+
+def scored(b, x):
+    """A table that is looked up, a head that may be tied to it, and a loss or a look-alike."""
+    words, count = b.pick(8, 11, 16), x.shape[0] * x.shape[1]
+    labels = (jnp.arange(count) * 5 % words).reshape(x.shape[:2])
+    table, spellings = b.param(words, x.shape[-1]), {k: v[0] for k, v in (FUSED | LEFT).items()}
+    if b.mesh == "explicit":
+        spellings = {name: spellings[name] for name in _EXPLICIT_LOSSES}
+    else:
+        # A custom_vjp written for no mesh gives its constant operands gradients of the wrong type.
+        fits = {k: v for k, v in spellings.items() if "rule" not in k or b.mesh != "shard_map"}
+        spellings, x = fits | LOOK_ALIKES, x + table[labels // 2]
+    h = _normed(b, x)
+    logits = b.viewed(h @ table.T if b.maybe() else dense(b, h, words), chance=0.3 * (words % 2 == 0))
+    loss = b.one_of(spellings)(jnp.float32(logits), labels, 1.0 + labels % 3)
+    return x * jnp.cos(jax.tree.leaves(loss)[0].mean() / 64).astype(x.dtype)
+
+
 def model(b, x):
     x = x.astype(b.dtype)
     for _ in range(b.pick(1, 2, 2)):
@@ -155,4 +177,4 @@ def model(b, x):
             x = wrap(b, lambda x, block=block: block(b, x), x)
         else:
             x = wrap(b, b.branch(lambda x, block=block: block(b, x)), x)
-    return x
+    return scored(b, x) if b.maybe(0.15) else x

@@ -24,7 +24,7 @@ def chunk_size(tokens: int, width: int, words: int) -> int:
 
     Unless the logits are few, a chunk has at most a quarter of them.
     """
-    most = max(min(2 * width, tokens // 4), FEW_LOGITS // words, 1)
+    most = max(min(3 * width // 2, tokens // 4), FEW_LOGITS // words, 1)
     return ffi.round_up(-(-tokens // -(-tokens // most)), _TOKEN_MULTIPLE)
 
 
