@@ -28,7 +28,8 @@ def test_the_examples_run(number, registries):
 @pytest.mark.parametrize(
     ("page", "timings"),
     [
-        ("architecture.md", 0), ("head.md", 0),
+        ("architecture.md", 0),
+        ("head.md", 0),
         ("quickstart.md", 3),
         ("flax.md", 0),
         ("monitor.md", 0),

@@ -247,7 +247,7 @@ def _backward(
 
 def _weight_gradients(
     chain: Chain, dinputs: PyTree, wgrads: list[WgradOperands]
-) -> tuple[PyTree, list[tuple[Weights[Array | None], ...]]]:
+) -> tuple[PyTree, list[list[Weights[Array | None]]]]:
     """Runs them after the chain's other work, when its 16-bit tensors are dead, and no later.
 
     XLA would put them off to the end of the step, and keep their operands until then. On a
@@ -258,7 +258,9 @@ def _weight_gradients(
     )
     in_order: PyTree = (lambda arrays: arrays) if free else lax.optimization_barrier
     dinputs, wgrads = in_order((dinputs, wgrads))
-    return in_order((dinputs, list(map(Stage.weight_gradients, chain.stages, wgrads))))
+    dinputs, grads = in_order((dinputs, list(map(Stage.weight_gradients, chain.stages, wgrads))))
+    # Past the barrier, XLA fuses a widening with the optimizer.
+    return dinputs, list(map(Stage.in_kernel_dtypes, chain.stages, grads))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))

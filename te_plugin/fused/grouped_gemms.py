@@ -165,5 +165,6 @@ class GroupedGemms:
         return dx if addend is None else dx + addend
 
     def wgrad(self, x: Factor, dy: Factor, transposed: bool, dtype: DTypeLike) -> Kernel:
+        """In the dtype of the stage's results, which are all that the kernel writes."""
         assert not transposed
-        return self._gemm("wgrad", x, dy).astype(dtype)
+        return self._gemm("wgrad", x, dy)

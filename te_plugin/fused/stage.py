@@ -208,3 +208,11 @@ class Stage:
 
         parts = zip(self.projections, operands.cotangents, operands.biases, strict=True)
         return tuple(Weights(kernel(projection, dy), bias) for projection, dy, bias in parts)
+
+    def in_kernel_dtypes(
+        self, grads: Sequence[Weights[Array | None]]
+    ) -> list[Weights[Array | None]]:
+        return [
+            w if w.kernel is None else w._replace(kernel=w.kernel.astype(projection.kernel_dtype))
+            for projection, w in zip(self.projections, grads, strict=True)
+        ]

@@ -164,7 +164,9 @@ def scored(b, x):
         fits = {k: v for k, v in spellings.items() if "rule" not in k or b.mesh != "shard_map"}
         spellings, x = fits | LOOK_ALIKES, x + table[labels // 2]
     h = _normed(b, x)
-    logits = b.viewed(h @ table.T if b.maybe() else dense(b, h, words), chance=0.3 * (words % 2 == 0))
+    logits = b.viewed(
+        h @ table.T if b.maybe() else dense(b, h, words), chance=0.3 * (words % 2 == 0)
+    )
     loss = b.one_of(spellings)(jnp.float32(logits), labels, 1.0 + labels % 3)
     return x * jnp.cos(jax.tree.leaves(loss)[0].mean() / 64).astype(x.dtype)
 
