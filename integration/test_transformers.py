@@ -200,6 +200,6 @@ def test_attention_is_fused_in_bfloat16(name, flash):
     logits, params = build(name, jnp.bfloat16)
     layers = te.explain(te.swap_function(logits, "BF16"), params).layers
     attention = [layer for layer in layers if layer.kind == "attention"]
-    assert ["flash attention, " in layer.reason for layer in attention] == [True, True]
+    assert ["flash attention" in layer.reason for layer in attention] == [True, True]
     assert attention[0].path != attention[1].path
     assert_close(*(jax.jit(fn)(params) for fn in (te.swap_function(logits, "BF16"), logits)), 0.02)

@@ -267,18 +267,18 @@ class Graph:
                 value.users.remove(member)
         for value in new.inputs:
             value.users.append(new)
-            self._capture(value)
+            self.capture(value)
         for value in new.outputs:
             value.producer = new
         self._edited = True
 
-    def _capture(self, value: Value) -> None:
+    def capture(self, value: Value) -> None:
         if value.is_captured and value not in self.captures and self._caller and value.outer:
             self.captures.append(value)
             graph, node = self._caller
             node.inputs.append(value.outer)
             value.outer.users.append(node)
-            graph._capture(value.outer)
+            graph.capture(value.outer)
 
     def run(self, args: Sequence[Array], steps: Steps) -> list[Array]:
         """`args` has the inputs, and then the captured values."""

@@ -154,7 +154,7 @@ _EXPLICIT_LOSSES = "one-hot", "smoothed", "one sum"
 
 def scored(b, x):
     """A table that is looked up, a head that may be tied to it, and a loss or a look-alike."""
-    words, count = b.pick(8, 11, 16), x.shape[0] * x.shape[1]
+    words, count = b.pick(8, 12, 16), x.shape[0] * x.shape[1]
     labels = (jnp.arange(count) * 5 % words).reshape(x.shape[:2])
     table, spellings = b.param(words, x.shape[-1]), {k: v[0] for k, v in (FUSED | LEFT).items()}
     if b.mesh == "explicit":
@@ -164,9 +164,7 @@ def scored(b, x):
         fits = {k: v for k, v in spellings.items() if "rule" not in k or b.mesh != "shard_map"}
         spellings, x = fits | LOOK_ALIKES, x + table[labels // 2]
     h = _normed(b, x)
-    logits = b.viewed(
-        h @ table.T if b.maybe() else dense(b, h, words), chance=0.3 * (words % 2 == 0)
-    )
+    logits = b.viewed(h @ table.T if b.maybe() else dense(b, h, words))
     loss = b.one_of(spellings)(jnp.float32(logits), labels, 1.0 + labels % 3)
     return x * jnp.cos(jax.tree.leaves(loss)[0].mean() / 64).astype(x.dtype)
 

@@ -99,7 +99,7 @@ LEFT = {
 @pytest.mark.parametrize("reason", LEFT)
 def test_what_is_not_taken_is_listed_with_its_reason(reason):
     swapped = te.swap_function(LEFT[reason], CURRENT)
-    (layer,) = te.explain(swapped, W, X).layers
+    (layer,) = (x for x in te.explain(swapped, W, X).layers if x.kind != "embedding")
     assert (layer.recipe, layer.backend) == ("none", "stock")
     assert reason in layer.reason
     assert_identical(*(with_gradients(fn, W, X) for fn in (swapped, LEFT[reason])))

@@ -254,8 +254,11 @@ def test_a_norms_result_is_not_kept_for_the_backward_pass():
 
 
 @pytest.mark.parametrize(("around", "written"), [(lambda f: f, 12), (jax.checkpoint, 14)])
-def test_remat_writes_no_layout_that_its_pass_does_not_read(around, written):
+def test_remat_writes_no_layout_that_its_pass_does_not_read(around, written, monkeypatch):
     """Each of six tensors is read in two layouts. Remat runs the first GEMM again, on two more."""
+    # With several devices, a cast is hidden from JAX until it is known how to split it.
+    monkeypatch.setattr(jax, "device_count", lambda: 1)
+    jax.clear_caches()
     swapped = around(te.swap_function(normed_mlp, "Float8CurrentScaling"))
     with posing_as(H100):
         casts = [

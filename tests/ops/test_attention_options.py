@@ -147,10 +147,15 @@ def test_a_bias_that_is_not_trained_may_be_a_mask(kernel, offsets):
     bias = np.float32(offsets * rng.standard_normal(visible.shape))
     arrays = [normal(seed, BATCH, 300, HEADS, 64, dtype=jnp.bfloat16) for seed in range(3)]
     ours = functools.partial(te.ops.attention, backend="cuda")
-    actual = jax.jit(lambda added: pulled_back(lambda *qkv: ours(*qkv, added))(*arrays))
-    exact = functools.partial(exactly, bias=bias, sinks=None, visible=visible)
+    actual = jax.jit(lambda added, *qkv: pulled_back(lambda *qkv: ours(*qkv, added))(*qkv))
+    # As constants, XLA would spend half a minute folding them.
+    exact = jax.jit(
+        lambda bias, visible, *qkv: pulled_back(
+            functools.partial(exactly, bias=bias, sinks=None, visible=visible)
+        )(*qkv)
+    )
     added = np.where(visible, bias, np.finfo(np.float32).min)
-    assert_close(actual(added), with_gradients(exact, *arrays), TOLERANCE["bfloat16"])
+    assert_close(actual(added, *arrays), exact(bias, visible, *arrays), TOLERANCE["bfloat16"])
 
 
 def ids_of(kind, tokens):

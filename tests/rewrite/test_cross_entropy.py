@@ -12,7 +12,7 @@ import te_plugin as te
 from te_plugin.ops.cross_entropy import chunks
 from te_plugin.runtime.probes import posing_as
 
-from helpers import CURRENT, assert_close, cuda_calls, layers_of, normal, random_like
+from helpers import CURRENT, assert_close, cuda_calls, each_slow, layers_of, normal, random_like
 from losses import FUSED, LEFT, LOOK_ALIKES, by_index, mean
 from machines import H100
 
@@ -103,14 +103,14 @@ BY_EACH_MEANS = ["integer labels", "one-hot", "safe", "gather", "rows", "mapped"
 
 
 @pytest.mark.parametrize("name", [*BY_EACH_MEANS, "smoothed", "shifted", "selected"])
-@pytest.mark.parametrize("label", [-1, -100, WORDS, 2**31 - 1])
+@pytest.mark.parametrize("label", [-1, WORDS, *each_slow(-100, 2**31 - 1)])
 def test_labels_out_of_range_give_what_stock_gives(name, label):
     labels = np.where(np.arange(TOKENS) % 9 == 4, label, LABELS).astype(np.int32)
     assert_like_stock(model(FUSED[name][0]), PARAMS, X, labels, WEIGHTS, only_first=True)
 
 
 @pytest.mark.parametrize("name", [*BY_EACH_MEANS, "smoothed", "selected"])
-@pytest.mark.parametrize("number", [-np.inf, np.inf, np.nan, -1e30])
+@pytest.mark.parametrize("number", [-np.inf, np.inf, *each_slow(np.nan, -1e30)])
 def test_logits_that_are_not_finite_give_what_stock_gives(flash, name, number):
     """The word is first no token's label, and then every token's."""
     stock, params = model(FUSED[name][0]), PARAMS | {"bias": PARAMS["bias"].at[7].set(number)}
