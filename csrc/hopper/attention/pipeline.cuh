@@ -54,14 +54,15 @@ struct TensorMaps {
 };
 
 // Tiles on their way from the loading warp to the warp groups. `step` counts them from 0.
-template <int kStages>
+// One lane frees a tile for its warp, unless the lanes read the tile themselves.
+template <int kStages, bool kEveryLaneFrees = false>
 struct Ring {
   ClusterTransactionBarrier filled[kStages];
   ClusterBarrier freed[kStages];
 
   __device__ void Init() {
     for (auto& each : filled) each.init(1);
-    for (auto& each : freed) each.init(kGroups * 4);
+    for (auto& each : freed) each.init(kGroups * (kEveryLaneFrees ? 128 : 4));
   }
   __device__ uint64_t* Claim(uint32_t step, int bytes) {
     freed[step % kStages].wait(step / kStages % 2 ^ 1);
@@ -74,7 +75,7 @@ struct Ring {
   }
   __device__ void Free(uint32_t step) {
     __syncwarp();
-    if (threadIdx.x % 32 == 0) freed[step % kStages].arrive();
+    if (kEveryLaneFrees || threadIdx.x % 32 == 0) freed[step % kStages].arrive();
   }
 };
 
@@ -88,7 +89,8 @@ struct alignas(1024) Shared {
   float log2_sum[P::kStages][P::kTransposed ? P::kColumns : 4];
   float out_dot_grad[P::kStages][P::kTransposed ? P::kColumns : 4];
   Ring<1> rows_ring;
-  Ring<P::kStages> first_ring, second_ring;
+  Ring<P::kStages, P::kTransposed> first_ring;
+  Ring<P::kStages> second_ring;
 
   __device__ uint8_t* Rows(int group, int operand) {
     return rows[group] + operand * kGroupRows * P::kWidth * 2;
