@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import importlib.metadata
 import os
 
@@ -18,6 +19,8 @@ import te_plugin as te
 from te_plugin.ops.matmul.op import MATMUL
 from te_plugin.runtime import registry, resolver
 
+# Tracing makes millions of short-lived objects, and collecting them often is wasted time.
+gc.set_threshold(100_000)
 jax.config.update("jax_num_cpu_devices", 8)
 if jax.default_backend() == "cpu":
     jax.config.update("jax_disable_most_optimizations", True)

@@ -46,18 +46,16 @@ def test_it_has_the_published_number_of_parameters():
 def test_the_pass_sees_its_loss_and_its_document_ids(cli):
     report = cli("explain", "model=llama1b", "model.layers=1", "--preview", "h100").out
     assert "flash attention, causal, ids" in report
-    # The loss has the only softmax outside attention.
-    assert re.search(r"^ softmax |cross.entropy|\bloss\b", report, re.M)
+    assert re.search(r"cross_entropy +BF16 +cuda", report)
 
 
 def test_it_trains_and_resumes_only_with_its_own_tokenizer(cli, tmp_path):
     command = "train", *TOKENIZED, "te.recipe=DelayedScaling", "out_dir=runs/a"
-    first = cli(*command, "train.checkpoint_every=20", "train.monitor_every=30").out
+    first = cli(*command, "train.checkpoint_every=20").out
     assert re.search(r"in [\d,]+ tokens, \d\d packed document", first)
     folder = tmp_path / "runs" / "a"
     losses = toy.losses(folder)
     assert sum(losses[-5:]) / 5 < 0.8 * losses[0]
-    assert "layer_0/key" in (folder / "monitor" / "30.txt").read_text()
 
     (folder / "checkpoints" / "30").rename(tmp_path / "last")
     before = toy.contents(folder)
@@ -80,6 +78,13 @@ def test_it_trains_and_resumes_only_with_its_own_tokenizer(cli, tmp_path):
     assert found["params"]["embed"]["embedding"].shape == (384, 32)
 
 
+@pytest.mark.slow
+def test_the_monitor_sees_a_model_whose_loss_is_swapped(cli, tmp_path):
+    cli("train", *TOKENIZED, "te.recipe=DelayedScaling", "out_dir=a", "train.monitor_every=30")
+    assert "layer_0/key" in (tmp_path / "a" / "monitor" / "30.txt").read_text()
+
+
+@pytest.mark.slow
 def test_bytes_in_a_larger_vocabulary_train_alike_on_a_mesh(cli, tmp_path):
     command = "train", *SHRUNK, "model.vocabulary=1000", "train.steps=4", "te.recipe=BF16"
     cli(*command, "out_dir=one")
@@ -89,6 +94,7 @@ def test_bytes_in_a_larger_vocabulary_train_alike_on_a_mesh(cli, tmp_path):
     assert "a divisor of model.heads, 4" in cli(*command, "model.kv_heads=3", status=2).err
 
 
+@pytest.mark.slow
 def test_bench_and_compare_count_tokens(cli, tmp_path, monkeypatch):
     table = cli("bench", *TOKENIZED, "bench.recipes=[Float8CurrentScaling]").out
     error = next(line for line in table.splitlines() if "Float8Cur" in line).split()[-1]

@@ -13,7 +13,17 @@ from te_plugin.ops.cross_entropy import chunks
 from te_plugin.ops.cross_entropy.op import SWEEP
 from te_plugin.quant.sources import Squash
 
-from helpers import BLOCKED, CURRENT, DTYPES, assert_close, assert_identical, error, normal, on
+from helpers import (
+    BLOCKED,
+    CURRENT,
+    DTYPES,
+    assert_close,
+    assert_identical,
+    each_slow,
+    error,
+    normal,
+    on,
+)
 
 BF16, WIDTH = jnp.bfloat16, 64
 TOKENS = 3, 100
@@ -86,7 +96,7 @@ def test_each_option(backend, name, summed):
 
 
 @pytest.mark.parametrize("summed", [False, True])
-@pytest.mark.parametrize("dtype", DTYPES[:2])
+@pytest.mark.parametrize("dtype", [BF16, *each_slow(jnp.float16)])
 def test_16_bits_are_as_close_to_float32_as_stock_is(backend, dtype, summed):
     given = operands(50257, dtype, (2, 130))
     exact = jax.tree.leaves(results(whole, *given, summed))
@@ -96,7 +106,9 @@ def test_16_bits_are_as_close_to_float32_as_stock_is(backend, dtype, summed):
         assert error(a, e) <= max(1.25 * error(s, e), 1e-4)
 
 
-@pytest.mark.parametrize(("summed", "name"), [(False, "plain"), (True, "all")])
+@pytest.mark.parametrize(
+    ("summed", "name"), [pytest.param(False, "plain", marks=pytest.mark.slow), (True, "all")]
+)
 @pytest.mark.parametrize("recipe", [CURRENT, *BLOCKED])
 def test_every_recipe(backend, recipe, name, summed):
     options = OPTIONS[name]

@@ -42,7 +42,7 @@ def check(backend, kind, dtype, batch, q, k, heads, mask_batch):
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 @pytest.mark.parametrize("kind", SoftmaxType)
 @pytest.mark.parametrize(
-    "size", [(8, 16, 16, 16), *each_slow((8, 512, 512, 16)), (2, 8, 16384, 8), (3, 37, 1021, 5)]
+    "size", [(8, 16, 16, 16), *each_slow((8, 512, 512, 16), (2, 8, 16384, 8)), (3, 37, 1021, 5)]
 )
 def test_values_and_gradients(backend, size, kind, dtype):
     check(backend, kind, dtype, *size, mask_batch=size[0])
@@ -50,7 +50,7 @@ def test_values_and_gradients(backend, size, kind, dtype):
 
 @pytest.mark.parametrize("kind", [MASKED, CAUSAL])
 @pytest.mark.parametrize(
-    "size", [(3, 70, 3, 2), (2, 1030, 1032, 1), (2, 5, 32767, 1), (2, 5, 32768, 1)]
+    "size", [(3, 70, 3, 2), (2, 5, 32767, 1), *each_slow((2, 1030, 1032, 1), (2, 5, 32768, 1))]
 )
 def test_odd_sizes_and_a_shared_mask(backend, size, kind):
     check(backend, kind, jnp.bfloat16, *size, mask_batch=1)

@@ -103,14 +103,14 @@ BY_EACH_MEANS = ["integer labels", "one-hot", "safe", "gather", "rows", "mapped"
 
 
 @pytest.mark.parametrize("name", [*BY_EACH_MEANS, "smoothed", "shifted", "selected"])
-@pytest.mark.parametrize("label", [-1, WORDS, *each_slow(-100, 2**31 - 1)])
+@pytest.mark.parametrize("label", [WORDS, *each_slow(-1, -100, 2**31 - 1)])
 def test_labels_out_of_range_give_what_stock_gives(name, label):
     labels = np.where(np.arange(TOKENS) % 9 == 4, label, LABELS).astype(np.int32)
     assert_like_stock(model(FUSED[name][0]), PARAMS, X, labels, WEIGHTS, only_first=True)
 
 
 @pytest.mark.parametrize("name", [*BY_EACH_MEANS, "smoothed", "selected"])
-@pytest.mark.parametrize("number", [-np.inf, np.inf, *each_slow(np.nan, -1e30)])
+@pytest.mark.parametrize("number", [-np.inf, *each_slow(np.inf, np.nan, -1e30)])
 def test_logits_that_are_not_finite_give_what_stock_gives(flash, name, number):
     """The word is first no token's label, and then every token's."""
     stock, params = model(FUSED[name][0]), PARAMS | {"bias": PARAMS["bias"].at[7].set(number)}

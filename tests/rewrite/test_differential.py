@@ -16,11 +16,12 @@ from te_plugin.sharding import meshes
 
 from differential.comparison import Case, difference
 from eight_devices import needs_eight
+from helpers import each_slow
 
 pytestmark = needs_eight
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", [*range(12), *each_slow(*range(12, 100))])
 def test_swapped_equals_stock(seed):
     assert difference(case := Case(seed)) is None, case
 
@@ -105,7 +106,7 @@ def case_of(seed):
     return Case(seed)
 
 
-@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("fault", [*list(FAULTS)[:3], *each_slow(*list(FAULTS)[3:])])
 def test_each_known_fault_is_caught(fault):
     features, patches = FAULTS[fault]
     for case in map(case_of, range(2000)):
