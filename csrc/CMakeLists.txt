@@ -3,6 +3,7 @@ project(te_plugin LANGUAGES NONE)
 
 # csrc/build_backend.py decides whether to build, and puts the CUDA wheels in the environment.
 set(TE_PLUGIN_ARCHITECTURES "80-real,89-real,90a-real,100" CACHE STRING "GPUs to compile for")
+option(TE_PLUGIN_OPTIMIZE "Turn off for a build that only checks that the kernels compile" ON)
 
 enable_language(CXX)
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
@@ -52,4 +53,9 @@ target_include_directories(_cuda SYSTEM PRIVATE
   "${XLA_FFI_INCLUDE}" "${CUBLASLT_INCLUDE}" ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 target_link_libraries(_cuda PRIVATE hopper "${CUBLASLT}")
 set_target_properties(_cuda PROPERTIES CUDA_RUNTIME_LIBRARY Static)
+# The grouped GEMM is left out, as CUTLASS takes far longer to assemble if it is not optimized.
+if(NOT TE_PLUGIN_OPTIMIZE)
+  file(GLOB own_kernels kernels/*.cu hopper/attention/*.cu)
+  set_source_files_properties(${own_kernels} PROPERTIES COMPILE_OPTIONS --Ofast-compile=max)
+endif()
 install(TARGETS _cuda LIBRARY DESTINATION te_plugin)

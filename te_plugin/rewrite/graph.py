@@ -172,7 +172,7 @@ class Graph:
         for eqn in jaxpr.eqns:
             inputs = list(map(read, eqn.invars))
             visible = self._opaque.isdisjoint(private.scope_names(eqn))
-            if visible and control_flow.is_plain_call(eqn):
+            if visible and (control_flow.is_plain_call(eqn) or private.is_plain_logsumexp(eqn)):
                 outputs = self._inline(control_flow.bodies(eqn)[0].jaxpr, inputs, (*callers, eqn))
             else:
                 outputs = self._append(eqn, inputs, callers, visible).outputs

@@ -53,20 +53,26 @@ def context_of(eqn: JaxprEqn, callers: Sequence[JaxprEqn] = ()) -> Iterator[None
         yield
 
 
-def has_softmax_rule(eqn: JaxprEqn) -> bool:
-    """Whether this is the custom_jvp that jax.nn.softmax is from JAX 0.12 on, and no user's."""
+def _has_jvp_rule(eqn: JaxprEqn, name: str, folder: str) -> bool:
     if eqn.primitive.name != "custom_jvp_call":
         return False
     rule = eqn.params["jvp_jaxpr_fun"].debug_info
-    return rule.func_name == "_softmax_jvp" and "jax/_src/" in (rule.func_filename or "")
+    return rule.func_name == name and folder in (rule.func_filename or "")
+
+
+def has_softmax_rule(eqn: JaxprEqn) -> bool:
+    """Whether this is the custom_jvp that jax.nn.softmax is from JAX 0.12 on, and no user's."""
+    return _has_jvp_rule(eqn, "_softmax_jvp", "jax/_src/")
+
+
+def is_plain_logsumexp(eqn: JaxprEqn) -> bool:
+    """From JAX 0.12 on it is a custom_jvp. With no mask, its rule is its body's derivative."""
+    return len(eqn.invars) == 1 and _has_jvp_rule(eqn, "_logsumexp_impl_jvp", "jax/_src/")
 
 
 def has_weighted_log_softmax_rule(eqn: JaxprEqn) -> bool:
     """Whether this is the custom_jvp in optax's safe_softmax_cross_entropy, and no user's."""
-    if eqn.primitive.name != "custom_jvp_call":
-        return False
-    rule = eqn.params["jvp_jaxpr_fun"].debug_info
-    return rule.func_name == "_weighted_logsoftmax_jvp" and "optax/" in (rule.func_filename or "")
+    return _has_jvp_rule(eqn, "_weighted_logsoftmax_jvp", "optax/")
 
 
 def _has_backward_rule(eqn: JaxprEqn, name: str, *modules: str) -> bool:

@@ -30,8 +30,9 @@ def _traced(run: Run, names: Sequence[str], operands: Sequence[PyTree]) -> Close
         return jax.make_jaxpr(lambda *operands: run(names, *operands))(*operands)
 
 
-def _pruned(used: Sequence[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
-    params = eqn.params
+def _pruned(used: Sequence[bool], *rest: PyTree) -> tuple[list[bool], JaxprEqn | None]:
+    # From jax 0.12, the equation comes after the operands that are live.
+    eqn, params = rest[-1], rest[-1].params
     if not any(used):
         return [False] * len(eqn.invars), None
     kept = {

@@ -218,7 +218,7 @@ def test_the_report_says_what_swapping_the_loss_would_save():
     advice = "the logits take 48.6 KiB in float32.*te.swap_function"
     (head,) = (x for x in te.explain(swapped, TIED, LABELS).layers if "logits" in x.reason)
     assert (head.path, head.kind) == ("embedding", "dense") and re.search(advice, head.reason)
-    step = jax.grad(lambda p, t: by_index(swapped(p, t), t).mean())
+    step = jax.value_and_grad(lambda p, t: by_index(swapped(p, t), t).mean())
     loss = te.explain(step, TIED, LABELS).layers[-1]
     assert loss.kind == "cross_entropy" and re.search(advice, loss.reason)
 

@@ -32,6 +32,7 @@ from te_plugin.ops.dispatch import Device, Op
 from te_plugin.ops.matmul.op import materialized, side_names
 from te_plugin.quant import rounding
 from te_plugin.quant.scaled_tensor import LazyTranspose, ScaledTensor
+from te_plugin.quant.scaling import from_bits, to_bits
 from te_plugin.quant.sources import LogitsGradient, Squash
 from te_plugin.sharding.plans import GATHERED_DIM
 from te_plugin.sharding.wrapper import DimNames
@@ -121,8 +122,8 @@ def logits_gradient(
     rise = jnp.where(cotangents.slope == 0, 0, cotangents.slope * (shift + jnp.log(total)))
     cotangents = cotangents._replace(logsumexp=cotangents.logsumexp + rise)
     ratio = jnp.where((largest := _largest(cotangents)) == unit, 1.0, largest / unit)
-    mantissa, exponent = jnp.frexp(ratio)
-    bound = jnp.ldexp(unit * squash.steepest, exponent - (mantissa == 0.5))
+    power_above = from_bits((to_bits(ratio) + 0x007FFFFF) & 0x7F800000)
+    bound = unit * squash.steepest * power_above
     softmax, at_label, everywhere = (each * squash.steepest for each in cotangents[:3])
     terms = jnp.stack([shift, softmax / total, at_label, everywhere], -1)
     return LogitsGradient(products, terms, labels, words, bound, squash)
