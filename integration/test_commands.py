@@ -104,6 +104,7 @@ def test_a_config_with_only_the_first_releases_keys_still_serves(cli, tmp_path):
     assert "layer_0/down" in cli("explain", "--config-path", tmp_path, "--config-name=old").out
 
 
+@pytest.mark.slow
 def test_the_monitor_reports_every_n_steps_and_changes_no_loss(train, unbroken, tmp_path, capsys):
     train(tmp_path, "te.recipe=DelayedScaling", "train.monitor_every=15")
     assert toy.losses(tmp_path) == toy.losses(unbroken("DelayedScaling"))

@@ -15,6 +15,7 @@ COMPARE = ("compare", *toy.RUN, "compare.recipes=[float8currentscaling]", "out_d
 NAMES = ["BF16", "BF16-seed2", "Float8CurrentScaling"]
 
 
+@pytest.mark.slow
 def test_compare_survives_a_failure_and_redoes_nothing(cli, tmp_path, monkeypatch):
     def runs():
         return json.loads((tmp_path / "out" / "compare.json").read_text())["runs"]

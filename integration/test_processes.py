@@ -9,13 +9,14 @@ TRAIN = (*toy.CLI, "train", *toy.RUN)
 TWO_DEVICES = ({"JAX_NUM_CPU_DEVICES": "2"},) * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "axis", "slurm"),
     [
         ("none", "fsdp", False),
-        pytest.param("DelayedScaling", "fsdp", False, marks=pytest.mark.slow),
-        pytest.param("none", "dp", True, marks=pytest.mark.slow),
-        pytest.param("Float8CurrentScaling", "tp", False, marks=pytest.mark.slow),
+        ("DelayedScaling", "fsdp", False),
+        ("none", "dp", True),
+        ("Float8CurrentScaling", "tp", False),
     ],
 )
 def test_two_processes_give_the_losses_of_one(pair, train, unbroken, tmp_path, recipe, axis, slurm):

@@ -30,10 +30,11 @@ def config(job, *overrides):
     ("job", "recipe", "overrides"),
     [
         ("images", "Float8CurrentScaling", ["train.steps=100", "train.batch_size=64"]),
-        (
+        pytest.param(
             "encoder",
             "Float8CurrentScaling",
             ["train.steps=120", "train.batch_size=32"],
+            marks=pytest.mark.slow,
         ),
     ],
 )

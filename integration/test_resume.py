@@ -46,14 +46,8 @@ def kill_at_random(process, folder, chance, steps):
     toy.finish(process, -signal.SIGKILL)
 
 
-@pytest.mark.parametrize(
-    ("recipe", "kills"),
-    [
-        ("DelayedScaling", 2),
-        pytest.param("DelayedScaling", 8, marks=pytest.mark.slow),
-        pytest.param("NVFP4BlockScaling", 8, marks=pytest.mark.slow),
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("recipe", "kills"), [("DelayedScaling", 8), ("NVFP4BlockScaling", 8)])
 def test_a_run_that_is_killed_gives_exactly_the_same_losses(
     spawn, cli, unbroken, tmp_path, recipe, kills
 ):

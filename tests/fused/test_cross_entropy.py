@@ -95,7 +95,7 @@ def test_each_option(backend, name, summed):
     assert_close(actual, results(functools.partial(whole, **options), *given, summed), 2e-5)
 
 
-@pytest.mark.parametrize("summed", [False, True])
+@pytest.mark.parametrize("summed", [*each_slow(False), True])
 @pytest.mark.parametrize("dtype", [BF16, *each_slow(jnp.float16)])
 def test_16_bits_are_as_close_to_float32_as_stock_is(backend, dtype, summed):
     given = operands(50257, dtype, (2, 130))

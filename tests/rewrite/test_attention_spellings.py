@@ -15,7 +15,7 @@ from jax._src.cudnn import fused_attention_stablehlo as jax_cudnn
 import te_plugin as te
 from te_plugin.runtime.probes import posing_as
 
-from helpers import assert_close, cuda_calls, normal, pulled_back
+from helpers import assert_close, cuda_calls, each_slow, normal, pulled_back
 from machines import A100, H100
 
 BATCH, TOKENS, HEADS, WIDTH = 2, 40, 4, 16
@@ -305,7 +305,7 @@ def test_cudnn_stays_where_it_is_as_fast(machine, mask_of):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize("with_ids", [False, True])
+@pytest.mark.parametrize("with_ids", [*each_slow(False), True])
 def test_jaxs_pallas_attention_is_replaced(flash, with_ids):
     pallas = pytest.importorskip("jax.experimental.pallas.ops.gpu.attention", exc_type=ImportError)
     qkv = [normal(seed, BATCH, 128, 2, 32, dtype=BF16) for seed in range(3)]

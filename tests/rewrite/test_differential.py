@@ -21,7 +21,7 @@ from helpers import each_slow
 pytestmark = needs_eight
 
 
-@pytest.mark.parametrize("seed", [*range(12), *each_slow(*range(12, 100))])
+@pytest.mark.parametrize("seed", [*range(8), *each_slow(*range(8, 100))])
 def test_swapped_equals_stock(seed):
     assert difference(case := Case(seed)) is None, case
 
@@ -106,7 +106,8 @@ def case_of(seed):
     return Case(seed)
 
 
-@pytest.mark.parametrize("fault", [*list(FAULTS)[:3], *each_slow(*list(FAULTS)[3:])])
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", FAULTS)
 def test_each_known_fault_is_caught(fault):
     features, patches = FAULTS[fault]
     for case in map(case_of, range(2000)):
