@@ -53,7 +53,7 @@ target_include_directories(_cuda SYSTEM PRIVATE
   "${XLA_FFI_INCLUDE}" "${CUBLASLT_INCLUDE}" ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 target_link_libraries(_cuda PRIVATE hopper "${CUBLASLT}")
 set_target_properties(_cuda PROPERTIES CUDA_RUNTIME_LIBRARY Static)
-# The grouped GEMM is left out, as CUTLASS takes far longer to assemble if it is not optimized.
+# The grouped GEMM is left out, as CUTLASS takes minutes to compile either way.
 if(NOT TE_PLUGIN_OPTIMIZE)
   file(GLOB own_kernels kernels/*.cu hopper/attention/*.cu)
   set_source_files_properties(${own_kernels} PROPERTIES COMPILE_OPTIONS --Ofast-compile=max)
