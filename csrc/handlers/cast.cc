@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "activations.h"
 #include "call.h"
 
 namespace te {
@@ -43,14 +44,7 @@ Source ReadSource(Call& call, Word prologue, Word activation, Word round_to, Num
     source.words = Data<int32_t>(call.Required("words"));
     source.squash = Data<Squash>(call.Required("squash"));
   } else {
-    source.activation = call.Choose<Activation>("activation", activation,
-                                                {{"gelu", Activation::kGelu},
-                                                 {"gelu_erf", Activation::kGeluErf},
-                                                 {"quick_gelu", Activation::kQuickGelu},
-                                                 {"silu", Activation::kSilu},
-                                                 {"relu", Activation::kRelu},
-                                                 {"squared_relu", Activation::kSquaredRelu},
-                                                 {"maximum", Activation::kMaximum}});
+    source.activation = ChooseActivation(call, activation);
     int next = 1;
     if (kind == Prologue::kGated || kind == Prologue::kGatedGrad) {
       source.inputs[next++] = Data(call.Required("linear"));
@@ -79,11 +73,6 @@ Source ReadSource(Call& call, Word prologue, Word activation, Word round_to, Num
 size_t OutputsOf(const Source& source) { return source.prologue == Prologue::kGatedGrad ? 2 : 1; }
 
 int64_t ColumnwisePitch(const Source& source) { return (source.rows + 15) / 16 * 16; }
-
-// E2M1 elements are stored as E4M3. Their scale format tells them apart.
-bool IsE5M2(Call& call, Word format) {
-  return call.Choose<bool>("format", format, {{"float8_e4m3fn", false}, {"float8_e5m2", true}});
-}
 
 ffi::Error Cast(cudaStream_t stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
                 Word buffers, Word prologue, Word activation, Word round_to, Numbers clamps,

@@ -8,20 +8,21 @@
 
 namespace te {
 
-// Four dimensions, the contiguous one first. `strides` are in bytes, and a row of a `swizzled` box
+// The contiguous dimension comes first. `strides` are in bytes, and a row of a `swizzled` box
 // is 128. The copy engine reads zeros beyond the array's edges, and writes nothing there.
-inline cudaError_t EncodeTensorMap(CUtensorMap& map, CUtensorMapDataType type, const void* data,
-                                   const uint64_t (&sizes)[4], const uint64_t (&strides)[3],
-                                   const uint32_t (&box)[4], bool swizzled = true) {
+template <size_t kRank>
+cudaError_t EncodeTensorMap(CUtensorMap& map, CUtensorMapDataType type, const void* data,
+                            const uint64_t (&sizes)[kRank], const uint64_t (&strides)[kRank - 1],
+                            const uint32_t (&box)[kRank], bool swizzled = true) {
   static const auto encode = [] {
     void* function = nullptr;
     cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
     return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
   }();
   if (!encode) return cudaErrorSymbolNotFound;
-  const uint32_t steps[] = {1, 1, 1, 1};
+  const uint32_t steps[] = {1, 1, 1, 1, 1};
   const CUresult result =
-      encode(&map, type, 4, const_cast<void*>(data), sizes, strides, box, steps,
+      encode(&map, type, kRank, const_cast<void*>(data), sizes, strides, box, steps,
              CU_TENSOR_MAP_INTERLEAVE_NONE,
              swizzled ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
              CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);

@@ -16,8 +16,10 @@ from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 from jax.typing import DTypeLike
 from jaxtyping import Array, PyTree
 
-from te_plugin.fused.dense_gemms import Rows
+from te_plugin.fused import joints
+from te_plugin.fused.dense_gemms import CastRows, Rows
 from te_plugin.fused.grouped_gemms import Grouping, Lookup
+from te_plugin.fused.pending import PendingProduct, computed
 from te_plugin.fused.stage import GradsNeeded, Residuals, Stage, Weights, WgradOperands
 from te_plugin.ops.activation.op import ACTIVATE
 from te_plugin.ops.cast.op import ends_with_a_block
@@ -237,9 +239,11 @@ def _forward(
 ) -> tuple[Outputs, _Saved]:
     facts = _Facts(_needs(perturbed), operands.inputs[0].dtype)
     projected, kept, normalized, passed = [], [], None, None
-    inputs, groupings = operands.inputs, _groupings(chain, operands)
+    inputs: PyTree = operands.inputs
+    groupings = _groupings(chain, operands)
     for s, (prologue, stage) in enumerate(zip(chain.prologues, chain.stages, strict=True)):
         source: Plain | Normalized | Activated = Plain(inputs[0])
+        rows = None
         if isinstance(prologue, NormPrologue):
             passed = inputs[0]
             source, normalized = NORM_FORWARD.on(stage.quantizer.backend)(
@@ -257,6 +261,10 @@ def _forward(
             # The op returns copies of these, which a scan would save beside the originals.
             source = dataclasses.replace(source, x=passed, gamma=operands.gamma, beta=operands.beta)
         elif isinstance(prologue, ActivationPrologue):
+            if not (prologue.clamps or groupings[s]):
+                own = operands.weights[s], facts.needs[s]
+                inputs, rows = joints.forward(inputs, prologue.name, stage, *own)
+            inputs = computed(inputs)
             linear = inputs[1] if len(inputs) > 1 else None
             factor = operands.routing.factor if s == len(chain.stages) - 1 else None
             if factor is not None and (grouping := groupings[s]):
@@ -267,10 +275,12 @@ def _forward(
             w._replace(residual=operands.inputs[0]) if (s, p) in chain.skips else w
             for p, w in enumerate(operands.weights[s])
         ]
-        outputs, saved = stage.forward(source, weights, groupings[s], facts.needs[s])
+        outputs, saved = stage.forward(source, weights, groupings[s], facts.needs[s], rows)
         kept.append((source if prologue and facts.needs[s].input else None, saved))
         inputs = tuple(outputs[p] for p in chain.reads(s))
-        projected.append(tuple(None if p in chain.reads(s) else y for p, y in enumerate(outputs)))
+        others = {p: y for p, y in enumerate(outputs) if p not in chain.reads(s)}
+        done = dict(zip(others, computed([*others.values()]), strict=True))
+        projected.append(tuple(map(done.get, range(len(outputs)))))
     return Outputs(tuple(projected), normalized, passed), (facts, kept)
 
 
@@ -287,11 +297,11 @@ def _backward(
     skipped = _total([cts.passed, *(cts.projected[s][p] for s, p in sorted(chain.skips))])
 
     wgrads: list[WgradOperands] = []
-    pending: Activated | None = None
+    pending: Activated | list[CastRows] | None = None
     dfactor = None
     for s in reversed(range(len(chain.stages))):
         (source, saved), needs = kept[s], facts.needs[s]
-        outgoing: list[tuple[Source, tuple[int, ...]]] = [
+        outgoing: list[tuple[Source | list[CastRows], tuple[int, ...]]] = [
             (Plain(ct), (p,)) for p, ct in enumerate(cts.projected[s]) if ct is not None
         ]
         if pending is not None:
@@ -301,12 +311,20 @@ def _backward(
             addend = cts.normalized if chain.prologues[0] else skipped
         dtype = facts.input_dtype if source is None else source.x.dtype
         dx, operands, found = chain.stages[s].backward(saved, needs, outgoing, addend, dtype)
-        if pending is not None and pending.has_factor_gradient:
+        if isinstance(pending, Activated) and pending.has_factor_gradient:
             # Where only the router learns, there is no cast to find it in.
             dfactor = pending.factor_gradient() if found is None else found
+        if s and isinstance(source, Activated) and isinstance(dx, PendingProduct):
+            stages = chain.stages[s - 1], chain.stages[s]
+            wanted = stages[0].grad_requests(kept[s - 1][1], facts.needs[s - 1], chain.reads(s - 1))
+            pending, operands = joints.backward(source, dx, stages, wanted, operands)
+        else:
+            dx = None if dx is None else computed([dx])[0]
+            activated = isinstance(source, Activated) and dx is not None
+            pending = source.backward(dx) if activated else None  # type: ignore[union-attr, arg-type]
         wgrads.insert(0, operands)
-        pending = source.backward(dx) if isinstance(source, Activated) and dx is not None else None
 
+    assert not isinstance(dx, PendingProduct) and not isinstance(pending, list)
     dinputs: PyTree = None if dx is None else (dx,)
     dgamma = dbeta = None
     if isinstance(source, Normalized):

@@ -1,16 +1,16 @@
 """How a stage casts its operands and runs its three GEMMs, when all its rows meet one matrix."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Float32, UInt32
+from jaxtyping import Array, Float, Float32, PyTree, UInt32
 
+from te_plugin.fused.pending import PendingProduct, summed
 from te_plugin.fused.quantizer import Quantizer
 from te_plugin.fused.scale_marks import LayerRef
-from te_plugin.ops.cast.types import CastRequest, Results
-from te_plugin.ops.matmul.op import scaled_matmul
+from te_plugin.ops.cast.types import CastRequest, CastResult
 from te_plugin.quant.formats import Gemm, Role
 from te_plugin.quant.scaled_tensor import LazyTranspose, Operand, ScaledTensor
 from te_plugin.quant.sources import Plain, Source
@@ -34,6 +34,11 @@ class CastRows(NamedTuple):
     column_sum: Float32[Array, " width"] | None = None
     factor_grad: Float32[Array, "*tokens"] | None = None
 
+    @classmethod
+    def of(cls, done: CastResult, want: CastRequest) -> "CastRows":
+        by_tokens = done.operand(columnwise=True) if want.columnwise else None
+        return cls(done.rowwise, by_tokens, done.column_sum)
+
 
 @dataclasses.dataclass(frozen=True)
 class DenseGemms:
@@ -42,70 +47,60 @@ class DenseGemms:
     quantizer: Quantizer
     dtype: DTypeLike
 
-    def _cast(
+    def laid_out(self, arrays: PyTree, role: Role, request: Request) -> Request:
+        """On a mesh, one layout stands for both where it can, and so is gathered once."""
+        want, layers = request
+        if not (self.quantizer.rule(role).symmetric and spans_devices(arrays)):
+            return request
+        return want._replace(rowwise=want.rowwise or want.columnwise, columnwise=False), layers
+
+    def cast_rows(
         self,
         source: Source,
         role: Role,
         requests: Sequence[Request],
         salt: Salt = None,
-        transposed: bool = False,
-    ) -> Results:
-        """On a mesh, one layout stands for both where it can, and so is gathered once."""
-        if self.quantizer.rule(role).symmetric and spans_devices(source):
-            requests = [
-                (CastRequest(want.rowwise or want.columnwise, False, want.column_sum), layers)
-                for want, layers in requests
-            ]
-        return self.quantizer(source, role, requests, salt, transposed=transposed)
-
-    def cast_rows(
-        self, source: Source, role: Role, requests: Sequence[Request], salt: Salt = None
+        amaxes: Sequence[Array] = (),
     ) -> list[CastRows]:
-        return [
-            CastRows(
-                done.rowwise,
-                done.operand(columnwise=True) if want.columnwise else None,
-                done.column_sum,
-            )
-            for done, (want, _) in zip(
-                self._cast(source, role, requests, salt), requests, strict=True
-            )
-        ]
+        laid_out = [self.laid_out(source, role, request) for request in requests]
+        results = self.quantizer(source, role, laid_out, salt, amaxes=amaxes)
+        return [CastRows.of(done, want) for done, (want, _) in zip(results, requests, strict=True)]
 
     def cast_kernel(
         self, kernel: Kernel, layer: LayerRef, transposed: bool, for_dgrad: bool
     ) -> tuple[Factor, Factor | None]:
         """The kernel for the forward GEMM, and for the input's gradient."""
         want = CastRequest(transposed or for_dgrad, not transposed or for_dgrad)
-        (done,) = self._cast(Plain(kernel), "kernel", [(want, [layer])], None, transposed)
+        request = self.laid_out(kernel, "kernel", (want, [layer]))
+        (done,) = self.quantizer(Plain(kernel), "kernel", [request], transposed=transposed)
         kept = done.operand(columnwise=transposed) if for_dgrad else None
         return done.operand(columnwise=not transposed), kept
 
-    def _gemm(
+    def pending(
         self,
         which: Gemm,
         lhs: Factor,
         rhs: Factor,
-        out_dtype: DTypeLike,
+        dtype: DTypeLike,
         bias: Array | None = None,
         addend: Rows | None = None,
         swapped: bool = False,
-    ) -> Rows:
+        finish: Callable[[Rows], Rows] = lambda y: y,
+    ) -> PendingProduct:
         assert isinstance(lhs, ScaledTensor | LazyTranspose)
         assert isinstance(rhs, ScaledTensor | LazyTranspose)
-        return scaled_matmul(
-            self.quantizer.backend,
-            *(lhs, rhs, bias, addend),
-            out_dtype=out_dtype,
+        return PendingProduct(
+            *(self.quantizer.backend, lhs, rhs, bias, addend, dtype),
             sent_dtype=self.dtype if which == "dgrad" else None,
-            fast_accumulation=self.quantizer.accumulates_fast(which),
+            fast=self.quantizer.accumulates_fast(which),
             site=self.quantizer.call_site(which, swapped),
+            finish=finish,
         )
 
     def fprop(
         self, x: Factor, kernel: Factor, bias: Array | None, residual: Rows | None, dtype: DTypeLike
     ) -> Rows:
-        return self._gemm("fprop", x, kernel, dtype, bias, residual)
+        return self.pending("fprop", x, kernel, dtype, bias, residual).run()
 
     def saveable(self, y: Rows) -> Rows:
         is_dot = self.quantizer.backend.is_plain_jax and not is_on_mesh(y)
@@ -115,13 +110,12 @@ class DenseGemms:
         self, pairs: Sequence[tuple[Factor, Factor]], addend: Rows | None, dtype: DTypeLike
     ) -> Rows:
         """Each pair is a cotangent and its kernel."""
-        for dy, kernel in pairs:
-            addend = self._gemm("dgrad", dy, kernel, dtype, addend=addend)
-        assert addend is not None
-        return addend
+        return summed([self.pending("dgrad", *pair, dtype) for pair in pairs], addend)
 
-    def wgrad(self, x: Factor, dy: Factor, transposed: bool, dtype: DTypeLike) -> Kernel:
+    def wgrad(self, x: Factor, dy: Factor, transposed: bool, dtype: DTypeLike) -> PendingProduct:
         lhs, rhs = (dy, x) if transposed else (x, dy)
         # Shards add theirs in stock's dtype. It is widened only after XLA has sliced the sum.
         sent = self.dtype if spans_devices(dy) else dtype
-        return self._gemm("wgrad", lhs, rhs, sent, swapped=transposed).astype(dtype)
+        return self.pending(
+            "wgrad", lhs, rhs, sent, swapped=transposed, finish=lambda y: y.astype(dtype)
+        )

@@ -11,7 +11,7 @@ from te_plugin.fused import scale_marks
 from te_plugin.fused.observer import CastRecord
 from te_plugin.fused.scale_marks import LayerIndex, LayerRef, ScaleSite
 from te_plugin.ops.cast.op import ReductionAxes, cast
-from te_plugin.ops.cast.types import CastRequest, Results, ScaleInputs
+from te_plugin.ops.cast.types import CastRequest, CastResult, Results, ScaleInputs
 from te_plugin.quant import rounding
 from te_plugin.quant.formats import Cast, Gemm, Role
 from te_plugin.quant.scaled_tensor import ScaledTensor
@@ -64,7 +64,7 @@ class Quantizer:
     def call_site(self, gemm: Gemm, swapped: bool = False) -> CallSite:
         return CallSite(_ROLES[gemm][:: -1 if swapped else 1], self.strict)
 
-    def _reduction_axes(self, role: Role, transposed: bool) -> ReductionAxes:
+    def reduction_axes(self, role: Role, transposed: bool = False) -> ReductionAxes:
         """An axis of only the input splits the tokens, and one of only the kernel the features."""
         x, w = self.input_axes, self.kernel_axes
         every, rows, width = {
@@ -83,6 +83,25 @@ class Quantizer:
         where = zlib.crc32(f"{ref.weight.name}/{ref.weight.path}".encode())
         return rounding.fold(seed, where, ref.layer, 0 if salt is None else salt)
 
+    def _sites(self, role: Role, readers: Sequence[LayerRef]) -> list[tuple[ScaleSite, LayerIndex]]:
+        rule = self.rule(role)
+        return [(ScaleSite(w, role, rule, self.backend.name), layer) for w, layer in readers]
+
+    def scale_inputs(
+        self, role: Role, readers: Sequence[LayerRef], salt: UInt32[Array, ""] | None = None
+    ) -> ScaleInputs:
+        # Readers of one tensor record the same amaxes, so one scale serves all.
+        site, layer = min(self._sites(role, readers), key=lambda pair: pair[0].weight.optional)
+        if site.rule.seed is not None:
+            return ScaleInputs(key=self.rounding_key(role, LayerRef(site.weight, layer), salt))
+        stored = scale_marks.read_scale_p.bind(layer, site=site) if site.rule.history else None
+        return ScaleInputs(stored)
+
+    def recorded(self, done: CastResult, role: Role, readers: Sequence[LayerRef]) -> CastResult:
+        if self.rule(role).history is None:
+            return done
+        return scale_marks.recorded(done, self._sites(role, readers))
+
     def __call__(
         self,
         source: Source,
@@ -91,28 +110,23 @@ class Quantizer:
         salt: UInt32[Array, ""] | None = None,
         *,
         transposed: bool = False,
+        amaxes: Sequence[Array] = (),
     ) -> Results:
-        """Casts each value of a source once, for all the projections that read it."""
+        """Casts each value of a source once, for all the projections that read it.
+
+        `amaxes` has an array for each value, if a GEMM has measured them already.
+        """
         rule = self.rule(role)
-
-        def sites(readers: Sequence[LayerRef]) -> list[tuple[ScaleSite, LayerIndex]]:
-            return [(ScaleSite(w, role, rule, self.backend.name), layer) for w, layer in readers]
-
-        def scale_inputs(readers: Sequence[LayerRef]) -> ScaleInputs:
-            # Readers of one tensor record the same amaxes, so one scale serves all.
-            site, layer = min(sites(readers), key=lambda pair: pair[0].weight.optional)
-            if rule.seed is not None:
-                return ScaleInputs(key=self.rounding_key(role, LayerRef(site.weight, layer), salt))
-            stored = scale_marks.read_scale_p.bind(layer, site=site) if rule.history else None
-            return ScaleInputs(stored)
-
+        scales = [self.scale_inputs(role, readers, salt) for _, readers in requests]
+        for i, amax in enumerate(amaxes):
+            scales[i] = scales[i]._replace(amaxes=(amax, None))
         results = cast(
             self.backend,
             source,
-            tuple(scale_inputs(readers) for _, readers in requests),
+            tuple(scales),
             rule=rule,
             wanted=tuple(want for want, _ in requests),
-            axes=self._reduction_axes(role, transposed),
+            axes=self.reduction_axes(role, transposed),
             site=CallSite((role,), self.strict),
         )
         if observe := observer.value:
@@ -120,9 +134,7 @@ class Quantizer:
                 tensors = tuple(filter(None, (done.rowwise, done.columnwise)))
                 for weight, layer in readers if tensors and values.size else ():
                     observe(CastRecord(weight, layer, role, rule, values, tensors))
-        if rule.history is None:
-            return results
         return tuple(
-            scale_marks.recorded(done, sites(readers))
+            self.recorded(done, role, readers)
             for done, (_, readers) in zip(results, requests, strict=True)
         )

@@ -1,6 +1,7 @@
 """A stage: one cast input and the projections that read it, as a forward and a backward half."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
@@ -8,13 +9,14 @@ import jax
 from jax.typing import DTypeLike
 from jaxtyping import Array, PyTree
 
-from te_plugin.fused.dense_gemms import DenseGemms, Factor, Rows, Salt
+from te_plugin.fused.dense_gemms import CastRows, DenseGemms, Factor, Request, Rows, Salt
 from te_plugin.fused.grouped_gemms import GroupedGemms, Grouping
+from te_plugin.fused.pending import PendingProduct, computed
 from te_plugin.fused.quantizer import Quantizer, salt_of
 from te_plugin.fused.scale_marks import LayerRef, WeightPath
 from te_plugin.ops.cast.types import CastRequest
 from te_plugin.quant.scaled_tensor import LazyTranspose, ScaledTensor
-from te_plugin.quant.sources import Normalized, Source
+from te_plugin.quant.sources import Activated, Normalized, Source
 from te_plugin.sharding.meshes import is_on_mesh
 
 T = TypeVar("T")
@@ -63,10 +65,11 @@ class GradsNeeded(NamedTuple):
 class Residuals(NamedTuple):
     """The quantized operands, laid out for the backward GEMMs.
 
-    A norm's input is kept anyway, so its result may be kept as that source, and be cast again.
+    The inputs of a norm or an activation are kept anyway, so its result may be kept as that source,
+    and be cast again.
     """
 
-    input: Factor | Normalized | None
+    input: Factor | Normalized | Activated | None
     kernels: tuple[Factor | None, ...]
     layers: tuple[Array | None, ...]
     salt: Salt
@@ -76,7 +79,7 @@ class Residuals(NamedTuple):
 class WgradOperands(NamedTuple):
     """The operands of a stage's weight-gradient GEMMs, and its bias gradients."""
 
-    input: Factor | Normalized | None
+    input: Factor | Normalized | Activated | None
     cotangents: list[Factor | None]
     biases: list[Array | None]
     layers: tuple[Array | None, ...]
@@ -126,7 +129,7 @@ class Stage:
             return DenseGemms(self.quantizer, self.dtype)
         return GroupedGemms(self.quantizer, self.projections[0].out_dtype, self.width, grouping)
 
-    def _layer_refs(self, layers: Sequence[Array | None]) -> list[LayerRef]:
+    def layer_refs(self, layers: Sequence[Array | None]) -> list[LayerRef]:
         return [
             LayerRef(projection.path, 0 if layer is None else layer)
             for projection, layer in zip(self.projections, layers, strict=True)
@@ -143,53 +146,72 @@ class Stage:
         weights: Sequence[Weights[Array]],
         grouping: Grouping | None,
         needs: GradsNeeded,
-    ) -> tuple[list[Rows], Residuals]:
+        rows: CastRows | None = None,
+    ) -> tuple[list[Rows | PendingProduct], Residuals]:
+        """`rows` is the source's cast, if a GEMM has made it already."""
         gemms, layers = self._gemms(grouping), tuple(w.layer for w in weights)
-        refs, trained = self._layer_refs(layers), any(need.kernel for need in needs.weights)
-        again = self._to_cast_again(source) if trained and grouping is None else None
-        (rows,) = gemms.cast_rows(
-            source, "input", [(CastRequest(True, trained and not again), refs)]
-        )
+        refs, trained = self.layer_refs(layers), any(need.kernel for need in needs.weights)
+        again: PyTree = self._to_cast_again(source) if trained and grouping is None else None
+        if rows is None:
+            want = CastRequest(True, trained and not again)
+            (rows,) = gemms.cast_rows(source, "input", [(want, refs)])
+        elif trained and rows.by_tokens is None:
+            again = source
         x, kept_x = _annotated(rows.by_width, rows.by_tokens, self.annotate)
-        outputs, kernels, used = [], [], [x]
+        outputs, kernels, used = list[Rows | PendingProduct](), [], [x]
+
+        def finished(projection: Projection, y: Rows) -> Rows:
+            return gemms.saveable(projection.annotate(y))
+
         for i, (projection, w, ref) in enumerate(zip(self.projections, weights, refs, strict=True)):
             layouts = gemms.cast_kernel(w.kernel, ref, projection.transposed, needs.input)
             kernel, kept = (_times(layout, projection.factor) for layout in layouts)
             bias: PyTree = grouping.bias_of(i, w.bias) if grouping else w.bias
-            y = gemms.fprop(x, kernel, bias, w.residual, projection.out_dtype)
-            outputs.append(gemms.saveable(projection.annotate(y)))
+            dtype, finish = projection.out_dtype, functools.partial(finished, projection)
+            outputs.append(
+                gemms.pending("fprop", x, kernel, dtype, bias, w.residual, finish=finish)
+                if isinstance(gemms, DenseGemms)
+                else finish(gemms.fprop(x, kernel, bias, w.residual, dtype))
+            )
             kernels.append(kept)
             used.append(kernel)
         return outputs, Residuals(again or kept_x, tuple(kernels), layers, salt_of(used), grouping)
+
+    def grad_requests(
+        self, saved: Residuals, needs: GradsNeeded, members: Sequence[int]
+    ) -> list[Request]:
+        """What is wanted of the cotangents of those projections."""
+        refs, weights = self.layer_refs(saved.layers), needs.weights
+        return [
+            (CastRequest(needs.input, weights[i].kernel, bool(weights[i].bias)), [refs[i]])
+            for i in members
+        ]
 
     def backward(
         self,
         saved: Residuals,
         needs: GradsNeeded,
-        cotangents: Sequence[tuple[Source, tuple[int, ...]]],
+        cotangents: Sequence[tuple[Source | list[CastRows], tuple[int, ...]]],
         addend: Rows | None,
         dtype: DTypeLike,
-    ) -> tuple[Rows | None, WgradOperands, Array | None]:
+    ) -> tuple[Rows | PendingProduct | None, WgradOperands, Array | None]:
         """The input's gradient in `dtype`, on top of `addend`, and what the weights' will need.
 
-        Each cotangent is a source, with the projections that its values belong to. If a source has
-        a factor and was cast, the last result is that factor's gradient.
+        Each cotangent is a source or its cast, with the projections that its values belong to. If a
+        source has a factor and was cast, the last result is that factor's gradient.
         """
-        gemms, refs = self._gemms(saved.grouping), self._layer_refs(saved.layers)
-        count, dx, dfactor = len(self.projections), addend, None
+        gemms, count, dfactor = self._gemms(saved.grouping), len(self.projections), None
+        pairs: list[tuple[Factor, Factor]] = []
         later = WgradOperands(
             saved.input, [None] * count, [None] * count, saved.layers, saved.grouping
         )
         for source, members in cotangents:
-            wanted = [
-                CastRequest(needs.input, needs.weights[i].kernel, bool(needs.weights[i].bias))
-                for i in members
-            ]
-            if not any(map(any, wanted)):
+            requests = self.grad_requests(saved, needs, members)
+            if not any(any(want) for want, _ in requests):
                 continue
-            requests = [(want, [refs[i]]) for want, i in zip(wanted, members, strict=True)]
-            cast = gemms.cast_rows(source, "grad", requests, saved.salt)
-            pairs, dfactor = [], dfactor if cast[0].factor_grad is None else cast[0].factor_grad
+            done = isinstance(source, list)
+            cast: PyTree = source if done else gemms.cast_rows(source, "grad", requests, saved.salt)  # type: ignore[arg-type]
+            dfactor = dfactor if cast[0].factor_grad is None else cast[0].factor_grad
             for output, (i, rows) in enumerate(zip(members, cast, strict=True)):
                 projection, kernel = self.projections[i], saved.kernels[i]
                 dy, by_tokens = _annotated(rows.by_width, rows.by_tokens, projection.annotate)
@@ -197,26 +219,31 @@ class Stage:
                 later.cotangents[i] = _times(by_tokens, projection.factor)
                 later.biases[i] = rows.column_sum
                 if isinstance(gemms, GroupedGemms) and needs.weights[i].bias:
+                    assert not isinstance(source, list)
                     later.biases[i] = gemms.bias_gradient(source, output, i)
-            dx = gemms.dgrad(pairs, dx, dtype) if pairs else dx
+            if pairs and isinstance(gemms, GroupedGemms):
+                addend, pairs = gemms.dgrad(pairs, addend, dtype), []
+        if len(pairs) == 1 and isinstance(gemms, DenseGemms):
+            alone = gemms.pending("dgrad", *pairs[0], dtype, addend=addend, finish=self.annotate)
+            return alone, later, dfactor
+        dx = gemms.dgrad(pairs, addend, dtype) if pairs else addend
         return None if dx is None else self.annotate(dx), later, dfactor
 
     def weight_gradients(self, operands: WgradOperands) -> tuple[Weights[Array | None], ...]:
         gemms, kept = self._gemms(operands.grouping), operands.input
-        request = CastRequest(columnwise=True), self._layer_refs(operands.layers)
+        request = CastRequest(columnwise=True), self.layer_refs(operands.layers)
         x = (
             gemms.cast_rows(kept, "input", [request])[0].by_tokens
-            if isinstance(kept, Normalized)
+            if isinstance(kept, Normalized | Activated)
             else kept
         )
-
-        def kernel(projection: Projection, dy: Factor | None) -> Array | None:
-            if x is None or dy is None:
-                return None
-            return gemms.wgrad(x, dy, projection.transposed, projection.kernel_dtype)
-
-        parts = zip(self.projections, operands.cotangents, operands.biases, strict=True)
-        return tuple(Weights(kernel(projection, dy), bias) for projection, dy, bias in parts)
+        products = {
+            i: gemms.wgrad(x, dy, projection.transposed, projection.kernel_dtype)
+            for i, projection in enumerate(self.projections)
+            if x is not None and (dy := operands.cotangents[i]) is not None
+        }
+        kernels = dict(zip(products, computed([*products.values()]), strict=True))
+        return tuple(Weights(kernels.get(i), bias) for i, bias in enumerate(operands.biases))
 
     def in_kernel_dtypes(
         self, grads: Sequence[Weights[Array | None]]

@@ -15,9 +15,11 @@ from jax.sharding import AxisType
 import te_plugin as te
 from te_plugin.fused import head
 from te_plugin.ops.attention import cudnn
+from te_plugin.ops.fused_matmul import hopper as fused_gemm
 from te_plugin.ops.grouped_matmul import hopper
 from te_plugin.quant import scaling
 from te_plugin.quant.formats import Cast, Casts, History
+from te_plugin.recipe import FastAccumulation
 
 from differential.builder import BATCH, DEVICES, TOKENS, WIDTH, Builder
 from differential.models import model
@@ -34,6 +36,11 @@ class Identity(te.recipe.Recipe):
     """Its casts keep float32. Its scale is 4, so that one which is lost or used twice shows."""
 
     delayed: bool = False
+    fast: bool = False
+
+    @property
+    def fast_accumulation(self):
+        return FastAccumulation(*[self.fast] * 3)
 
     @property
     def casts(self):
@@ -42,7 +49,7 @@ class Identity(te.recipe.Recipe):
 
 @contextlib.contextmanager
 def exact_h100():
-    """A preview of an H100 whose casts, flash attention and grouped GEMM take float32."""
+    """A preview of an H100 whose casts, flash attention and own GEMMs take float32."""
     current_scale, encode = scaling.current_scale, scaling.encode
 
     def four(amax, rule):
@@ -55,6 +62,7 @@ def exact_h100():
         mock.patch.multiple(scaling, current_scale=four, encode=unrounded),
         mock.patch.object(cudnn, "DTYPES", (*cudnn.DTYPES, jnp.float32)),
         mock.patch.object(hopper, "DTYPES", (*hopper.DTYPES, jnp.float32)),
+        mock.patch.multiple(fused_gemm, DTYPES=(jnp.float32,), FORMATS=("float32",), MULTIPLE=4),
         mock.patch.object(head, "gradient_cast", lambda rule: Cast(rule.dtype)),
         te.preview("h100"),
         warnings.catch_warnings(action="ignore", category=UserWarning),
@@ -78,7 +86,7 @@ class Case:
         self.check_vma, self.delayed = rng.random() < 0.8, rng.random() < 0.2
         self.in_bfloat16 = rng.random() < 0.25
         # A rule takes routers too.
-        self.config = {"recipe": Identity(self.delayed)}
+        self.config = {"recipe": Identity(self.delayed, fast=seed % 3 > 0)}
         if rng.random() < 0.5:
             self.config["rules"] = [{"match": ".", "recipe": self.config["recipe"]}]
         builder, batch = Builder(seed, self.mesh), BATCH // (DEVICES if self.inside else 1)

@@ -3,6 +3,7 @@
 
 #include <cutlass/arch/reg_reconfig.h>
 
+#include "../launch_clusters.h"
 #include "load.cuh"
 #include "store.cuh"
 
@@ -108,19 +109,9 @@ template <class P>
 cudaError_t Launch(const GroupedGemmArgs& args, cudaStream_t stream) {
   constexpr int kBytes = sizeof(Shared<P>);
   static_assert(kBytes <= 227 * 1024);
-  const auto kernel = GroupedGemmKernel<P>;
   TensorMaps maps = {};
-  cudaError_t error = DescribeAll<P>(args, maps);
-  if (!error) {
-    error = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes);
-  }
-  // As many clusters as run at once. Not every multiprocessor has a partner.
-  int clusters = 0;
-  const cudaLaunchConfig_t config = {dim3(kCluster), dim3(kThreads), kBytes};
-  if (!error) error = cudaOccupancyMaxActiveClusters(&clusters, kernel, &config);
-  if (error) return error;
-  kernel<<<kCluster * clusters, kThreads, kBytes, stream>>>(args, maps);
-  return cudaGetLastError();
+  if (const cudaError_t error = DescribeAll<P>(args, maps)) return error;
+  return LaunchClusters<GroupedGemmKernel<P>>({kCluster, kThreads, kBytes}, stream, args, maps);
 }
 
 }  // namespace te::grouped

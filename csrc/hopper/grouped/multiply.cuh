@@ -1,8 +1,7 @@
 // The grouped GEMM's main loop, for one warp group and its 64 rows of a tile.
 #pragma once
 
-#include <cfloat>
-
+#include "../rescale.cuh"
 #include "schedule.cuh"
 
 namespace te::grouped {
@@ -29,7 +28,7 @@ class Multiplier {
       static_assert(kMaxProducts == 2);
       AddInPlace(sums, blocks, false);
       if (args_.products == 1) return scale;
-      scale = Rescale(sums, scale, __ldg(args_.scales + 1));
+      scale = Rescale(scale, __ldg(args_.scales + 1), sums);
       AddInPlace(sums, blocks, true);
       return scale;
     }
@@ -92,16 +91,6 @@ class Multiplier {
     }
     Finish<0>(sums);
     Free(step_++);
-  }
-
-  // Puts the sums in the units of the next product. The bound keeps them finite.
-  __device__ __forceinline__ static float Rescale(Sums& sums, float from, float to) {
-    const float least = fmaxf(fabsf(from) * 0x1p-80f, FLT_MIN);
-    to = fabsf(to) < least ? copysignf(least, to) : to;
-    const float ratio = __fdividef(from, to);
-#pragma unroll
-    for (float& sum : sums) sum *= ratio;
-    return to;
   }
 
   // Half the columns at a time, for want of registers. The other warp group fills the gaps.

@@ -205,6 +205,8 @@ def _by_blocks(
 def measure(source: Source, scales: Scales, *, rule: Cast, wanted: Requests) -> tuple[Amaxes, ...]:
     if isinstance(source, Normalized) and source.partial_amax is not None:
         return ((source.partial_amax, None),)
+    if not rule.blocks and scales[0].amaxes[0] is not None:
+        return tuple(given.amaxes for given in scales)
     if not rule.blocks:
         outputs = _per_tensor(source, scales, rule, wanted, False)
         return tuple((out["partial_amax"], None) for out in outputs)

@@ -33,10 +33,10 @@ def materialized(device: Device, operand: Operand) -> ScaledTensor:
     return dataclasses.replace(tensor, data=data, scale_inv=scales, columnwise=True)
 
 
-def _ranks(operand: Operand) -> tuple[int, int]:
+def ranks(operand: Operand) -> tuple[int, int]:
     """How many axes are free, and how many contracted."""
     if isinstance(operand, LazyTranspose):
-        return _ranks(operand.tensor)[::-1]
+        return ranks(operand.tensor)[::-1]
     return len(free_shape(operand)), len(contracted_shape(operand))
 
 
@@ -54,8 +54,8 @@ def side_names(
 def _dim_names(
     _: Product, lhs: Operand, rhs: Operand, bias: Bias | None, addend: Product | None, **__: object
 ) -> DimNames:
-    contracted = numbered("c", _ranks(lhs)[1])
-    rows, cols = numbered("m", _ranks(lhs)[0]), numbered("n", _ranks(rhs)[0])
+    contracted = numbered("c", ranks(lhs)[1])
+    rows, cols = numbered("m", ranks(lhs)[0]), numbered("n", ranks(rhs)[0])
     of_lhs, lhs_units = side_names(lhs, rows, contracted)
     of_rhs, rhs_units = side_names(rhs, cols, contracted)
     # XLA can merge a sum with the slicing after it, unless an addend comes between.
@@ -81,12 +81,12 @@ def _local(
     fast_accumulation: bool,
 ) -> Product:
     a, b = materialized(device, lhs), materialized(device, rhs)
-    contracted, multiply = numbered("c", _ranks(a)[1]), MATMUL.alone(device.backend)
+    contracted, multiply = numbered("c", ranks(a)[1]), MATMUL.alone(device.backend)
     if not device.axes(contracted):
         return multiply(
             a, b, bias, addend, out_dtype=out_dtype, fast_accumulation=fast_accumulation
         )
-    dims = numbered("m", _ranks(a)[0]) + numbered("n", _ranks(b)[0])
+    dims = numbered("m", ranks(a)[0]) + numbered("n", ranks(b)[0])
     share = multiply(a, b, None, None, out_dtype=sent_dtype, fast_accumulation=fast_accumulation)
     total = device.sum(share, contracted, dims).astype(out_dtype)
     return reference.with_epilogue(total, bias, addend, out_dtype)

@@ -1,0 +1,258 @@
+// The dense GEMM's kernel, for any epilogue.
+//
+// One thread loads. Two warp groups take the block's tiles in turn, so that one's epilogue runs
+// while the other multiplies. An epilogue is a class with these members:
+//
+//   Args, which has the `products`.
+//   kColumns, of a tile. If kPaired, its halves are the same columns of two products.
+//   Start(args), which is false if the launch has nothing to do.
+//   Prepare(tile), before a tile is multiplied.
+//   operator()(sums, scale, tile), where the sums still lack that factor.
+//   Finish(scratch), after the last tile.
+#pragma once
+
+#include <cutlass/arch/barrier.h>
+#include <cutlass/arch/reg_reconfig.h>
+
+#include <cute/arch/cluster_sm90.hpp>
+#include <cute/arch/copy_sm90_tma.hpp>
+
+#include "../launch_clusters.h"
+#include "../rescale.cuh"
+#include "tiles.cuh"
+
+namespace te::gemm {
+
+constexpr int kGroupThreads = 128, kThreads = 3 * kGroupThreads;
+
+struct TensorMaps {
+  CUtensorMap lhs[kMaxFactors], rhs[kMaxFactors];
+};
+
+using Scratch = uint32_t[3][8];
+
+template <int kColumns>
+struct Shared {
+  // The rest of the multiprocessor's memory is the cache that an epilogue's accesses pass through.
+  static constexpr int kStages = 200 * 1024 / ((kTileRows + kColumns) * kBlockDepth);
+
+  struct alignas(1024) Stage {
+    uint8_t lhs[2][kGroupRows * kBlockDepth], rhs[kCluster][kColumns / kCluster * kBlockDepth];
+  } stages[kStages];
+  cutlass::arch::ClusterTransactionBarrier filled[kStages];
+  cutlass::arch::ClusterBarrier freed[kStages], turns[2];
+  Scratch scratch;
+};
+
+// A place in the ring of stages.
+template <int kStages>
+struct Ring {
+  uint32_t stage = 0, phase = 0;
+
+  __device__ void Next() {
+    if (++stage == kStages) stage = 0, phase ^= 1;
+  }
+  __device__ void Skip(uint32_t count) {
+    phase ^= (stage + count) / kStages % 2;
+    stage = (stage + count) % kStages;
+  }
+};
+
+__device__ inline int TermsOf(const Products& products) {
+  return products.summed ? products.count : 1;
+}
+
+// Each block of the cluster loads one half of rhs, for both.
+template <class Epilogue, class Shared>
+__device__ void Load(const Products& products, const Schedule& schedule, const TensorMaps& maps,
+                     Shared& shared) {
+  constexpr auto kHint = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
+  const int rank = blockIdx.x % kCluster;
+  Ring<Shared::kStages> ring;
+  for (int turn = blockIdx.x / kCluster; turn < schedule.Count(); turn += gridDim.x / kCluster) {
+    const Tile tile = schedule.At(turn);
+    const int column = tile.column + (Epilogue::kPaired ? 0 : rank * Epilogue::kColumns / 2);
+    for (int term = 0; term < TermsOf(products); ++term) {
+      const CUtensorMap& rhs = maps.rhs[Epilogue::kPaired ? rank : tile.product + term];
+      for (int byte = 0; byte < products.lhs[term].depth; byte += kBlockDepth, ring.Next()) {
+        auto& stage = shared.stages[ring.stage];
+        auto* filled = reinterpret_cast<uint64_t*>(shared.filled + ring.stage);
+        shared.freed[ring.stage].wait(ring.phase ^ 1);
+        shared.filled[ring.stage].arrive_and_expect_tx(sizeof(stage));
+        cute::SM90_TMA_LOAD_5D::copy(maps.lhs + term, filled, kHint, stage.lhs, byte, 0, 0,
+                                     tile.row / kPatchStride, 0);
+        cute::SM90_TMA_LOAD_MULTICAST_5D::copy(&rhs, filled, 0b11, kHint, stage.rhs[rank], byte, 0,
+                                               0, 0, column / kPatchStride);
+      }
+    }
+  }
+  // The other block frees stages in this one's memory, which must outlast that.
+  for (int last = 0; last < Shared::kStages; ++last, ring.Next()) {
+    shared.freed[ring.stage].wait(ring.phase ^ 1);
+  }
+}
+
+template <class A, class B, int kColumns>
+class Multiplier {
+ public:
+  __device__ Multiplier(Shared<kColumns>& shared, int group) : shared_(shared), group_(group) {}
+
+  // Passes over the stages of the other warp group's tile.
+  __device__ void Skip(int blocks) { ring_.Skip(blocks); }
+
+  __device__ void AwaitTurn() {
+    shared_.turns[group_].wait(turn_ ^ (group_ == 0));
+    turn_ ^= 1;
+  }
+
+  // Returns the factor that the sums still lack.
+  template <bool kMaySum>
+  __device__ __forceinline__ float Run(Sums<kColumns>& sums, const Products& products,
+                                       int product) {
+    const int terms = kMaySum ? TermsOf(products) : 1;
+    float scale = ScaleOf(products, 0, product);
+    Add(sums, products.lhs[0].depth, false, terms == 1);
+    for (int term = 1; term < terms; ++term) {
+      scale = Rescale(scale, ScaleOf(products, term, term), sums.halves[0], sums.halves[1]);
+      Add(sums, products.lhs[term].depth, true, term == terms - 1);
+    }
+    return scale;
+  }
+
+  __device__ static float ScaleOf(const Products& products, int lhs, int rhs) {
+    return __ldg(products.lhs[lhs].scale_inv) * __ldg(products.rhs[rhs].scale_inv);
+  }
+
+ private:
+  __device__ __forceinline__ void Add(Sums<kColumns>& sums, int depth, bool add, bool is_last) {
+    uint32_t before = Start(sums, add);
+#pragma unroll 1
+    for (int byte = kBlockDepth; byte < depth; byte += kBlockDepth) {
+      const uint32_t stage = Start(sums, true);
+      cute::warpgroup_wait<1>();
+      Free(before);
+      before = stage;
+    }
+    if (is_last && threadIdx.x % 32 == 0) shared_.turns[1 - group_].arrive();
+    Finish<0>(sums.halves[0], sums.halves[1]);
+    Free(before);
+  }
+
+  // Starts the products of the next block of the depth, and returns its stage.
+  __device__ __forceinline__ uint32_t Start(Sums<kColumns>& sums, bool add) {
+    constexpr int kSteps = 4;
+    using Shape = cute::Shape<cute::_64, cute::Int<kColumns>, cute::Int<kBlockDepth / kSteps>>;
+    using Op = decltype(cute::SM90::GMMA::ss_op_selector<A, B, float, Shape>());
+    const uint32_t index = ring_.stage;
+    const auto& stage = shared_.stages[index];
+    shared_.filled[index].wait(ring_.phase);
+    ring_.Next();
+    for (auto& half : sums.halves) Pin(half);
+    cute::warpgroup_arrive();
+#pragma unroll
+    for (int k = 0; k < kSteps; ++k) {
+      const int offset = k * kBlockDepth / kSteps / 16;
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        Issue<Op>(sums.halves[half], std::make_index_sequence<kColumns / 2>(), add || k > 0,
+                  Describe(stage.lhs[half], 16) + offset, Describe(stage.rhs, 16) + offset);
+      }
+    }
+    cute::warpgroup_commit_batch();
+    return index;
+  }
+
+  // Either block of the cluster may write the stage next.
+  __device__ void Free(uint32_t stage) const {
+    __syncwarp();
+    shared_.freed[stage].arrive(threadIdx.x % 32, threadIdx.x % 32 < kCluster);
+  }
+
+  Shared<kColumns>& shared_;
+  const int group_;
+  Ring<Shared<kColumns>::kStages> ring_;
+  uint32_t turn_ = 0;
+};
+
+template <class A, class B, class Epilogue>
+__device__ __forceinline__ void Compute(const typename Epilogue::Args& args,
+                                        const Schedule& schedule,
+                                        Shared<Epilogue::kColumns>& shared, int group) {
+  const int clusters = gridDim.x / kCluster;
+  Multiplier<A, B, Epilogue::kColumns> multiplier(shared, group);
+  Epilogue epilogue(args);
+  multiplier.Skip(group * schedule.blocks);
+  for (int turn = blockIdx.x / kCluster + group * clusters; turn < schedule.Count();
+       turn += 2 * clusters) {
+    const Tile tile = schedule.At(turn);
+    Sums<Epilogue::kColumns> sums;
+    multiplier.AwaitTurn();
+    epilogue.Prepare(tile);
+    const float scale =
+        multiplier.template Run<Epilogue::kMaySum>(sums, args.products, tile.product);
+    multiplier.Skip(schedule.blocks);
+    // A warp's rows are all inside the matrix, or all outside.
+    if (tile.PatchRow() < args.products.lhs[0].vectors) epilogue(sums, scale, tile);
+    __syncwarp();
+  }
+  epilogue.Finish(shared.scratch);
+}
+
+template <class A, class B, class Epilogue>
+__global__ void __cluster_dims__(kCluster, 1, 1) __launch_bounds__(kThreads, 1)
+    FusedGemmKernel(const __grid_constant__ typename Epilogue::Args args,
+                    const __grid_constant__ Schedule schedule,
+                    const __grid_constant__ TensorMaps maps) {
+  if (!Epilogue::Start(args)) return;
+  extern __shared__ __align__(1024) uint8_t memory[];
+  auto& shared = *reinterpret_cast<Shared<Epilogue::kColumns>*>(memory);
+  if (threadIdx.x == 0) {
+    constexpr int kWarps = kGroupThreads / 32;
+    for (auto& each : shared.filled) each.init(1);
+    for (auto& each : shared.freed) each.init(kCluster * kWarps);
+    for (auto& each : shared.turns) each.init(kWarps);
+    cutlass::arch::fence_barrier_init();
+  }
+  cute::cluster_sync();
+  // The shuffle tells the compiler that a warp's lanes agree.
+  const int warp = __shfl_sync(kFullWarp, threadIdx.x / 32, 0);
+  if (warp < 4) {
+    cutlass::arch::warpgroup_reg_dealloc<24>();
+    if (warp == 0 && cute::elect_one_sync()) Load<Epilogue>(args.products, schedule, maps, shared);
+  } else {
+    cutlass::arch::warpgroup_reg_alloc<240>();
+    Compute<A, B, Epilogue>(args, schedule, shared, warp / 4 - 1);
+  }
+}
+
+template <class A, class B, class Epilogue>
+cudaError_t Launch(const typename Epilogue::Args& args, cudaStream_t stream) {
+  constexpr int kHalf = Epilogue::kColumns / kCluster;
+  const Products& products = args.products;
+  const int width = Epilogue::kPaired ? kHalf : Epilogue::kColumns;
+  const Schedule schedule = ScheduleOf(products, width, Epilogue::kPaired);
+  TensorMaps maps = {};
+  for (int i = 0; i < products.count; ++i) {
+    cudaError_t error = DescribeRhs(maps.rhs[i], products.rhs[i], kHalf / kPatchStride);
+    if (!error && (i == 0 || products.summed)) error = DescribeLhs(maps.lhs[i], products.lhs[i]);
+    if (error) return error;
+  }
+  return LaunchClusters<FusedGemmKernel<A, B, Epilogue>>(
+      {kCluster, kThreads, sizeof(Shared<Epilogue::kColumns>), schedule.Count()}, stream, args,
+      schedule, maps);
+}
+
+using E4M3 = cute::float_e4m3_t;
+using E5M2 = cute::float_e5m2_t;
+using BF16s = Vec<__nv_bfloat16>;
+
+// One row of a patch, times the scale and plus any bias.
+template <int kColumns>
+__device__ __forceinline__ void Finished(const Sums<kColumns>& sums, int patch, int row,
+                                         float scale, const BF16s& bias, Floats& values) {
+  bias.Unpack(values);
+#pragma unroll
+  for (int i = 0; i < kLanes; ++i) values[i] = fmaf(sums.At(patch, row, i), scale, values[i]);
+}
+
+}  // namespace te::gemm

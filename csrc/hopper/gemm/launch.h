@@ -1,0 +1,58 @@
+// Dense FP8 GEMMs with epilogues of our own. They accumulate fast, and run on sm_90a only.
+#pragma once
+
+#include "../../kernels/launch.h"
+
+namespace te {
+
+constexpr int kMaxFactors = 3;
+// Every size is a multiple of this.
+constexpr int kGemmMultiple = 32;
+
+// A matrix [vectors, depth] of FP8 bytes.
+struct Factor {
+  const void* data;
+  const float* scale_inv;
+  int32_t vectors, depth;
+};
+
+// Product i is lhs[i] rhs[i]^T + bias[i]. Unless they are summed, all have the first lhs.
+struct Products {
+  int32_t count;
+  bool summed, lhs_e5m2, rhs_e5m2;
+  Factor lhs[kMaxFactors], rhs[kMaxFactors];
+  const void* bias[kMaxFactors];  // bfloat16, or null
+};
+
+// Writes each product, or their sum plus any addend.
+struct GemmsArgs {
+  Products products;
+  bool wide;  // The results are float32, and not bfloat16.
+  const void* addend;
+  void* out[kMaxFactors];
+};
+
+// One of an activation's values. It is skipped if it has no `target.partial_amax`.
+struct GemmValue {
+  CastTarget target;  // Its partial sums have a row for each kGemmMultiple rows.
+  bool e5m2, power_of_two;
+};
+
+// Forward, the products are an activation's input and any linear factor. Backward those are the
+// `inputs`, and the one product is the cotangent. All are rounded to bfloat16.
+struct ActivatedGemmArgs {
+  Products products;
+  Activation activation;
+  const void* inputs[2];
+  void* out[2];         // The products, or null.
+  GemmValue values[3];  // The activation's result, and the gradients of its inputs.
+  bool measured;        // Each partial_amax is filled already.
+  bool casts;           // If not, the values are only measured.
+};
+
+// Each is in a file of its own, so that they compile side by side.
+cudaError_t LaunchGemms(const GemmsArgs& args, cudaStream_t stream);
+cudaError_t LaunchActivatedGemm(const ActivatedGemmArgs& args, cudaStream_t stream);
+cudaError_t LaunchActivatedGemmGradient(const ActivatedGemmArgs& args, cudaStream_t stream);
+
+}  // namespace te

@@ -1,0 +1,68 @@
+// GEMMs that share a launch: several with one lhs, or a sum of several.
+
+#include "kernel.cuh"
+
+namespace te::gemm {
+namespace {
+
+template <int kWidth>
+class Store {
+ public:
+  using Args = GemmsArgs;
+  static constexpr int kColumns = kWidth;
+  static constexpr bool kPaired = false, kMaySum = true;
+
+  __device__ static bool Start(const Args&) { return true; }
+  __device__ explicit Store(const Args& args) : args_(args) {}
+  __device__ void Prepare(const Tile&) const {}
+  __device__ void Finish(Scratch&) const {}
+
+  __device__ __forceinline__ void operator()(const Sums<kColumns>& sums, float scale,
+                                             const Tile& tile) const {
+    const int64_t columns = args_.products.rhs[tile.product].vectors;
+    const void* bias = args_.products.bias[tile.product];
+#pragma unroll
+    for (int patch = 0; patch < kColumns / kPatchStride; ++patch) {
+      const int column = tile.PatchColumn(patch);
+      if (column >= columns) break;
+      const int64_t first = tile.PatchRow() * columns + column;
+      BF16s added[kPatchRows] = {};
+#pragma unroll
+      for (int row = 0; row < kPatchRows; ++row) {
+        if (bias) added[row] = BF16s::Load(bias, column);
+        if (args_.addend) added[row] = BF16s::Load(args_.addend, first + row * columns);
+      }
+#pragma unroll
+      for (int row = 0; row < kPatchRows; ++row) {
+        Floats values;
+        Finished(sums, patch, row, scale, added[row], values);
+        if (args_.wide) {
+          Vec<float>::Pack(values).Store(args_.out[tile.product], first + row * columns);
+        } else {
+          BF16s::Pack(values).Store(args_.out[tile.product], first + row * columns);
+        }
+      }
+    }
+  }
+
+ private:
+  const Args& args_;
+};
+
+template <class Epilogue>
+cudaError_t WithFormats(const GemmsArgs& args, cudaStream_t stream) {
+  if (args.products.lhs_e5m2) return Launch<E5M2, E4M3, Epilogue>(args, stream);
+  if (args.products.rhs_e5m2) return Launch<E4M3, E5M2, Epilogue>(args, stream);
+  return Launch<E4M3, E4M3, Epilogue>(args, stream);
+}
+
+}  // namespace
+}  // namespace te::gemm
+
+cudaError_t te::LaunchGemms(const GemmsArgs& args, cudaStream_t stream) {
+  using namespace gemm;
+#ifdef TE_TUNING
+  if (Knob("TE_WIDTH", 128) == 192) return WithFormats<Store<192>>(args, stream);
+#endif
+  return WithFormats<Store<128>>(args, stream);
+}

@@ -1,0 +1,81 @@
+"""GEMMs that have not run yet, so that several can share a launch, or one can get an epilogue."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array
+
+from te_plugin.ops.fused_matmul import hopper
+from te_plugin.ops.fused_matmul.op import SIDE_BY_SIDE, SUMMED, runs_fused
+from te_plugin.ops.matmul.op import scaled_matmul
+from te_plugin.quant.scaled_tensor import Operand
+from te_plugin.runtime.resolver import Backend
+from te_plugin.sharding.meshes import spans_devices
+from te_plugin.sharding.wrapper import CallSite
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class PendingProduct:
+    """The arguments of `scaled_matmul`. `finish` is applied to its result."""
+
+    backend: Backend
+    lhs: Operand
+    rhs: Operand
+    bias: Array | None
+    addend: Array | None
+    dtype: DTypeLike
+    sent_dtype: DTypeLike | None
+    fast: bool
+    site: CallSite
+    finish: Callable[[Array], Array] = lambda y: y
+
+    def run(self) -> Array:
+        y = scaled_matmul(
+            *(self.backend, self.lhs, self.rhs, self.bias, self.addend),
+            out_dtype=self.dtype,
+            sent_dtype=self.sent_dtype,
+            fast_accumulation=self.fast,
+            site=self.site,
+        )
+        return self.finish(y)
+
+
+def _share_a_launch(products: Sequence[PendingProduct]) -> bool:
+    """On a mesh each keeps a launch, since their weights may be sharded differently."""
+    first, lhs, rhs = products[0], [p.lhs for p in products], [p.rhs for p in products]
+    return (
+        len(products) > 1
+        and all(each.fast and each.dtype == first.dtype for each in products)
+        and not spans_devices(lhs)
+        and runs_fused(first.backend, lhs, rhs)
+    )
+
+
+def computed(items: Sequence[PendingProduct | Array]) -> list[Array]:
+    """Runs the pending ones. Those of one lhs share a launch if they can."""
+    pending = [each for each in items if isinstance(each, PendingProduct)]
+    together = [p for p in pending if p.lhs is pending[0].lhs and p.addend is None]
+    done: dict[int, Array] = {}
+    if together and _share_a_launch(together):
+        first, biases = together[0], tuple(each.bias for each in together)
+        wide = first.dtype == jnp.float32 and all(bias is None for bias in biases)
+        if wide or first.dtype in hopper.DTYPES:
+            multiply, rhs = SIDE_BY_SIDE.on(first.backend, first.site), [p.rhs for p in together]
+            outputs = multiply(first.lhs, tuple(rhs), biases, dtype=first.dtype)
+            done = {id(p): p.finish(y) for p, y in zip(together, outputs, strict=True)}
+    done |= {id(each): each.run() for each in pending if id(each) not in done}
+    return [done[id(each)] if isinstance(each, PendingProduct) else each for each in items]
+
+
+def summed(products: Sequence[PendingProduct], addend: Array | None) -> Array:
+    first = products[0]
+    alike = first.dtype in hopper.DTYPES and (addend is None or addend.dtype == first.dtype)
+    if alike and _share_a_launch(products):
+        lhs, rhs = zip(*((each.lhs, each.rhs) for each in products), strict=True)
+        return SUMMED.on(first.backend, first.site)(lhs, rhs, addend, dtype=first.dtype)
+    for each in products:
+        addend = dataclasses.replace(each, addend=addend).run()
+    assert addend is not None
+    return addend

@@ -1,0 +1,189 @@
+"""Our FP8 GEMM for Hopper. It always accumulates fast."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax.core import ShapedArray
+from jax.typing import DTypeLike
+from jaxtyping import Array, PyTree
+
+from te_plugin.ops import ffi
+from te_plugin.ops.cast.types import Amaxes, CastResult, Results, Scales, layout_of
+from te_plugin.ops.fused_matmul.types import ActivationSpec, Products
+from te_plugin.ops.matmul.reference import Bias, Product
+from te_plugin.ops.matmul.scale_modes import HOPPER
+from te_plugin.quant.formats import E4M3, E5M2, Cast
+from te_plugin.quant.scaled_tensor import (
+    Operand,
+    ScaledTensor,
+    contracted_shape,
+    free_shape,
+    rule_of,
+    stored_matrix,
+)
+from te_plugin.quant.sources import Plain
+from te_plugin.runtime.probes import Capabilities
+from te_plugin.runtime.registry import Call
+
+DTYPES = (jnp.bfloat16,)
+FORMATS = (E4M3, E5M2)
+# The kernel reorders rows and columns within runs of this many.
+MULTIPLE = 32
+MOST_PRODUCTS = 3
+
+
+def declines(call: Call, machine: Capabilities) -> str | None:
+    if any(rule.blocks or rule.dtype not in FORMATS for rule in call.casts):
+        return "it takes FP8 with one scale for each tensor"
+    if any(size % MULTIPLE or not size for x in call.operands for size in x.shape):
+        return f"its sizes are multiples of {MULTIPLE}"
+    return HOPPER.unmet(machine)
+
+
+def described(lhs: PyTree[Operand], rhs: PyTree[Operand], *_: object) -> Call:
+    """The factors, as matrices."""
+
+    def matrix(x: ScaledTensor) -> ShapedArray:
+        aval, shape = jax.typeof(x.data), (math.prod(free_shape(x)), math.prod(contracted_shape(x)))
+        return aval.update(shape=shape, sharding=aval.sharding.update(spec=jax.P()))
+
+    factors = jax.tree.leaves((lhs, rhs), lambda x: isinstance(x, ScaledTensor))
+    return Call(tuple(map(matrix, factors)), tuple(map(rule_of, factors)))
+
+
+def _factors(
+    lhs: Sequence[ScaledTensor], rhs: Sequence[ScaledTensor], biases: Sequence[Bias | None]
+) -> dict[str, Array | None]:
+    operands: dict[str, Array | None] = {}
+    for name, side in (("lhs", lhs), ("rhs", rhs)):
+        for i, x in enumerate(side):
+            operands |= {f"{name}.{i}": stored_matrix(x), f"{name}_scale.{i}": x.scale_inv}
+    for i, bias in enumerate(biases):
+        operands[f"bias.{i}"] = None if bias is None else bias.astype(jnp.bfloat16).ravel()
+    return operands
+
+
+def _shape(lhs: ScaledTensor, rhs: ScaledTensor) -> tuple[int, ...]:
+    return *free_shape(lhs), *free_shape(rhs)
+
+
+def _out(lhs: ScaledTensor, rhs: Sequence[ScaledTensor], dtype: DTypeLike) -> ffi.Results:
+    rows = math.prod(free_shape(lhs))
+    return {
+        f"out.{i}": ffi.result((rows, math.prod(free_shape(x))), dtype) for i, x in enumerate(rhs)
+    }
+
+
+def _products(out: Mapping[str, Array], lhs: ScaledTensor, rhs: Sequence[ScaledTensor]) -> Products:
+    found = ((out.get(f"out.{i}"), x) for i, x in enumerate(rhs))
+    return tuple(y.reshape(_shape(lhs, x)) for y, x in found if y is not None)
+
+
+def side_by_side(
+    lhs: ScaledTensor,
+    rhs: Sequence[ScaledTensor],
+    biases: Sequence[Bias | None],
+    *,
+    dtype: DTypeLike,
+) -> Products:
+    operands = _factors([lhs], rhs, biases)
+    return _products(ffi.call("te_gemms", operands, _out(lhs, rhs, dtype), summed=False), lhs, rhs)
+
+
+def summed(
+    lhs: Sequence[ScaledTensor],
+    rhs: Sequence[ScaledTensor],
+    addend: Product | None,
+    *,
+    dtype: DTypeLike,
+) -> Product:
+    operands = _factors(lhs, rhs, ())
+    operands["addend"] = None if addend is None else ffi.as_matrix(addend, addend.ndim - 1)
+    out = ffi.call("te_gemms", operands, _out(lhs[0], rhs[:1], dtype), summed=True)
+    return out["out.0"].reshape(_shape(lhs[0], rhs[0]))
+
+
+def _activated(
+    lhs: ScaledTensor,
+    rhs: Sequence[ScaledTensor],
+    biases: Sequence[Bias | None],
+    inputs: Products,
+    scales: Scales,
+    spec: ActivationSpec,
+    *,
+    written: bool,
+    casting: bool,
+) -> tuple[Products, list[Mapping[str, Array]]]:
+    """The products, and the buffers of each value."""
+    rows, cols = (math.prod(free_shape(x)) for x in (lhs, rhs[0]))
+    operands = _factors([lhs], rhs, biases)
+    operands |= {f"input.{i}": x.reshape(rows, cols) for i, x in enumerate(inputs)}
+    results = dict(_out(lhs, rhs, spec.dtype) if written else {})
+    names = [*(f"gradient{i}" for i in range(len(inputs))), "result"][: len(scales)]
+    for name, given, rule, want in zip(names, scales, spec.rules, spec.wanted, strict=True):
+        operands |= {f"{name}.stored_scale": given.scale, f"{name}.measured": given.amaxes[0]}
+        results[f"{name}.partial_amax"] = ffi.result(
+            (ffi.AMAX_SLOTS,), jnp.float32, given.amaxes[0] is None
+        )
+        own = {
+            "rowwise": ffi.result((rows, cols), rule.dtype, want.rowwise),
+            "columnwise": ffi.result((cols, rows), rule.dtype, want.columnwise),
+            "column_sum": ffi.result((cols,), jnp.float32, want.column_sum),
+            "partial_sums": ffi.result((rows // MULTIPLE, cols), jnp.float32, want.column_sum),
+            "scale_inv": ffi.result((), jnp.float32),
+            "amax": ffi.result((), jnp.float32, given.scale is not None),
+        }
+        results |= {f"{name}.{key}": like for key, like in own.items() if casting}
+    out = ffi.call(
+        "te_activated_gemm",
+        operands,
+        results,
+        activation=spec.activation,
+        formats=",".join(rule.dtype for rule in spec.rules),
+        powers_of_two=",".join(str(rule.power_of_two).lower() for rule in spec.rules),
+    )
+    by_value: list[Mapping[str, Array]] = [
+        {key.partition(".")[2]: x for key, x in out.items() if key.startswith(f"{name}.")}
+        for name in names
+    ]
+    return _products(out, lhs, rhs), by_value
+
+
+def measured(
+    lhs: ScaledTensor,
+    rhs: Sequence[ScaledTensor],
+    biases: Sequence[Bias | None],
+    inputs: Products,
+    scales: Scales,
+    *,
+    spec: ActivationSpec,
+    written: bool,
+) -> tuple[Products, tuple[Amaxes, ...]]:
+    arrays = lhs, rhs, biases, inputs, scales
+    products, values = _activated(*arrays, spec, written=written, casting=False)
+    return products, tuple((out["partial_amax"], None) for out in values)
+
+
+def cast(
+    lhs: ScaledTensor,
+    rhs: Sequence[ScaledTensor],
+    biases: Sequence[Bias | None],
+    inputs: Products,
+    scales: Scales,
+    *,
+    spec: ActivationSpec,
+) -> tuple[Products, Results]:
+    arrays = lhs, rhs, biases, inputs, scales
+    products, values = _activated(*arrays, spec, written=not inputs, casting=True)
+    like = Plain((inputs or products)[0])
+
+    def result(out: Mapping[str, Array], rule: Cast) -> CastResult:
+        rowwise, columnwise = (
+            layout_of(like, rule, bool(i), out[name], out["scale_inv"]) if name in out else None
+            for i, name in enumerate(("rowwise", "columnwise"))
+        )
+        return CastResult(rowwise, columnwise, out.get("amax"), out.get("column_sum"))
+
+    return products, tuple(map(result, values, spec.rules))

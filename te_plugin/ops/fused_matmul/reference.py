@@ -1,0 +1,87 @@
+"""The same work as separate GEMMs and casts, which on plain JAX is the definition."""
+
+from collections.abc import Sequence
+
+from jax.typing import DTypeLike
+
+from te_plugin.ops.cast.op import CAST, MEASURE
+from te_plugin.ops.cast.types import Amaxes, Results, Scales
+from te_plugin.ops.fused_matmul.types import ActivationSpec, Products
+from te_plugin.ops.matmul.op import MATMUL
+from te_plugin.ops.matmul.reference import Bias, Product
+from te_plugin.quant.scaled_tensor import ScaledTensor
+from te_plugin.runtime.resolver import Backend
+
+
+def side_by_side(
+    backend: Backend,
+    lhs: ScaledTensor,
+    rhs: Sequence[ScaledTensor],
+    biases: Sequence[Bias | None],
+    *,
+    dtype: DTypeLike,
+) -> Products:
+    multiply = MATMUL.alone(backend)
+    return tuple(
+        multiply(lhs, each, bias, None, out_dtype=dtype, fast_accumulation=True)
+        for each, bias in zip(rhs, biases, strict=True)
+    )
+
+
+def summed(
+    backend: Backend,
+    lhs: Sequence[ScaledTensor],
+    rhs: Sequence[ScaledTensor],
+    addend: Product | None,
+    *,
+    dtype: DTypeLike,
+) -> Product:
+    """The sum is rounded once."""
+    multiply, total = MATMUL.alone(backend), addend
+    for pair in zip(lhs, rhs, strict=True):
+        total = multiply(*pair, None, total, out_dtype="float32", fast_accumulation=True)
+    assert total is not None
+    return total.astype(dtype)
+
+
+def measured(
+    backend: Backend,
+    lhs: ScaledTensor,
+    rhs: Sequence[ScaledTensor],
+    biases: Sequence[Bias | None],
+    inputs: Products,
+    scales: Scales,
+    *,
+    spec: ActivationSpec,
+    written: bool,
+) -> tuple[Products, tuple[Amaxes, ...]]:
+    """The products if they are `written`, and the values' amaxes, as a cast would measure them."""
+    products, measure = side_by_side(backend, lhs, rhs, biases, dtype=spec.dtype), MEASURE.alone
+    return products * written, tuple(
+        amaxes
+        for source, own in spec.sources(products, inputs)
+        for amaxes in measure(backend)(
+            source, scales[own], rule=spec.rules[own][0], wanted=spec.wanted[own]
+        )
+    )
+
+
+def cast(
+    backend: Backend,
+    lhs: ScaledTensor,
+    rhs: Sequence[ScaledTensor],
+    biases: Sequence[Bias | None],
+    inputs: Products,
+    scales: Scales,
+    *,
+    spec: ActivationSpec,
+) -> tuple[Products, Results]:
+    """The products unless they are a cotangent, and the cast of each value."""
+    products = side_by_side(backend, lhs, rhs, biases, dtype=spec.dtype)
+    return products * (not inputs), tuple(
+        done
+        for source, own in spec.sources(products, inputs)
+        for done in CAST.alone(backend)(
+            source, scales[own], rule=spec.rules[own][0], wanted=spec.wanted[own]
+        )
+    )
