@@ -1,0 +1,172 @@
+"""Our dense GEMM and its epilogues. No size is a multiple of a tile.
+
+The factors are small whole numbers and the scales are powers of two, so every sum is exact
+however it is accumulated. An epilogue must then give the bytes that the cast kernel gives.
+"""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from te_plugin.ops.cast.op import cast
+from te_plugin.ops.cast.types import CastRequest, ScaleInputs
+from te_plugin.ops.fused_matmul import op
+from te_plugin.ops.fused_matmul.types import ActivationSpec
+from te_plugin.quant.formats import E4M3, E5M2, Cast
+from te_plugin.quant.scaled_tensor import ScaledTensor
+from te_plugin.quant.sources import ACTIVATIONS, Activated
+
+from helpers import assert_close, assert_identical, normal, on
+
+BF16 = jnp.bfloat16
+ROWS, COLUMNS, DEPTH = 416, 352, 160
+EVERYTHING = CastRequest(True, True, True)
+
+
+def factor(seed, vectors, depth=DEPTH, scale=0.25, dtype=E4M3):
+    values = np.random.default_rng(seed).integers(-2, 3, (vectors, depth)).astype(np.float32)
+    return ScaledTensor(jnp.asarray(values.astype(dtype)), jnp.float32(scale), BF16, 1)
+
+
+def product(lhs, rhs):
+    a, b = (np.asarray(x.data).astype(np.float32) * float(x.scale_inv) for x in (lhs, rhs))
+    return a @ b.T
+
+
+def bias(seed, size):
+    return np.random.default_rng(seed).integers(-8, 9, size).astype(np.float32) / 8
+
+
+@pytest.mark.parametrize(
+    ("rows", "widths", "depth", "formats", "dtype"),
+    [
+        (ROWS, (COLUMNS, 96, 32), DEPTH, (E4M3, E4M3), BF16),
+        (32, (32, 64), 32, (E4M3, E4M3), BF16),
+        (ROWS, (COLUMNS, 96), 1056, (E4M3, E5M2), jnp.float32),
+        # Many tiles for each block, and a last band that is short.
+        (4640, (1568, 1056), 288, (E5M2, E4M3), BF16),
+        # Our kernel declines this, and cuBLASLt takes it.
+        (48, (80, 16), 48, (E4M3, E4M3), BF16),
+    ],
+)
+def test_products_side_by_side(backend, rows, widths, depth, formats, dtype):
+    lhs = factor(0, rows, depth, dtype=formats[0])
+    rhs = tuple(factor(1 + i, n, depth, 2.0**-i, formats[1]) for i, n in enumerate(widths))
+    biases = tuple(None if i == 1 or dtype != BF16 else bias(i, n) for i, n in enumerate(widths))
+    outputs = op.SIDE_BY_SIDE.on(on(backend))(lhs, rhs, biases, dtype=dtype)
+    for y, each, b in zip(outputs, rhs, biases, strict=True):
+        assert_identical(y + 0, (product(lhs, each) + (0 if b is None else b)).astype(dtype) + 0)
+
+
+@pytest.mark.parametrize("added", [False, True])
+@pytest.mark.parametrize(("rows", "depths"), [(ROWS, (DEPTH, 32, 288)), (9056, (96, 928))])
+def test_products_summed(backend, rows, depths, added):
+    lhs = tuple(factor(i, rows, k, 2.0**-i, E5M2) for i, k in enumerate(depths))
+    rhs = tuple(factor(9 + i, COLUMNS, k) for i, k in enumerate(depths))
+    addend = bias(0, (rows, COLUMNS)).astype(BF16) if added else None
+    expected = sum(map(product, lhs, rhs)) + (np.float32(addend) if added else 0)
+    total = op.SUMMED.on(on(backend))(lhs, rhs, addend, dtype=BF16)
+    np.testing.assert_array_equal(np.float32(total), np.float32(expected.astype(BF16)))
+
+
+def problem(name, gated, backward, rows=ROWS, again=True):
+    """The op's arrays and spec, the products, and the sources that the cast kernel would get."""
+    lhs = factor(0, rows, dtype=E5M2 if backward else E4M3)
+    rhs = tuple(factor(1 + i, COLUMNS, scale=0.5 / (1 + i)) for i in range(1 + (gated and not backward)))
+    biases = tuple(None if backward else bias(i, COLUMNS) for i in range(len(rhs)))
+    products = tuple(
+        jnp.asarray((product(lhs, each) + (0 if b is None else b)).astype(BF16))
+        for each, b in zip(rhs, biases, strict=True)
+    )
+    inputs = tuple(
+        normal(i, rows, COLUMNS, dtype=BF16, scale=2).at[0].set(0)
+        for i in range(backward * (1 + gated))
+    )
+    x, *linear = inputs or products
+    result = Activated(x, linear[0] if gated else None, None, name, BF16)
+    sources = [(result.backward(products[0]), Cast(E5M2), len(inputs))] * backward
+    sources += [(result, Cast(E4M3, power_of_two=True), 1)] * again
+    rules = tuple(rule for _, rule, count in sources for _ in range(count))
+    wanted = (EVERYTHING,) * len(inputs) + (CastRequest(not backward, True),) * again
+    return (lhs, rhs, biases, inputs), ActivationSpec(name, BF16, rules, wanted), products, sources
+
+
+def cast_apart(backend, sources, scales, wanted):
+    results = []
+    for source, rule, count in sources:
+        own = slice(len(results), len(results) + count)
+        results += cast(on(backend), source, scales[own], rule=rule, wanted=wanted[own])
+    return results
+
+
+def assert_same_casts(results, expected):
+    for ours, theirs in zip(results, expected, strict=True):
+        assert_identical(ours._replace(column_sum=None), theirs._replace(column_sum=None))
+        if theirs.column_sum is not None:
+            assert_close(ours.column_sum, theirs.column_sum, 1e-5)
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_an_epilogue_casts_as_the_cast_kernel_does(backend, name, gated, backward):
+    arrays, spec, products, sources = problem(name, gated, backward)
+    # With no scale stored, the current one is used.
+    for stored in ([3.0] * 3, [0.0] * 3, [0.0, 8.0, 0.0]):
+        scales = tuple(ScaleInputs(jnp.float32(s)) for s in stored[: len(spec.rules)])
+        written, results = op.CAST.on(on(backend))(*arrays, scales, spec=spec)
+        assert_same_casts(results, cast_apart(backend, sources, scales, spec.wanted))
+        assert len(written) == len(products) * (not backward)
+        for ours, theirs in zip(written, products, strict=False):
+            np.testing.assert_array_equal(np.float32(ours), np.float32(theirs))
+
+
+@pytest.mark.parametrize(("backward", "again"), [(False, True), (True, False)])
+def test_an_epilogue_over_many_tiles(backend, backward, again):
+    arrays, spec, _, sources = problem("silu", True, backward, 16416, again)
+    scales = (ScaleInputs(jnp.float32(0)),) * len(spec.rules)
+    _, results = op.CAST.on(on(backend))(*arrays, scales, spec=spec)
+    assert_same_casts(results, cast_apart(backend, sources, scales, spec.wanted))
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_an_epilogue_measures_for_a_later_cast(backend, backward):
+    arrays, spec, products, sources = problem("gelu", True, backward, again=not backward)
+    scales = (ScaleInputs(),) * len(spec.rules)
+    written, amaxes = op.MEASURED.on(on(backend))(*arrays, scales, spec=spec, written=True)
+    np.testing.assert_array_equal(np.float32(written), np.float32(products))
+    for (amax, _), values in zip(amaxes, sources[0][0].values(), strict=True):
+        assert_close(amax.max(), np.abs(np.float32(values)).max(), 2**-7)
+    # Shards measure, pool their amaxes, and cast with those.
+    pooled = tuple(ScaleInputs(jnp.float32(0), None, (4 * amax, None)) for amax, _ in amaxes)
+    _, results = op.CAST.on(on(backend))(*arrays, pooled, spec=spec)
+    assert_same_casts(results, cast_apart(backend, sources, pooled, spec.wanted))
+
+
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+def test_an_epilogue_keeps_a_nan_or_an_infinity_visible(backend, backward, poison):
+    (lhs, rhs, biases, inputs), spec, *_ = problem("silu", True, backward)
+    if backward:
+        inputs = (inputs[0], inputs[1].at[ROWS - 1, COLUMNS - 1].set(poison))
+    else:
+        biases = (biases[0], jnp.asarray(biases[1]).at[COLUMNS - 1].set(poison))
+    scales = (ScaleInputs(jnp.float32(2)),) * len(spec.rules)
+    _, (done, *_) = op.CAST.on(on(backend))(lhs, rhs, biases, inputs, scales, spec=spec)
+    assert not np.isfinite(done.amax)
+    for data in (done.rowwise.data, done.columnwise.data.T):
+        lost = np.isnan(np.asarray(data).astype(np.float32))
+        assert lost[-1, -1] and not lost[:, :-1].any()
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_real_valued_factors(backend, seed):
+    """Fast accumulation drops low bits, and so is only close to plain JAX."""
+
+    def drawn(seed, *shape):
+        return ScaledTensor(normal(seed, *shape, dtype=E4M3), jnp.float32(0.03 + seed), BF16, 1)
+
+    lhs, rhs = drawn(seed, ROWS, 2080), (drawn(2, COLUMNS, 2080), drawn(3, 64, 2080))
+    outputs = op.SIDE_BY_SIDE.on(on(backend))(lhs, rhs, (None, None), dtype=BF16)
+    assert_close(outputs, tuple(product(lhs, x) for x in rhs), 4e-3)
