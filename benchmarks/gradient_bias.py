@@ -10,6 +10,8 @@ accumulation need a GPU.
 
 import argparse
 import dataclasses
+import math
+from unittest import mock
 
 import jax
 import optax
@@ -17,30 +19,28 @@ from jaxtyping import Array, PyTree
 
 import te_plugin as te
 from benchmarks.whole_models import SIZES, batch_of, loss_of, model_of, random_params, shrunk
+from benchmarks.whole_steps import CONFIGS
 from te_plugin.config import Config
 from te_plugin.demo.timing import CompiledStep
-from te_plugin.recipe import DelayedScaling, Float8CurrentScaling
+from te_plugin.recipe import Float8CurrentScaling
 
 _GEMMS = ("forward", "input gradient", "weight gradient")
 
 
 def _current(fp8_format: str, fast: tuple[str, ...] = ()) -> Config:
     accumulation = ["fast" if gemm in fast else "split" for gemm in _GEMMS]
-    fields = {"fp8_format": fp8_format, "accumulation": accumulation}
-    return {"recipe": Float8CurrentScaling.__name__, Float8CurrentScaling.__name__: fields}
+    return Float8CurrentScaling(fp8_format=fp8_format, accumulation=accumulation)
 
 
-_FORMATS: dict[str, Config] = {
+_RECIPES: dict[str, Config] = {
     "current, E5M2 gradients": _current("HYBRID"),
     "current, E4M3 gradients": _current("E4M3"),
-    "delayed, E5M2 gradients": DelayedScaling(accumulation="split"),
+    "delayed": "DelayedScaling",
+    "row-wise": "Float8RowwiseScaling",
     "block": "Float8BlockScaling",
 }
-_SUMS = {
-    **{f"current, E4M3, fast {gemm}": _current("E4M3", (gemm,)) for gemm in _GEMMS},
-    "current, E4M3, all fast": _current("E4M3", _GEMMS),
-    "current, E5M2, all fast": _current("HYBRID", _GEMMS),
-}
+# These run with no limit on the length of a fast sum, to show why there is one.
+_UNLIMITED = {f"current, E4M3, unlimited fast {gemm}": _current("E4M3", (gemm,)) for gemm in _GEMMS}
 
 
 @jax.jit
@@ -72,11 +72,16 @@ def main() -> None:
         step()  # Delayed scaling takes its scales from this step.
         return step()
 
+    def report(configs: dict[str, Config]) -> None:
+        for name, config in configs.items():
+            slope, noise = _slope_and_noise(gradient(config), desired)
+            print(f"{name:48}{slope:8.4f}{noise:8.4f}", flush=True)
+
     desired = gradient("BF16")
-    print(f"{jax.devices()[0].device_kind:40}{'slope':>8}{'noise':>8}")
-    for name, config in (_FORMATS if args.rehearse else _FORMATS | _SUMS).items():
-        slope, noise = _slope_and_noise(gradient(config), desired)
-        print(f"{name:40}{slope:8.4f}{noise:8.4f}", flush=True)
+    print(f"{jax.devices()[0].device_kind:48}{'slope':>8}{'noise':>8}")
+    report({name: CONFIGS[name](sizes) for name in ("ours_auto", "ours_head")} | _RECIPES)
+    with mock.patch.dict(te.recipe._LONGEST_FAST_SUM, dgrad=math.inf, wgrad=math.inf):
+        report({} if args.rehearse else _UNLIMITED)
 
 
 if __name__ == "__main__":

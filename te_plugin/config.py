@@ -10,7 +10,7 @@ from typing import Any
 from omegaconf import MISSING, DictConfig, OmegaConf
 
 from te_plugin.errors import UsageError, check_choice, suggestion
-from te_plugin.recipe import Recipe, as_recipe
+from te_plugin.recipe import Recipe, as_recipe, auto
 from te_plugin.runtime import registry
 
 Config = str | Recipe | Mapping[str, object] | DictConfig
@@ -72,7 +72,7 @@ class Rule:
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """`auto_recipe` is what `auto` quantizes with."""
+    """`auto_recipe` is Float8CurrentScaling with its section's fields, which `auto` builds on."""
 
     recipe: Recipe
     auto_recipe: Recipe
@@ -85,6 +85,14 @@ class Settings:
     @property
     def stateful(self) -> bool:
         return self.recipe.stateful or any(rule.recipe.stateful for rule in self.rules)
+
+    def quantizing_for(self, choice: Recipe) -> Recipe:
+        """What an `auto` quantizes with: its own settings, unless the section changes them."""
+        assert isinstance(choice, auto)
+        usual, given = vars(type(self.auto_recipe)()), vars(self.auto_recipe)
+        own: dict[str, Any] = {"fp8_format": choice.fp8_format, "accumulation": "fast"}
+        unchanged = {key: value for key, value in own.items() if given[key] == usual[key]}
+        return dataclasses.replace(self.auto_recipe, **unchanged)
 
     def rule_for(self, path: str) -> Rule | None:
         return next((rule for rule in self.rules if rule.matches(path)), None)

@@ -3,11 +3,23 @@
 import dataclasses
 import enum
 import functools
+import math
 import typing
 from collections.abc import Callable
 
 from te_plugin.errors import UsageError, check_choice, suggestion
-from te_plugin.quant.formats import E2M1, E4M3, E5M2, E8M0, WHOLE, Blocks, Cast, Casts, History
+from te_plugin.quant.formats import (
+    E2M1,
+    E4M3,
+    E5M2,
+    E8M0,
+    WHOLE,
+    Blocks,
+    Cast,
+    Casts,
+    Gemm,
+    History,
+)
 from te_plugin.runtime import registry
 
 __all__ = [
@@ -30,10 +42,19 @@ class Format(enum.Enum):
     HYBRID = "HYBRID"
 
 
+# The tensor cores drop the low bits of a running sum, which shrinks a long one. A weight gradient
+# suffers most, as its terms agree in sign. docs/performance.md has the measurements.
+_LONGEST_FAST_SUM = {"fprop": math.inf, "dgrad": 4096, "wgrad": 1024}
+
+
 class FastAccumulation(typing.NamedTuple):
     fprop: bool
     dgrad: bool
     wgrad: bool
+
+    def holds_for(self, gemm: Gemm, depth: int) -> bool:
+        """Whether a GEMM that sums this many terms may leave them all to the tensor cores."""
+        return getattr(self, gemm) and depth <= _LONGEST_FAST_SUM[gemm]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -135,16 +156,6 @@ class none(Recipe):  # noqa: N801
     """The stock computation, bit for bit."""
 
 
-@register_recipe
-class auto(Recipe):  # noqa: N801
-    """For each layer, the fastest choice that is safe here and needs no state."""
-
-
-@register_recipe
-class BF16(Recipe):
-    """No quantization, but fused attention. Dtypes stay the model's."""
-
-
 class _Rule(typing.TypedDict, total=False):
     power_of_two: bool
     history: History
@@ -166,6 +177,20 @@ class _Float8(Recipe):
         forward = Cast(E4M3, **rule)
         backward = Cast(E5M2, **rule) if self.fp8_format is Format.HYBRID else forward
         return Casts(forward, forward, backward)
+
+
+@register_recipe
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class auto(_Float8):  # noqa: N801
+    """For each layer, the fastest choice that is safe here and needs no state."""
+
+    # E5M2 gradients come out 1.5% smaller in a deep model.
+    fp8_format: Format | str = Format.E4M3
+
+
+@register_recipe
+class BF16(Recipe):
+    """No quantization, but fused attention. Dtypes stay the model's."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

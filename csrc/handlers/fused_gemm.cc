@@ -29,7 +29,9 @@ Products ReadProducts(Call& call, bool summed) {
   for (int& i = products.count; i < kMaxFactors && (i == 0 || Data(call.Optional("rhs", i))); ++i) {
     Factor &lhs = products.lhs[i], &rhs = products.rhs[i];
     lhs = i == 0 || summed ? ReadFactor(call, "lhs", i, products.lhs_e5m2) : products.lhs[0];
-    rhs = ReadFactor(call, "rhs", i, products.rhs_e5m2);
+    bool rhs_e5m2 = false;
+    rhs = ReadFactor(call, "rhs", i, rhs_e5m2);
+    call.Require(!rhs_e5m2, "an rhs is in E4M3");
     call.Require(lhs.depth == rhs.depth, "a product's factors have one depth");
     call.Require(!summed || (lhs.vectors == products.lhs[0].vectors &&
                              rhs.vectors == products.rhs[0].vectors),
@@ -39,15 +41,14 @@ Products ReadProducts(Call& call, bool summed) {
     products.bias[i] = Data(bias);
     call.Require(!Data(bias) || Has(bias, ffi::BF16, rhs.vectors), "a bias is a bfloat16 row");
   }
-  call.Require(!(products.lhs_e5m2 && products.rhs_e5m2), "no GEMM takes E5M2 by E5M2");
   return products;
 }
 
 // An array of the product's size, or null if it is absent.
-void* ReadMatrix(Call& call, const Buffer& buffer, ffi::DataType type, const Products& products,
-                 int product) {
+void* ReadMatrix(Call& call, const Buffer& buffer, const Products& products, int product) {
   const int64_t size = int64_t{products.lhs[0].vectors} * products.rhs[product].vectors;
-  call.Require(!Data(buffer) || Has(buffer, type, size), "a matrix has the wrong size or type");
+  call.Require(!Data(buffer) || Has(buffer, ffi::BF16, size),
+               "a matrix has the wrong size or type");
   return Data(buffer);
 }
 
@@ -56,11 +57,9 @@ ffi::Error Gemms(cudaStream_t stream, ffi::RemainingArgs operands, ffi::Remainin
   Call call(buffers, operands, results);
   GemmsArgs args = {.products = ReadProducts(call, summed)};
   const Products& products = args.products;
-  args.wide = call.Required("out", 0).element_type() == ffi::F32;
-  if (summed) args.addend = ReadMatrix(call, call.Optional("addend"), ffi::BF16, products, 0);
+  if (summed) args.addend = ReadMatrix(call, call.Optional("addend"), products, 0);
   for (int i = 0; i < (summed ? 1 : products.count); ++i) {
-    const ffi::DataType type = args.wide ? ffi::F32 : ffi::BF16;
-    args.out[i] = ReadMatrix(call, call.Required("out", i), type, products, i);
+    args.out[i] = ReadMatrix(call, call.Required("out", i), products, i);
   }
   if (const ffi::Error mistake = call.Check(); mistake.failure()) return mistake;
   return Checked("GEMMs", LaunchGemms(args, stream));
@@ -97,18 +96,17 @@ ffi::Error ActivatedGemm(cudaStream_t stream, ffi::RemainingArgs operands,
   const Products& products = args.products;
   size_t inputs = 0;
   for (int i = 0; i < 2; ++i) {
-    args.inputs[i] = ReadMatrix(call, call.Optional("input", i), ffi::BF16, products, 0);
+    args.inputs[i] = ReadMatrix(call, call.Optional("input", i), products, 0);
     inputs += args.inputs[i] != nullptr;
     if (i < products.count) {
       const Buffer out = i && args.out[0] ? call.Required("out", i) : call.Optional("out", i);
-      args.out[i] = ReadMatrix(call, out, ffi::BF16, products, 0);
+      args.out[i] = ReadMatrix(call, out, products, 0);
     }
   }
   const bool pairs = products.count == 2 && products.rhs[0].vectors == products.rhs[1].vectors;
   call.Require(inputs ? args.inputs[0] && products.count == 1 && !products.bias[0]
                       : (products.count == 1 || pairs) && !products.lhs_e5m2,
                "an activation has one or two like inputs, and one cotangent");
-  call.Require(!products.rhs_e5m2, "the kernel is in E4M3");
   const auto words = Split(formats), powers = Split(powers_of_two);
   const bool fits = words.size() == powers.size() && !words.empty() && words.size() <= inputs + 1;
   call.Require(fits, "each value has one format");

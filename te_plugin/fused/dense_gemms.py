@@ -12,7 +12,7 @@ from te_plugin.fused.quantizer import Quantizer
 from te_plugin.fused.scale_marks import LayerRef
 from te_plugin.ops.cast.types import CastRequest, CastResult
 from te_plugin.quant.formats import Gemm, Role
-from te_plugin.quant.scaled_tensor import LazyTranspose, Operand, ScaledTensor
+from te_plugin.quant.scaled_tensor import LazyTranspose, Operand, ScaledTensor, sizes_of
 from te_plugin.quant.sources import Plain, Source
 from te_plugin.runtime.markers import as_dot_result
 from te_plugin.sharding.meshes import is_on_mesh, spans_devices
@@ -92,7 +92,7 @@ class DenseGemms:
         return PendingProduct(
             *(self.quantizer.backend, lhs, rhs, bias, addend, dtype),
             sent_dtype=self.dtype if which == "dgrad" else None,
-            fast=self.quantizer.accumulates_fast(which),
+            fast=self.quantizer.accumulates_fast(which, sizes_of(lhs)[1]),
             site=self.quantizer.call_site(which, swapped),
             finish=finish,
         )

@@ -8,7 +8,7 @@ forward pass computes the gradients while it has each chunk, and the backward pa
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
@@ -28,8 +28,9 @@ from te_plugin.ops.cross_entropy.gemms import Key, Layouts
 from te_plugin.ops.cross_entropy.op import SWEEP, Swept, logits_gradient
 from te_plugin.ops.cross_entropy.types import Cotangents, HeadArrays, HeadSpec, Labels, Statistics
 from te_plugin.ops.dispatch import SCOPE
-from te_plugin.quant.formats import E5M2, Cast
+from te_plugin.quant.formats import E5M2, Cast, Gemm
 from te_plugin.quant.sources import Plain
+from te_plugin.recipe import FastAccumulation
 from te_plugin.runtime.contexts import observer
 from te_plugin.runtime.markers import as_dot_result, mapped_with, reverse_only
 from te_plugin.runtime.residuals import ResidualPacker
@@ -109,7 +110,8 @@ class Head:
             kernel = jnp.pad(kernel, [padding, (0, 0)][:: 1 if spec.transposed else -1])
             bias = None if bias is None else jnp.pad(bias, padding)
         if recipe.casts:
-            rule, fast = gradient_cast(recipe.casts.grad), recipe.fast_accumulation
+            rule, depths = gradient_cast(recipe.casts.grad), (x.shape[-1], spec.words, labels.size)
+            fast = FastAccumulation(*map(self.quantizer.accumulates_fast, get_args(Gemm), depths))
             spec = dataclasses.replace(spec, grad_cast=rule, fast_accumulation=fast)
         head = Head(spec, self.quantizer.splitting([x], [kernel]), self.path)
         x = mapped_with(x, (arrays, labels, expected))

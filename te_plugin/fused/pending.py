@@ -1,19 +1,24 @@
 """GEMMs that have not run yet, so that several can share a launch, or one can get an epilogue."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 
-import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from te_plugin.ops.fused_matmul import hopper
 from te_plugin.ops.fused_matmul.op import SIDE_BY_SIDE, SUMMED, runs_fused
 from te_plugin.ops.matmul.op import scaled_matmul
-from te_plugin.quant.scaled_tensor import Operand
+from te_plugin.quant.scaled_tensor import Operand, sizes_of
 from te_plugin.runtime.resolver import Backend
 from te_plugin.sharding.meshes import spans_devices
 from te_plugin.sharding.wrapper import CallSite
+
+# cuBLASLt's kernels are a little faster than ours, so a shared launch wins only if one product
+# would be brief, or would spend its time on the running sum. docs/performance.md has the figures.
+_BRIEF_FLOPS = 2**35
+_SHALLOW_DEPTH = 2048
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -42,15 +47,21 @@ class PendingProduct:
         return self.finish(y)
 
 
-def _share_a_launch(products: Sequence[PendingProduct]) -> bool:
+def _share_a_launch(products: Sequence[PendingProduct], worth_it: bool) -> bool:
     """On a mesh each keeps a launch, since their weights may be sharded differently."""
     first, lhs, rhs = products[0], [p.lhs for p in products], [p.rhs for p in products]
     return (
         len(products) > 1
+        and worth_it
         and all(each.fast and each.dtype == first.dtype for each in products)
+        and first.dtype in hopper.DTYPES
         and not spans_devices(lhs)
         and runs_fused(first.backend, lhs, rhs)
     )
+
+
+def _flops(product: PendingProduct) -> int:
+    return 2 * sizes_of(product.lhs)[0] * math.prod(sizes_of(product.rhs))
 
 
 def computed(items: Sequence[PendingProduct | Array]) -> list[Array]:
@@ -58,21 +69,19 @@ def computed(items: Sequence[PendingProduct | Array]) -> list[Array]:
     pending = [each for each in items if isinstance(each, PendingProduct)]
     together = [p for p in pending if p.lhs is pending[0].lhs and p.addend is None]
     done: dict[int, Array] = {}
-    if together and _share_a_launch(together):
-        first, biases = together[0], tuple(each.bias for each in together)
-        wide = first.dtype == jnp.float32 and all(bias is None for bias in biases)
-        if wide or first.dtype in hopper.DTYPES:
-            multiply, rhs = SIDE_BY_SIDE.on(first.backend, first.site), [p.rhs for p in together]
-            outputs = multiply(first.lhs, tuple(rhs), biases, dtype=first.dtype)
-            done = {id(p): p.finish(y) for p, y in zip(together, outputs, strict=True)}
+    if together and _share_a_launch(together, min(map(_flops, together)) <= _BRIEF_FLOPS):
+        first, (rhs, biases) = together[0], zip(*((p.rhs, p.bias) for p in together), strict=True)
+        multiply = SIDE_BY_SIDE.on(first.backend, first.site)
+        outputs = multiply(first.lhs, rhs, biases, dtype=first.dtype)
+        done = {id(p): p.finish(y) for p, y in zip(together, outputs, strict=True)}
     done |= {id(each): each.run() for each in pending if id(each) not in done}
     return [done[id(each)] if isinstance(each, PendingProduct) else each for each in items]
 
 
 def summed(products: Sequence[PendingProduct], addend: Array | None) -> Array:
     first = products[0]
-    alike = first.dtype in hopper.DTYPES and (addend is None or addend.dtype == first.dtype)
-    if alike and _share_a_launch(products):
+    shallow = min(sizes_of(each.lhs)[1] for each in products) <= _SHALLOW_DEPTH
+    if (addend is None or addend.dtype == first.dtype) and _share_a_launch(products, shallow):
         lhs, rhs = zip(*((each.lhs, each.rhs) for each in products), strict=True)
         return SUMMED.on(first.backend, first.site)(lhs, rhs, addend, dtype=first.dtype)
     for each in products:

@@ -54,8 +54,8 @@ class Quantizer:
     def block_length(self) -> int:
         return max((rule.block_length for rule in self.recipe.casts or ()), default=1)
 
-    def accumulates_fast(self, gemm: Gemm) -> bool:
-        return getattr(self.recipe.fast_accumulation, gemm)
+    def accumulates_fast(self, gemm: Gemm, depth: int = 0) -> bool:
+        return self.recipe.fast_accumulation.holds_for(gemm, depth)
 
     def splitting(self, inputs: Sequence[Array], kernels: Sequence[Array]) -> "Quantizer":
         axes = meshes.splitting_axes(*inputs), meshes.splitting_axes(*kernels)

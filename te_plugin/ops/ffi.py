@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Shaped
 
@@ -76,12 +77,17 @@ def call(
     operands: Operands,
     results: Results,
     in_place: Mapping[str, str] | None = None,
+    only_saved: Collection[str] = (),
     /,
     **attributes: Attribute,
 ) -> Mapping[str, Array]:
     """Runs a handler that reads its buffers by name, and refuses a name that it does not know.
 
     `in_place` names operands, and the results that take over their memory.
+
+    In a scan, XLA lets a kernel write a result straight into the stack of saved values. If the
+    loop reads that result too, XLA runs the kernel twice. A barrier prevents both, so every array
+    gets one unless it is `only_saved`.
     """
     given = {name: x for name, x in operands.items() if x is not None}
     wanted = {name: like for name, like in results.items() if like is not None}
@@ -90,7 +96,10 @@ def call(
     outputs = call_in_order(
         target, [*given.values()], [*wanted.values()], aliases, buffers=names, **attributes
     )
-    return dict(zip(wanted, outputs, strict=True))
+    return {
+        name: y if name in only_saved or not y.ndim else lax.optimization_barrier(y)
+        for name, y in zip(wanted, outputs, strict=True)
+    }
 
 
 def call_for_what_is_used(
@@ -109,8 +118,9 @@ def call_for_what_is_used(
     roles = list(given)
 
     def run(names: Sequence[str], *arrays: Array) -> list[Array]:
-        wanted = {name: results[name] for name in names}
-        return [*call(target, dict(zip(roles, arrays, strict=True)), wanted, **attributes).values()]
+        wanted, own = {name: results[name] for name in names}, dict(zip(roles, arrays, strict=True))
+        by_tokens = [name for name in names if name.startswith("columnwise.")]
+        return [*call(target, own, wanted, None, by_tokens, **attributes).values()]
 
     names = [name for name, like in results.items() if like is not None]
     return prunable(run, [*given.values()], names, optional)

@@ -122,3 +122,10 @@ class LazyTranspose:
 
 
 Operand = ScaledTensor | LazyTranspose
+
+
+def sizes_of(operand: Operand) -> tuple[int, int]:
+    """How many vectors a GEMM sees in it, and their depth."""
+    if isinstance(operand, LazyTranspose):
+        return sizes_of(operand.tensor)[::-1]
+    return math.prod(free_shape(operand)), math.prod(contracted_shape(operand))

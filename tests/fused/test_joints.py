@@ -82,7 +82,9 @@ def test_on_a_mesh(recipe, mesh_is_set):
     mesh = jax.make_mesh((2, 2), ("data", "model"), (jax.sharding.AxisType.Auto,) * 2)
     columns = P("data", "model")
     specs = {"gate": columns, "up": columns, "down": P("model", "data"), "bias": P()}, P("data")
-    args = jax.device_put(arguments(), jax.tree.map(functools.partial(jax.NamedSharding, mesh), specs))
+    args = jax.device_put(
+        arguments(), jax.tree.map(functools.partial(jax.NamedSharding, mesh), specs)
+    )
     with te.preview("h100"), jax.set_mesh(mesh if mesh_is_set else None):
         assert_fusion_changes_little(lambda: swapped(gated, recipe), *args)
 
@@ -106,7 +108,7 @@ def launches(layer, recipe, wrap=lambda fn: fn, machine=H100, accumulation="fast
 )
 def test_a_policy_that_saves_the_products_repeats_no_gemm(recipe, policy):
     counts = launches(gated, recipe, functools.partial(jax.checkpoint, policy=policy))
-    assert counts == {"te_activated_gemm": 2, "te_gemms": 2, "te_gemm": 2}
+    assert counts == {"te_activated_gemm": 2, "te_gemms": 1, "te_gemm": 4}
 
 
 @pytest.mark.parametrize("change", [{"machine": B200}, {"accumulation": "split"}, {"tokens": 200}])

@@ -38,24 +38,24 @@ def bias(seed, size):
 
 
 @pytest.mark.parametrize(
-    ("rows", "widths", "depth", "formats", "dtype"),
+    ("rows", "widths", "depth", "dtype"),
     [
-        (ROWS, (COLUMNS, 96, 32), DEPTH, (E4M3, E4M3), BF16),
-        (32, (32, 64), 32, (E4M3, E4M3), BF16),
-        (ROWS, (COLUMNS, 96), 1056, (E4M3, E5M2), jnp.float32),
+        (ROWS, (COLUMNS, 96, 32), DEPTH, E4M3),
+        (32, (32, 64), 32, E4M3),
+        (ROWS, (COLUMNS, 96), 1056, E4M3),
         # Many tiles for each block, and a last band that is short.
-        (4640, (1568, 1056), 288, (E5M2, E4M3), BF16),
+        (4640, (1568, 1056), 288, E5M2),
         # Our kernel declines this, and cuBLASLt takes it.
-        (48, (80, 16), 48, (E4M3, E4M3), BF16),
+        (48, (80, 16), 48, E4M3),
     ],
 )
-def test_products_side_by_side(backend, rows, widths, depth, formats, dtype):
-    lhs = factor(0, rows, depth, dtype=formats[0])
-    rhs = tuple(factor(1 + i, n, depth, 2.0**-i, formats[1]) for i, n in enumerate(widths))
-    biases = tuple(None if i == 1 or dtype != BF16 else bias(i, n) for i, n in enumerate(widths))
-    outputs = op.SIDE_BY_SIDE.on(on(backend))(lhs, rhs, biases, dtype=dtype)
+def test_products_side_by_side(backend, rows, widths, depth, dtype):
+    lhs = factor(0, rows, depth, dtype=dtype)
+    rhs = tuple(factor(1 + i, n, depth, 2.0**-i) for i, n in enumerate(widths))
+    biases = tuple(None if i == 1 else bias(i, n) for i, n in enumerate(widths))
+    outputs = op.SIDE_BY_SIDE.on(on(backend))(lhs, rhs, biases, dtype=BF16)
     for y, each, b in zip(outputs, rhs, biases, strict=True):
-        assert_identical(y + 0, (product(lhs, each) + (0 if b is None else b)).astype(dtype) + 0)
+        assert_identical(y + 0, (product(lhs, each) + (0 if b is None else b)).astype(BF16) + 0)
 
 
 @pytest.mark.parametrize("added", [False, True])
@@ -72,7 +72,9 @@ def test_products_summed(backend, rows, depths, added):
 def problem(name, gated, backward, rows=ROWS, again=True):
     """The op's arrays and spec, the products, and the sources that the cast kernel would get."""
     lhs = factor(0, rows, dtype=E5M2 if backward else E4M3)
-    rhs = tuple(factor(1 + i, COLUMNS, scale=0.5 / (1 + i)) for i in range(1 + (gated and not backward)))
+    rhs = tuple(
+        factor(1 + i, COLUMNS, scale=0.5 / (1 + i)) for i in range(1 + (gated and not backward))
+    )
     biases = tuple(None if backward else bias(i, COLUMNS) for i in range(len(rhs)))
     products = tuple(
         jnp.asarray((product(lhs, each) + (0 if b is None else b)).astype(BF16))

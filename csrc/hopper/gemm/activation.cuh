@@ -10,6 +10,28 @@ namespace te::gemm {
 
 using Rows = BF16s[kPatchRows];
 
+// The address `count` pitches on. In one instruction, where the compiler would take four.
+template <class T>
+__device__ __forceinline__ T* Stepped(T* from, uint32_t count, uint32_t pitch_bytes) {
+  T* to;
+  asm("mad.wide.u32 %0, %1, %2, %3;" : "=l"(to) : "r"(count), "r"(pitch_bytes), "l"(from));
+  __builtin_assume(__isGlobal(to));
+  return to;
+}
+
+// Where a patch starts, in a matrix of that many `rows` and `columns`.
+struct Place {
+  uint32_t row, column, rows, columns;
+
+  template <class T>
+  __device__ T* In(T* matrix) const {
+    return Stepped(matrix + column, row, columns * sizeof(T));
+  }
+  __device__ uint8_t* InTransposed(uint8_t* matrix) const {
+    return Stepped(matrix + row, column, rows);
+  }
+};
+
 // Measures one value of a thread's patches, and casts it.
 class ValueWriter {
  public:
@@ -37,45 +59,62 @@ class ValueWriter {
     }
   }
 
-  // The patch starts at `row` and `column` of a matrix of that many `rows` and `columns`.
-  __device__ __forceinline__ void Cast(const GemmValue& value, const Rows& patch, int64_t row,
-                                       int64_t column, int64_t rows, int64_t columns) const {
+  // After Measure.
+  __device__ __forceinline__ void Cast(const GemmValue& value, Rows& patch, const Place& at) const {
     const CastTarget& target = value.target;
+    if (target.partial_sums) {
+      const Place of_warp = {at.row / kGemmMultiple, at.column, 0, at.columns};
+      of_warp.In(target.partial_sums)[threadIdx.x % 32 / 4] = ColumnSum(patch);
+    }
+    if (PeakBits() >= kInfinityBits) InfinitiesToNan(patch);
     uint2 bytes[kPatchRows];
-    value.e5m2 ? EncodeAll<true>(patch, bytes) : EncodeAll<false>(patch, bytes);
+    value.e5m2 ? EncodeAll<__NV_E5M2>(patch, bytes) : EncodeAll<__NV_E4M3>(patch, bytes);
     if (target.rowwise) {
-      uint8_t* to = target.rowwise + row * columns + column;
+      auto* to = reinterpret_cast<uint2*>(at.In(target.rowwise));
 #pragma unroll
-      for (int r = 0; r < kPatchRows; ++r) *reinterpret_cast<uint2*>(to + r * columns) = bytes[r];
+      for (int r = 0; r < kPatchRows; ++r) *Stepped(to, r, at.columns) = bytes[r];
     }
     if (target.columnwise) {
       uint32_t turned[kLanes];
       Transpose4x4(bytes[0].x, bytes[1].x, bytes[2].x, bytes[3].x, turned);
       Transpose4x4(bytes[0].y, bytes[1].y, bytes[2].y, bytes[3].y, turned + 4);
-      uint8_t* to = target.columnwise + column * rows + row;
+      auto* to = reinterpret_cast<uint32_t*>(at.InTransposed(target.columnwise));
 #pragma unroll
-      for (int i = 0; i < kLanes; ++i) *reinterpret_cast<uint32_t*>(to + i * rows) = turned[i];
-    }
-    if (target.partial_sums) {
-      target.partial_sums[row / kGemmMultiple * columns + column + threadIdx.x % 32 / 4] =
-          ColumnSum(patch);
+      for (int i = 0; i < kLanes; ++i) *Stepped(to, i, at.rows) = turned[i];
     }
   }
 
   // Of the whole warp.
-  __device__ uint32_t AmaxBits() const {
-    return __reduce_max_sync(kFullWarp, max(peaks_ & 0x7fff0000u, peaks_ << 16 & 0x7fff0000u));
-  }
+  __device__ uint32_t AmaxBits() const { return __reduce_max_sync(kFullWarp, PeakBits()); }
   __device__ float scale() const { return scale_; }
 
  private:
-  template <bool kE5M2>
+  static constexpr uint32_t kInfinityBits = 0x7f800000u;
+
+  __device__ uint32_t PeakBits() const {
+    return max(peaks_ & 0x7fff0000u, peaks_ << 16 & 0x7fff0000u);
+  }
+
+  // The conversion would saturate them. x * 0 + x changes nothing else.
+  __device__ __forceinline__ static void InfinitiesToNan(Rows& patch) {
+#pragma unroll
+    for (BF16s& row : patch) {
+#pragma unroll
+      for (uint32_t& pair : row.words) {
+        asm volatile("fma.rn.bf16x2 %0, %0, %1, %0;" : "+r"(pair) : "r"(0));
+      }
+    }
+  }
+
+  template <__nv_fp8_interpretation_t kFormat>
   __device__ __forceinline__ void EncodeAll(const Rows& patch, uint2 (&bytes)[kPatchRows]) const {
 #pragma unroll
     for (int r = 0; r < kPatchRows; ++r) {
       Floats values;
       patch[r].Unpack(values);
-      bytes[r] = Encode(kE5M2, values, [&](int) { return scale_; });
+#pragma unroll
+      for (float& each : values) each = __fmul_rn(each, scale_);
+      bytes[r] = ToBytes<kFormat>(values);
     }
   }
 
@@ -134,27 +173,28 @@ class Activating {
     }
   }
 
-  // The inputs travel to the L2 cache while the tile is multiplied.
-  __device__ void Prepare(const Tile& tile) const {
+  // While the tile is multiplied, its first inputs travel here, and the rest to the L2 cache.
+  __device__ __forceinline__ void Prepare(const Tile& tile) {
+    if (!kGradient || tile.PatchRow() >= rows()) return;
+    if (kColumns == 128) LoadInputs(tile, 0);
 #ifdef TE_TUNING
     if (!args_.products.bias[2]) return;
 #endif
-    const int row = tile.row + threadIdx.x % kGroupThreads;
-    if (!kGradient || row >= rows()) return;
+    const Place at = {tile.row + threadIdx.x % kGroupThreads, uint32_t(tile.column), 0, columns()};
 #pragma unroll
     for (int i = 0; i < kInputs; ++i) {
-      const auto* from = static_cast<const __nv_bfloat16*>(args_.inputs[i]) + row * columns();
+      const auto* from = at.In(static_cast<const __nv_bfloat16*>(args_.inputs[i]));
 #pragma unroll
       for (int offset = 0; offset < kColumns; offset += kPanelWidth) {
-        if (tile.column + offset >= columns()) break;
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(from + tile.column + offset));
+        if (at.column + offset < columns())
+          asm volatile("prefetch.global.L2 [%0];" ::"l"(from + offset));
       }
     }
   }
 
   __device__ __forceinline__ void operator()(const Sums<kColumns>& sums, float scale,
                                              const Tile& tile) {
-    Rows products[kProducts][kPatches], next[kInputs];
+    Rows products[kPatches][kProducts];
 #pragma unroll
     for (int p = 0; p < kProducts; ++p) {
       const Products& given = args_.products;
@@ -168,29 +208,35 @@ class Activating {
         for (int row = 0; row < kPatchRows; ++row) {
           Floats values;
           Finished(sums, p * kPatches + patch, row, scale, bias, values);
-          products[p][patch][row] = BF16s::Pack(values);
+          products[patch][p][row] = BF16s::Pack(values);
         }
-        if (kGradient && patch == 1) LoadInputs(next, tile, 0);
+        if (kGradient && kColumns != 128 && patch == 1) LoadInputs(tile, 0);
       }
     }
     // Unrolled, this would not fit the instruction cache. So the patches move up in turn.
 #pragma unroll 1
     for (int patch = 0; patch < kPatches && tile.PatchColumn(patch) < columns(); ++patch) {
-      Rows inputs[kInputs], own[kProducts];
-#pragma unroll
-      for (int row = 0; row < kPatchRows; ++row) {
-#pragma unroll
-        for (int p = 0; p < kProducts; ++p) {
-          own[p][row] = products[p][0][row];
-#pragma unroll
-          for (int i = 1; i < kPatches; ++i) products[p][i - 1][row] = products[p][i][row];
-        }
-#pragma unroll
-        for (int i = 0; i < kInputs; ++i)
-          inputs[i][row] = (kGradient ? next[i] : own[i % kProducts])[row];
+      const Place at = PlaceOf(tile, patch);
+      if (args_.out[0]) StoreProducts(products[0], at);
+      Rows values[kValues];
+      if constexpr (kGradient) {
+        Evaluate(inputs_, products[0][0], values);
+        if (patch + 1 < kPatches && tile.PatchColumn(patch + 1) < columns())
+          LoadInputs(tile, patch + 1);
+      } else {
+        Evaluate(products[0], products[0][0], values);
       }
-      if (kGradient && patch + 1 < kPatches) LoadInputs(next, tile, patch + 1);
-      OnPatch(inputs, own, tile.PatchRow(), tile.PatchColumn(patch));
+#pragma unroll
+      for (int v = 0; v < kValues; ++v) {
+        if (!IsWanted(v)) continue;
+        writers_[v].Measure(values[v]);
+        if (args_.casts) writers_[v].Cast(args_.values[v], values[v], at);
+      }
+#pragma unroll
+      for (int i = 0; i < (kPatches - 1) * kProducts * kPatchRows; ++i) {
+        const int to = i / (kProducts * kPatchRows), p = i / kPatchRows % kProducts;
+        products[to][p][i % kPatchRows] = products[to + 1][p][i % kPatchRows];
+      }
     }
   }
 
@@ -215,8 +261,8 @@ class Activating {
   static constexpr int kValues = 1 + kGradient * kInputs;
   static constexpr int kPatches = kColumns / kProducts / kPatchStride;
 
-  __device__ int64_t rows() const { return args_.products.lhs[0].vectors; }
-  __device__ int64_t columns() const { return args_.products.rhs[0].vectors; }
+  __device__ uint32_t rows() const { return args_.products.lhs[0].vectors; }
+  __device__ uint32_t columns() const { return args_.products.rhs[0].vectors; }
   __device__ bool IsWanted(int v) const { return args_.values[v].target.partial_amax; }
 
   // The blocks fill all the slots between them.
@@ -228,21 +274,34 @@ class Activating {
     }
   }
 
-  __device__ __forceinline__ void LoadInputs(Rows (&inputs)[kInputs], const Tile& tile,
-                                             int patch) const {
-    const int64_t column = min(int64_t{tile.PatchColumn(patch)}, columns() - kLanes);
+  __device__ Place PlaceOf(const Tile& tile, int patch) const {
+    return {uint32_t(tile.PatchRow()), uint32_t(tile.PatchColumn(patch)), rows(), columns()};
+  }
+
+  __device__ __forceinline__ void LoadInputs(const Tile& tile, int patch) {
 #pragma unroll
     for (int i = 0; i < kInputs; ++i) {
+      const auto* from =
+          PlaceOf(tile, patch).In(static_cast<const __nv_bfloat16*>(args_.inputs[i]));
 #pragma unroll
-      for (int row = 0; row < kPatchRows; ++row) {
-        inputs[i][row] = BF16s::Load(args_.inputs[i], (tile.PatchRow() + row) * columns() + column);
-      }
+      for (int r = 0; r < kPatchRows; ++r)
+        inputs_[i][r] = BF16s::Load(Stepped(from, r, 2 * columns()), 0);
+    }
+  }
+
+  __device__ __forceinline__ void StoreProducts(const Rows (&products)[kProducts],
+                                                const Place& at) const {
+#pragma unroll
+    for (int p = 0; p < kProducts; ++p) {
+      auto* to = at.In(static_cast<__nv_bfloat16*>(args_.out[p]));
+#pragma unroll
+      for (int r = 0; r < kPatchRows; ++r) products[p][r].Store(Stepped(to, r, 2 * columns()), 0);
     }
   }
 
   template <Activation kKind>
-  __device__ __forceinline__ static void Evaluate(const Rows (&inputs)[kInputs],
-                                                  const Rows& cotangents, Rows (&out)[kValues]) {
+  __device__ __forceinline__ static void EvaluateAs(const Rows (&inputs)[kInputs],
+                                                    const Rows& cotangents, Rows (&out)[kValues]) {
 #pragma unroll
     for (int row = 0; row < kPatchRows; ++row) {
       Floats x, linear, cotangent, values[3];
@@ -261,44 +320,22 @@ class Activating {
     }
   }
 
-  __device__ __forceinline__ void OnPatch(const Rows (&inputs)[kInputs],
-                                          const Rows (&products)[kProducts], int64_t row,
-                                          int column) {
-    if (args_.out[0]) {
-#pragma unroll
-      for (int p = 0; p < kProducts; ++p) {
-#pragma unroll
-        for (int r = 0; r < kPatchRows; ++r) {
-          products[p][r].Store(args_.out[p], (row + r) * columns() + column);
-        }
-      }
-    }
-    Rows values[kValues];
-    switch (args_.activation) {
-#define TE_CASE(kind)                                        \
-  case Activation::kind:                                     \
-    Evaluate<Activation::kind>(inputs, products[0], values); \
-    break
-      TE_CASE(kGelu);
-      TE_CASE(kGeluErf);
-      TE_CASE(kQuickGelu);
-      TE_CASE(kSilu);
-      TE_CASE(kRelu);
-      TE_CASE(kSquaredRelu);
-      default:
-        TE_CASE(kMaximum);
-#undef TE_CASE
-    }
-#pragma unroll
-    for (int v = 0; v < kValues; ++v) {
-      if (!IsWanted(v)) continue;
-      writers_[v].Measure(values[v]);
-      if (args_.casts) writers_[v].Cast(args_.values[v], values[v], row, column, rows(), columns());
-    }
+  __device__ __forceinline__ void Evaluate(const Rows (&inputs)[kInputs], const Rows& cotangents,
+                                           Rows (&out)[kValues]) const {
+    using A = Activation;
+    const A kind = args_.activation;
+    if (kind == A::kSilu) return EvaluateAs<A::kSilu>(inputs, cotangents, out);
+    if (kind == A::kGelu) return EvaluateAs<A::kGelu>(inputs, cotangents, out);
+    if (kind == A::kGeluErf) return EvaluateAs<A::kGeluErf>(inputs, cotangents, out);
+    if (kind == A::kQuickGelu) return EvaluateAs<A::kQuickGelu>(inputs, cotangents, out);
+    if (kind == A::kRelu) return EvaluateAs<A::kRelu>(inputs, cotangents, out);
+    if (kind == A::kSquaredRelu) return EvaluateAs<A::kSquaredRelu>(inputs, cotangents, out);
+    EvaluateAs<A::kMaximum>(inputs, cotangents, out);
   }
 
   const Args& args_;
   ValueWriter writers_[kValues];
+  Rows inputs_[kInputs];
 };
 
 // A cast is two launches. The first zeroes the amaxes, and runs the GEMM only to find a scale that

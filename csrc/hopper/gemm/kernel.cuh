@@ -110,17 +110,21 @@ class Multiplier {
   __device__ __forceinline__ float Run(Sums<kColumns>& sums, const Products& products,
                                        int product) {
     const int terms = kMaySum ? TermsOf(products) : 1;
-    float scale = ScaleOf(products, 0, product);
+    // They are multiplied only after the loop, so that it does not wait for them.
+    float of_lhs = __ldg(products.lhs[0].scale_inv),
+          of_rhs = __ldg(products.rhs[product].scale_inv);
     Add(sums, products.lhs[0].depth, false, terms == 1);
+    asm volatile("" : "+f"(of_lhs));
+    float scale = of_lhs * of_rhs;
     for (int term = 1; term < terms; ++term) {
-      scale = Rescale(scale, ScaleOf(products, term, term), sums.halves[0], sums.halves[1]);
+      scale = Rescale(scale, ScaleOf(products, term), sums.halves[0], sums.halves[1]);
       Add(sums, products.lhs[term].depth, true, term == terms - 1);
     }
     return scale;
   }
 
-  __device__ static float ScaleOf(const Products& products, int lhs, int rhs) {
-    return __ldg(products.lhs[lhs].scale_inv) * __ldg(products.rhs[rhs].scale_inv);
+  __device__ static float ScaleOf(const Products& products, int term) {
+    return __ldg(products.lhs[term].scale_inv) * __ldg(products.rhs[term].scale_inv);
   }
 
  private:
@@ -148,6 +152,7 @@ class Multiplier {
     shared_.filled[index].wait(ring_.phase);
     ring_.Next();
     for (auto& half : sums.halves) Pin(half);
+    const uint64_t lhs = Describe(stage.lhs, 16), rhs = lhs + sizeof(stage.lhs) / 16;
     cute::warpgroup_arrive();
 #pragma unroll
     for (int k = 0; k < kSteps; ++k) {
@@ -155,7 +160,7 @@ class Multiplier {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         Issue<Op>(sums.halves[half], std::make_index_sequence<kColumns / 2>(), add || k > 0,
-                  Describe(stage.lhs[half], 16) + offset, Describe(stage.rhs, 16) + offset);
+                  lhs + half * sizeof(stage.lhs[0]) / 16 + offset, rhs + offset);
       }
     }
     cute::warpgroup_commit_batch();
@@ -186,8 +191,8 @@ __device__ __forceinline__ void Compute(const typename Epilogue::Args& args,
        turn += 2 * clusters) {
     const Tile tile = schedule.At(turn);
     Sums<Epilogue::kColumns> sums;
-    multiplier.AwaitTurn();
     epilogue.Prepare(tile);
+    multiplier.AwaitTurn();
     const float scale =
         multiplier.template Run<Epilogue::kMaySum>(sums, args.products, tile.product);
     multiplier.Skip(schedule.blocks);

@@ -19,15 +19,14 @@ struct Factor {
 // Product i is lhs[i] rhs[i]^T + bias[i]. Unless they are summed, all have the first lhs.
 struct Products {
   int32_t count;
-  bool summed, lhs_e5m2, rhs_e5m2;
+  bool summed, lhs_e5m2;  // An rhs is always E4M3.
   Factor lhs[kMaxFactors], rhs[kMaxFactors];
   const void* bias[kMaxFactors];  // bfloat16, or null
 };
 
-// Writes each product, or their sum plus any addend.
+// Writes each product, or their sum plus any addend, in bfloat16.
 struct GemmsArgs {
   Products products;
-  bool wide;  // The results are float32, and not bfloat16.
   const void* addend;
   void* out[kMaxFactors];
 };

@@ -36,11 +36,7 @@ class Store {
       for (int row = 0; row < kPatchRows; ++row) {
         Floats values;
         Finished(sums, patch, row, scale, added[row], values);
-        if (args_.wide) {
-          Vec<float>::Pack(values).Store(args_.out[tile.product], first + row * columns);
-        } else {
-          BF16s::Pack(values).Store(args_.out[tile.product], first + row * columns);
-        }
+        BF16s::Pack(values).Store(args_.out[tile.product], first + row * columns);
       }
     }
   }
@@ -52,7 +48,6 @@ class Store {
 template <class Epilogue>
 cudaError_t WithFormats(const GemmsArgs& args, cudaStream_t stream) {
   if (args.products.lhs_e5m2) return Launch<E5M2, E4M3, Epilogue>(args, stream);
-  if (args.products.rhs_e5m2) return Launch<E4M3, E5M2, Epilogue>(args, stream);
   return Launch<E4M3, E4M3, Epilogue>(args, stream);
 }
 

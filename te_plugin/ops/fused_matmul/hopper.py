@@ -18,9 +18,9 @@ from te_plugin.quant.formats import E4M3, E5M2, Cast
 from te_plugin.quant.scaled_tensor import (
     Operand,
     ScaledTensor,
-    contracted_shape,
     free_shape,
     rule_of,
+    sizes_of,
     stored_matrix,
 )
 from te_plugin.quant.sources import Plain
@@ -29,6 +29,7 @@ from te_plugin.runtime.registry import Call
 
 DTYPES = (jnp.bfloat16,)
 FORMATS = (E4M3, E5M2)
+KERNEL_FORMATS = (E4M3,)
 # The kernel reorders rows and columns within runs of this many.
 MULTIPLE = 32
 MOST_PRODUCTS = 3
@@ -46,8 +47,8 @@ def described(lhs: PyTree[Operand], rhs: PyTree[Operand], *_: object) -> Call:
     """The factors, as matrices."""
 
     def matrix(x: ScaledTensor) -> ShapedArray:
-        aval, shape = jax.typeof(x.data), (math.prod(free_shape(x)), math.prod(contracted_shape(x)))
-        return aval.update(shape=shape, sharding=aval.sharding.update(spec=jax.P()))
+        aval = jax.typeof(x.data)
+        return aval.update(shape=sizes_of(x), sharding=aval.sharding.update(spec=jax.P()))
 
     factors = jax.tree.leaves((lhs, rhs), lambda x: isinstance(x, ScaledTensor))
     return Call(tuple(map(matrix, factors)), tuple(map(rule_of, factors)))
@@ -140,6 +141,8 @@ def _activated(
         "te_activated_gemm",
         operands,
         results,
+        None,
+        ("out.0", "out.1") if casting else (),
         activation=spec.activation,
         formats=",".join(rule.dtype for rule in spec.rules),
         powers_of_two=",".join(str(rule.power_of_two).lower() for rule in spec.rules),

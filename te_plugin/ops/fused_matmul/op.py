@@ -46,6 +46,8 @@ def runs_fused(backend: Backend, lhs: Sequence[Operand], rhs: Sequence[Operand])
     """Whether our kernel takes these factors. If not, the ops below gain nothing."""
     if backend.name != CUDA or len(rhs) > hopper.MOST_PRODUCTS:
         return False
+    if any(rule.dtype not in hopper.KERNEL_FORMATS for rule in hopper.described((), rhs).casts):
+        return False
     return not SIDE_BY_SIDE.built_in[0].refusal(hopper.described(lhs, rhs), backend.machine)
 
 

@@ -174,7 +174,7 @@ class Linear(Match):
         if (automatic or not rule) and (exemption := self.exemption(context)):
             return leave(exemption)
 
-        chosen = settings.auto_recipe if automatic else recipe
+        chosen = settings.quantizing_for(recipe) if automatic else recipe
         avals = tuple(value.aval for value in self.anchor.inputs)
         choice = MATMUL.choose(settings.backend, Call(avals, chosen.casts or ()))
         if not automatic:
