@@ -44,7 +44,7 @@ class Format(enum.Enum):
 
 # The tensor cores drop the low bits of a running sum, which shrinks a long one. A weight gradient
 # suffers most, as its terms agree in sign. docs/performance.md has the measurements.
-_LONGEST_FAST_SUM = {"fprop": math.inf, "dgrad": 4096, "wgrad": 1024}
+_LONGEST_FAST_SUM = {"fprop": math.inf, "dgrad": 8192, "wgrad": 1024}
 
 
 class FastAccumulation(typing.NamedTuple):

@@ -1,5 +1,6 @@
 // The epilogue that computes an activation or its gradients, and measures or casts them.
 // Its arithmetic is that of the cast kernel, so the same products give the same bytes.
+// It stores with __stcs, so that the results leave the L2 cache before the factors do.
 #pragma once
 
 #include "../../kernels/prologues.cuh"
@@ -17,6 +18,15 @@ __device__ __forceinline__ T* Stepped(T* from, uint32_t count, uint32_t pitch_by
   asm("mad.wide.u32 %0, %1, %2, %3;" : "=l"(to) : "r"(count), "r"(pitch_bytes), "l"(from));
   __builtin_assume(__isGlobal(to));
   return to;
+}
+
+// The next patch has the other half of the line, which this brings to the L2 cache.
+__device__ __forceinline__ BF16s LoadWithLine(const void* from) {
+  BF16s x;
+  asm volatile("ld.global.nc.L2::128B.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(x.words[0]), "=r"(x.words[1]), "=r"(x.words[2]), "=r"(x.words[3])
+               : "l"(from));
+  return x;
 }
 
 // Where a patch starts, in a matrix of that many `rows` and `columns`.
@@ -72,7 +82,7 @@ class ValueWriter {
     if (target.rowwise) {
       auto* to = reinterpret_cast<uint2*>(at.In(target.rowwise));
 #pragma unroll
-      for (int r = 0; r < kPatchRows; ++r) *Stepped(to, r, at.columns) = bytes[r];
+      for (int r = 0; r < kPatchRows; ++r) __stcs(Stepped(to, r, at.columns), bytes[r]);
     }
     if (target.columnwise) {
       uint32_t turned[kLanes];
@@ -80,7 +90,7 @@ class ValueWriter {
       Transpose4x4(bytes[0].y, bytes[1].y, bytes[2].y, bytes[3].y, turned + 4);
       auto* to = reinterpret_cast<uint32_t*>(at.InTransposed(target.columnwise));
 #pragma unroll
-      for (int i = 0; i < kLanes; ++i) *Stepped(to, i, at.rows) = turned[i];
+      for (int i = 0; i < kLanes; ++i) __stcs(Stepped(to, i, at.rows), turned[i]);
     }
   }
 
@@ -144,11 +154,12 @@ class ValueWriter {
   uint32_t peaks_ = 0;
 };
 
-template <int kWidth, bool kGated, bool kGradient>
+template <bool kGated, bool kGradient>
 class Activating {
  public:
   using Args = ActivatedGemmArgs;
-  static constexpr int kColumns = kWidth;
+  // A wider tile loads less, and a narrower one leaves registers for the inputs.
+  static constexpr int kColumns = kGradient ? 128 : 192;
   static constexpr bool kPaired = kGated && !kGradient, kMaySum = false;
 
   // A launch that only measures has nothing to do where every scale is known.
@@ -173,23 +184,9 @@ class Activating {
     }
   }
 
-  // While the tile is multiplied, its first inputs travel here, and the rest to the L2 cache.
+  // The first patch's inputs arrive while the tile is multiplied.
   __device__ __forceinline__ void Prepare(const Tile& tile) {
-    if (!kGradient || tile.PatchRow() >= rows()) return;
-    if (kColumns == 128) LoadInputs(tile, 0);
-#ifdef TE_TUNING
-    if (!args_.products.bias[2]) return;
-#endif
-    const Place at = {tile.row + threadIdx.x % kGroupThreads, uint32_t(tile.column), 0, columns()};
-#pragma unroll
-    for (int i = 0; i < kInputs; ++i) {
-      const auto* from = at.In(static_cast<const __nv_bfloat16*>(args_.inputs[i]));
-#pragma unroll
-      for (int offset = 0; offset < kColumns; offset += kPanelWidth) {
-        if (at.column + offset < columns())
-          asm volatile("prefetch.global.L2 [%0];" ::"l"(from + offset));
-      }
-    }
+    if (kGradient && tile.PatchRow() < rows()) LoadInputs(tile, 0);
   }
 
   __device__ __forceinline__ void operator()(const Sums<kColumns>& sums, float scale,
@@ -210,7 +207,6 @@ class Activating {
           Finished(sums, p * kPatches + patch, row, scale, bias, values);
           products[patch][p][row] = BF16s::Pack(values);
         }
-        if (kGradient && kColumns != 128 && patch == 1) LoadInputs(tile, 0);
       }
     }
     // Unrolled, this would not fit the instruction cache. So the patches move up in turn.
@@ -285,7 +281,7 @@ class Activating {
           PlaceOf(tile, patch).In(static_cast<const __nv_bfloat16*>(args_.inputs[i]));
 #pragma unroll
       for (int r = 0; r < kPatchRows; ++r)
-        inputs_[i][r] = BF16s::Load(Stepped(from, r, 2 * columns()), 0);
+        inputs_[i][r] = LoadWithLine(Stepped(from, r, 2 * columns()));
     }
   }
 
@@ -293,9 +289,11 @@ class Activating {
                                                 const Place& at) const {
 #pragma unroll
     for (int p = 0; p < kProducts; ++p) {
-      auto* to = at.In(static_cast<__nv_bfloat16*>(args_.out[p]));
+      auto* to = reinterpret_cast<uint4*>(at.In(static_cast<__nv_bfloat16*>(args_.out[p])));
 #pragma unroll
-      for (int r = 0; r < kPatchRows; ++r) products[p][r].Store(Stepped(to, r, 2 * columns()), 0);
+      for (int r = 0; r < kPatchRows; ++r) {
+        __stcs(Stepped(to, r, 2 * columns()), reinterpret_cast<const uint4&>(products[p][r]));
+      }
     }
   }
 

@@ -5,6 +5,7 @@
 //
 //   Args, which has the `products`.
 //   kColumns, of a tile. If kPaired, its halves are the same columns of two products.
+//   kMaySum, if it takes products that are summed.
 //   Start(args), which is false if the launch has nothing to do.
 //   Prepare(tile), before a tile is multiplied.
 //   operator()(sums, scale, tile), where the sums still lack that factor.

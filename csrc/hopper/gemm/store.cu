@@ -5,11 +5,10 @@
 namespace te::gemm {
 namespace {
 
-template <int kWidth>
 class Store {
  public:
   using Args = GemmsArgs;
-  static constexpr int kColumns = kWidth;
+  static constexpr int kColumns = 128;
   static constexpr bool kPaired = false, kMaySum = true;
 
   __device__ static bool Start(const Args&) { return true; }
@@ -45,19 +44,11 @@ class Store {
   const Args& args_;
 };
 
-template <class Epilogue>
-cudaError_t WithFormats(const GemmsArgs& args, cudaStream_t stream) {
-  if (args.products.lhs_e5m2) return Launch<E5M2, E4M3, Epilogue>(args, stream);
-  return Launch<E4M3, E4M3, Epilogue>(args, stream);
-}
-
 }  // namespace
 }  // namespace te::gemm
 
 cudaError_t te::LaunchGemms(const GemmsArgs& args, cudaStream_t stream) {
   using namespace gemm;
-#ifdef TE_TUNING
-  if (Knob("TE_WIDTH", 128) == 192) return WithFormats<Store<192>>(args, stream);
-#endif
-  return WithFormats<Store<128>>(args, stream);
+  return (args.products.lhs_e5m2 ? Launch<E5M2, E4M3, Store> : Launch<E4M3, E4M3, Store>)(args,
+                                                                                          stream);
 }

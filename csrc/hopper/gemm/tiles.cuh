@@ -7,7 +7,6 @@
 #pragma once
 
 #include <cuda.h>
-#define TE_TUNING
 
 #include "../../kernels/common.cuh"
 #include "../tensor_map.h"
@@ -19,13 +18,6 @@ namespace te::gemm {
 constexpr int kTileRows = 128, kPatchRows = 4, kPatchStride = 32;
 constexpr int kCluster = 2;
 constexpr int kBlockDepth = kPanelRowBytes;
-
-#ifdef TE_TUNING
-inline int Knob(const char* name, int otherwise) {
-  const char* given = getenv(name);
-  return given ? atoi(given) : otherwise;
-}
-#endif
 
 // `column` counts within the product.
 struct Tile {
@@ -50,15 +42,17 @@ struct Sums {
 // A cluster takes two tiles that lie one above the other, and so share their rhs. The clusters
 // sweep across a band of rows, whose lhs stays in the L2 cache.
 struct Schedule {
-  int pairs_down, band, width;
+  static constexpr int kBand = 16;  // In pairs of tiles.
+
+  int pairs_down, width;
   int ends[kMaxFactors];  // The number of tiles across, up to the end of each product.
   int blocks;             // Of the depth, for one tile.
 
   __host__ __device__ int Count() const { return pairs_down * ends[kMaxFactors - 1]; }
 
   __device__ Tile At(unsigned turn) const {
-    const unsigned across = ends[kMaxFactors - 1], top = turn / (band * across) * band;
-    const unsigned place = turn - top * across, height = min(band, pairs_down - int(top));
+    const unsigned across = ends[kMaxFactors - 1], top = turn / (kBand * across) * kBand;
+    const unsigned place = turn - top * across, height = min(+kBand, pairs_down - int(top));
     const int column = place / height, pair = top + place % height;
     const int product = (column >= ends[0]) + (column >= ends[1]);
     const int first = product == 0 ? 0 : product == 1 ? ends[0] : ends[1];
@@ -69,10 +63,7 @@ struct Schedule {
 
 // A tile has `width` columns of one product, or of each if they are `paired`.
 inline Schedule ScheduleOf(const Products& products, int width, bool paired) {
-  Schedule schedule = {int(CeilDiv(products.lhs[0].vectors, kCluster * kTileRows)), 8, width};
-#ifdef TE_TUNING
-  schedule.band = Knob("TE_BAND", 8);
-#endif
+  Schedule schedule = {int(CeilDiv(products.lhs[0].vectors, kCluster * kTileRows)), width};
   const bool side_by_side = !products.summed && !paired;
   for (int i = 0, across = 0; i < kMaxFactors; ++i) {
     if (i < (side_by_side ? products.count : 1)) across += CeilDiv(products.rhs[i].vectors, width);
@@ -87,11 +78,6 @@ inline Schedule ScheduleOf(const Products& products, int width, bool paired) {
 // The tensor cores' row 64 h + 16 w + 8 r + g is the matrix's row 32 w + 4 g + 2 h + r.
 inline cudaError_t DescribeLhs(CUtensorMap& map, const Factor& lhs) {
   const uint64_t depth = lhs.depth, runs = lhs.vectors / kPatchStride;
-#ifdef TE_TUNING
-  if (Knob("TE_STRAIGHT", 0))
-    return EncodeTensorMap(map, CU_TENSOR_MAP_DATA_TYPE_UINT8, lhs.data, {depth, 32, 1, runs, 1},
-                           {depth, depth, 32 * depth, 2 * depth}, {kBlockDepth, 32, 1, 4, 1});
-#endif
   return EncodeTensorMap(map, CU_TENSOR_MAP_DATA_TYPE_UINT8, lhs.data, {depth, 8, 2, runs, 2},
                          {4 * depth, depth, 32 * depth, 2 * depth}, {kBlockDepth, 8, 2, 4, 2});
 }
@@ -99,12 +85,6 @@ inline cudaError_t DescribeLhs(CUtensorMap& map, const Factor& lhs) {
 // Their column 32 p + 8 j + 2 q + e is the matrix's column 32 p + 8 q + 2 j + e.
 inline cudaError_t DescribeRhs(CUtensorMap& map, const Factor& rhs, uint32_t patches) {
   const uint64_t depth = rhs.depth, runs = rhs.vectors / kPatchStride;
-#ifdef TE_TUNING
-  if (Knob("TE_STRAIGHT", 0))
-    return EncodeTensorMap(map, CU_TENSOR_MAP_DATA_TYPE_UINT8, rhs.data, {depth, 32, 1, 1, runs},
-                           {depth, 8 * depth, 2 * depth, 32 * depth},
-                           {kBlockDepth, 32, 1, 1, patches});
-#endif
   return EncodeTensorMap(map, CU_TENSOR_MAP_DATA_TYPE_UINT8, rhs.data, {depth, 2, 4, 4, runs},
                          {depth, 8 * depth, 2 * depth, 32 * depth},
                          {kBlockDepth, 2, 4, 4, patches});
