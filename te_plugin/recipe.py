@@ -31,6 +31,7 @@ __all__ = [
     "Format",
     "MXFP8BlockScaling",
     "NVFP4BlockScaling",
+    "auto",
     "from_name",
 ]
 

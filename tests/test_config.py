@@ -136,3 +136,20 @@ def test_build_serves_instantiate():
     nnx = nnx_or_skip()
     fields = {"cls": "flax.nnx.Linear", "in_features": 16, "out_features": 8}
     assert layers_of(instantiate(fields, rngs=nnx.Rngs(0)), X)[""].recipe == CURRENT
+
+
+@pytest.mark.parametrize(
+    ("given", "fields"),
+    [
+        ({}, {"fp8_format": "E4M3", "accumulation": "fast"}),
+        ({"auto": {"fp8_format": "HYBRID"}}, {"fp8_format": "HYBRID", "accumulation": "fast"}),
+        (
+            {"Float8CurrentScaling": {"accumulation": "split", "use_power_2_scales": True}},
+            {"fp8_format": "E4M3", "accumulation": "split", "use_power_2_scales": True},
+        ),
+    ],
+)
+def test_what_auto_quantizes_with(given, fields):
+    settings = parse(given)
+    for each in (settings, parse(settings.as_config())):
+        assert each.quantizing_for(each.recipe) == te.recipe.Float8CurrentScaling(**fields)

@@ -15,7 +15,7 @@ from te_plugin.ops.fused_matmul import hopper
 from te_plugin.runtime import probes
 
 from eight_devices import needs_eight
-from helpers import CURRENT, assert_close, cuda_calls, normal, pulled_back
+from helpers import CURRENT, assert_close, cuda_calls, cuda_equations, normal, pulled_back
 from machines import B200, H100
 
 BF16 = jnp.bfloat16
@@ -114,3 +114,26 @@ def test_a_policy_that_saves_the_products_repeats_no_gemm(recipe, policy):
 @pytest.mark.parametrize("change", [{"machine": B200}, {"accumulation": "split"}, {"tokens": 200}])
 def test_what_our_gemm_cannot_take_runs_on_cublaslt(change):
     assert launches(gated, DELAYED, **change) == {"te_gemm": 9}
+
+
+@pytest.mark.parametrize(("tokens", "fast"), [(512, 9), (528, 6)])
+def test_a_long_weight_gradient_is_never_summed_fast(tokens, fast):
+    with probes.posing_as(B200), mock.patch.object(jax, "device_count", lambda: 1):
+        kernels = cuda_equations(pulled_back(swapped(gated, CURRENT)), *arguments(tokens))
+    gemms = [dict(k.params["attributes"]) for k in kernels if k.params["target_name"] == "te_gemm"]
+    assert (len(gemms), sum(each["fast_accumulation"] for each in gemms)) == (9, fast)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("recipe", [DELAYED, CURRENT])
+def test_a_scan_runs_no_kernel_twice(recipe):
+    def stack(params, x):
+        layer = jax.checkpoint(gated, policy=jax.checkpoint_policies.dots_saveable)
+        return jax.lax.scan(lambda x, own: (layer(own, x), None), x, params)[0]
+
+    params, x = arguments()
+    args = jax.tree.map(lambda w: jnp.stack([w] * 3), params), x
+    step = pulled_back(swapped(stack, recipe, "split"))
+    scaled, args = te.with_scales(step), (te.init_scales(step, *args), *args)
+    compiled = jax.jit(scaled).lower(*args).compile().as_text()
+    assert compiled.count('custom_call_target="te_gemm"') == 9

@@ -42,17 +42,15 @@ struct Sums {
 // A cluster takes two tiles that lie one above the other, and so share their rhs. The clusters
 // sweep across a band of rows, whose lhs stays in the L2 cache.
 struct Schedule {
-  static constexpr int kBand = 16;  // In pairs of tiles.
-
-  int pairs_down, width;
+  int pairs_down, width, band;
   int ends[kMaxFactors];  // The number of tiles across, up to the end of each product.
   int blocks;             // Of the depth, for one tile.
 
   __host__ __device__ int Count() const { return pairs_down * ends[kMaxFactors - 1]; }
 
   __device__ Tile At(unsigned turn) const {
-    const unsigned across = ends[kMaxFactors - 1], top = turn / (kBand * across) * kBand;
-    const unsigned place = turn - top * across, height = min(+kBand, pairs_down - int(top));
+    const unsigned across = ends[kMaxFactors - 1], top = turn / (band * across) * band;
+    const unsigned place = turn - top * across, height = min(band, pairs_down - int(top));
     const int column = place / height, pair = top + place % height;
     const int product = (column >= ends[0]) + (column >= ends[1]);
     const int first = product == 0 ? 0 : product == 1 ? ends[0] : ends[1];
@@ -72,6 +70,8 @@ inline Schedule ScheduleOf(const Products& products, int width, bool paired) {
     }
     schedule.ends[i] = across;
   }
+  constexpr int kBandBytes = 16 << 20, kPairBytes = kCluster * kTileRows * kBlockDepth;
+  schedule.band = std::clamp(kBandBytes / kPairBytes / schedule.blocks, 4, 16);
   return schedule;
 }
 
