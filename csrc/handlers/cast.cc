@@ -4,6 +4,7 @@
 
 #include "activations.h"
 #include "call.h"
+#include "examples.h"
 
 namespace te {
 namespace {
@@ -19,6 +20,7 @@ Source ReadSource(Call& call, Word prologue, Word activation, Word round_to, Num
       .prologue = call.Choose<Prologue>("prologue", prologue,
                                         {{"none", Prologue::kNone},
                                          {"norm", Prologue::kNorm},
+                                         {"gate_grad", Prologue::kGateGrad},
                                          {"logits_grad", Prologue::kLogitsGrad},
                                          {"activation", Prologue::kActivation},
                                          {"gated", Prologue::kGated},
@@ -36,8 +38,21 @@ Source ReadSource(Call& call, Word prologue, Word activation, Word round_to, Num
   } else if (kind == Prologue::kNorm) {
     source.mean = Data<float>(call.Optional("mean"));
     source.rstd = Data<float>(call.Required("rstd"));
-    source.gamma = Data<float>(call.Optional("gamma"));
-    source.beta = Data<float>(call.Optional("beta"));
+    const Buffer gamma = call.Optional("gamma"), beta = call.Optional("beta");
+    source.gamma = Data<float>(gamma);
+    source.beta = Data<float>(beta);
+    source.example_rows = ExampleRows(call, source.rows, source.cols, {gamma, beta});
+    if (source.example_rows % kCastTile) source.prologue = Prologue::kModulatedNorm;
+  } else if (kind == Prologue::kGateGrad) {
+    const Buffer gate = call.Required("gate"), branch = call.Optional("branch");
+    source.gate = Data<float>(gate);
+    source.example_rows = ExampleRows(call, source.rows, source.cols, {gate});
+    source.gate_grad = Data<float>(call.Optional("gate_grad", 0));
+    // The kernel always reads two inputs. Reading x twice costs no more memory traffic.
+    source.inputs[1] = Data(source.gate_grad ? branch : x);
+    const bool whole_tiles = source.rows % kCastTile == 0 && source.example_rows % kCastTile == 0;
+    call.Require(!source.gate_grad || (whole_tiles && IsLike(branch, x)),
+                 "a gate's gradient needs a branch like x, and examples that are whole tiles");
   } else if (kind == Prologue::kLogitsGrad) {
     source.terms = Data<float>(call.Required("terms"));
     source.labels = Data<int32_t>(call.Required("labels"));
@@ -62,7 +77,8 @@ Source ReadSource(Call& call, Word prologue, Word activation, Word round_to, Num
   }
   if (may_gather && (source.index = Data<int32_t>(call.Optional("index")))) {
     source.rows = call.Required("index").element_count();
-    call.Require(kind != Prologue::kNorm && !source.factor_grad, "that source cannot be gathered");
+    call.Require(!source.rstd && !source.gate && !source.factor_grad,
+                 "that source cannot be gathered");
   }
   call.Require(!IsForExperts(source) || source.dtype == DType::kBF16,
                "clamps, factors and gathers are for bfloat16 sources");

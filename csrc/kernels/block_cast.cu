@@ -31,13 +31,21 @@ struct Shared {
   uint32_t scratch[2][kTileWarps];
 };
 
+// Every thread must call it.
+__device__ void WriteGateGradient(const Source& source, const Place& at, Floats& sums) {
+  __shared__ alignas(16) TileSums tile;
+  tile.Write(sums, at.across);
+  __syncthreads();
+  tile.Flush(source.gate_grad + at.row0 / kCastTile * source.cols, at.col0, source.cols);
+}
+
 // Elements outside the matrix are zero.
 template <class P, bool kMayGather = false>
 __device__ __forceinline__ void Compute(const Source& source, const Place& at, int output,
                                         Values& values) {
   constexpr int kBytes = sizeof(Patch<P, 1>), kAhead = kBytes <= 32 ? 8 : kBytes <= 48 ? 4 : 2;
   const int64_t col = min(at.col(), source.cols - kLanes);
-  const P prologue(source, col);
+  const P prologue = PrologueAt<P>(source, at.row0, col);
   const auto picked = [&](int r) -> int64_t {
     const int64_t row = Patch<P, 1>::Clamp(source, at.row(r));
     return kMayGather && source.index ? __ldg(source.index + row) : row;
@@ -58,6 +66,9 @@ __device__ __forceinline__ void Compute(const Source& source, const Place& at, i
         values[first + r][i] = absent ? 0.f : output ? both[P::kOutputs - 1][i] : both[0][i];
       }
     }
+  }
+  if constexpr (kHasGate<P>) {
+    if (source.gate_grad) WriteGateGradient(source, at, prologue.sums);
   }
   if (at.row(7) < source.rows && at.col() < source.cols) return;
 #pragma unroll
@@ -103,6 +114,16 @@ __device__ __forceinline__ void ComputeAny<Experts>(const Source& source, const 
     default:
       return Compute<ExpertActivated<true, true>, true>(source, at, output, values);
   }
+}
+
+// The same for sources that look up a vector for each row. With the others, these would spill.
+struct Examples {};
+
+template <>
+__device__ __forceinline__ void ComputeAny<Examples>(const Source& source, const Place& at,
+                                                     int output, Values& values) {
+  if (source.gate) return Compute<GateGradient<__nv_bfloat16>>(source, at, output, values);
+  Compute<ModulatedNorm<__nv_bfloat16>>(source, at, output, values);
 }
 
 __device__ float MaxKeepingNan(float a, float b) {
@@ -330,6 +351,8 @@ cudaError_t LaunchBlockCast(const BlockCastArgs& args, cudaStream_t stream) {
   const Source& source = args.source;
   const int outputs = source.prologue == Prologue::kGatedGrad ? 2 : 1;
   const int64_t down = CeilDiv(source.rows, kCastTile), across = CeilDiv(source.cols, kCastTile);
+  const bool by_row = source.gate || source.prologue == Prologue::kModulatedNorm;
+  if (by_row && source.dtype != DType::kBF16) return cudaErrorInvalidValue;
   const auto zero = [&](float* amax, int64_t vectors) {
     if (amax) cudaMemsetAsync(amax, 0, sizeof(float) * (args.rule.length ? 1 : vectors), stream);
   };
@@ -341,8 +364,9 @@ cudaError_t LaunchBlockCast(const BlockCastArgs& args, cudaStream_t stream) {
     BlockCastKernel<decltype(element)><<<down * across * outputs, kTileThreads, 0, stream>>>(args);
     return cudaGetLastError();
   };
-  const cudaError_t error =
-      IsForExperts(source) ? launch(Experts{}) : WithType(source.dtype, launch);
+  const cudaError_t error = by_row                 ? launch(Examples{})
+                            : IsForExperts(source) ? launch(Experts{})
+                                                   : WithType(source.dtype, launch);
   if (error != cudaSuccess) return error;
   const auto &first = args.targets[0], &second = args.targets[1];
   return LaunchColumnSums({first.partial_sums, first.column_sum},

@@ -52,7 +52,7 @@ __global__ void __launch_bounds__(kThreads) MeasureKernel(const __grid_constant_
             source.cols - kLanes);
     Patch<P, kThreadRows> patch;
     patch.Load(source, row, col);
-    const P prologue(source, col);
+    const P prologue = PrologueAt<P>(source, patch.Clamp(source, row), col);
 #pragma unroll
     for (int r = 0; r < kThreadRows; ++r) {
       Floats values[P::kOutputs];
@@ -82,7 +82,7 @@ __global__ void __launch_bounds__(kThreads, P::kInputs == 1 ? 3 : 2)
     CastKernel(const __grid_constant__ CastArgs args) {
   constexpr int kOutputs = P::kOutputs;
   __shared__ TransposedTile transposed[kOutputs];
-  __shared__ alignas(16) TileSums tile_sums[kOutputs];
+  __shared__ alignas(16) TileSums tile_sums[kOutputs + kHasGate<P>];
   __shared__ uint32_t scratch[2][kOutputs][kWarps];
 
   const Source& source = args.source;
@@ -99,7 +99,7 @@ __global__ void __launch_bounds__(kThreads, P::kInputs == 1 ? 3 : 2)
   Patch<P, kThreadRows> patches[kAhead];
 #pragma unroll
   for (int i = 0; i < kAhead; ++i) patches[i].Load(source, row0 + i * kSlabRows + thread_row, col);
-  const P prologue(source, col);
+  const P prologue = PrologueAt<P>(source, row0, col);
 
   float scales[kOutputs], amax[kOutputs] = {};
   Floats sums[kOutputs] = {};
@@ -138,12 +138,18 @@ __global__ void __launch_bounds__(kThreads, P::kInputs == 1 ? 3 : 2)
     }
   }
 
+  if constexpr (kHasGate<P>) tile_sums[kOutputs].Write(prologue.sums, thread_col);
   uint32_t tile_amax[kOutputs];
 #pragma unroll
   for (int o = 0; o < kOutputs; ++o) {
     if (args.targets[o].column_sum) tile_sums[o].Write(sums[o], thread_col);
     // Its barrier also publishes the transposed tile and the sums.
     tile_amax[o] = BlockMax(__float_as_uint(amax[o]), scratch[1][o]);
+  }
+  if constexpr (kHasGate<P>) {
+    if (float* parts = source.gate_grad) {
+      tile_sums[kOutputs].Flush(parts + row0 / kCastTile * source.cols, col0, source.cols);
+    }
   }
 #pragma unroll
   for (int o = 0; o < kOutputs; ++o) {

@@ -37,7 +37,7 @@ cudaError_t LaunchColumnSums(ColumnSum first, ColumnSum second, int64_t rows, in
   if (!first.total) std::swap(first, second);
   if (!first.total) return cudaSuccess;
   const dim3 grid(CeilDiv(cols / 4, kThreadsAcross), second.total ? 2 : 1);
-  const dim3 block(kThreadsAcross, rows > 256 ? kThreadsDown : kThreadsDown / 4);
+  const dim3 block(kThreadsAcross, rows > 256 ? kThreadsDown : rows > 16 ? kThreadsDown / 4 : 4);
   ColumnSumKernel<<<grid, block, 0, stream>>>(first, second, rows, cols);
   return cudaGetLastError();
 }

@@ -79,6 +79,11 @@ __device__ inline void LoadOr(const float* vector, int64_t col, float absent, Fl
   for (int i = 0; i < kLanes; ++i) values[i] = absent;
 }
 
+// Where a row's own vector starts, if each run of `example_rows` rows has one.
+__device__ inline int64_t ExampleOffset(int64_t row, uint32_t example_rows, int64_t cols) {
+  return example_rows ? static_cast<uint32_t>(row) / example_rows * cols : 0;
+}
+
 // Rounds as storing the tensor would have, so that fusion leaves its amax unchanged.
 // Only float32 inputs can be rounded to another type than their own.
 template <class T>

@@ -20,6 +20,8 @@ enum class Activation : int32_t {
 enum class Prologue : int32_t {
   kNone,
   kNorm,
+  kModulatedNorm,
+  kGateGrad,
   kLogitsGrad,
   kActivation,
   kGated,
@@ -66,6 +68,12 @@ struct Source {
   float* factor_grad;   // [column tiles, rows]: the parts of the factor's gradient.
   // Block casts only. Row i is made from the inputs' row index[i], and is zero if that is negative.
   const int32_t* index;
+  // Each run of this many rows has its own gamma and beta, or gate. With 0, all share one.
+  // kNorm needs a multiple of kCastTile, and kModulatedNorm takes any.
+  uint32_t example_rows;
+  // The gate's gradient only. See GateGradient in te_plugin/quant/sources.py.
+  const float* gate;
+  float* gate_grad;  // [row tiles, cols], or null. It needs examples that are whole tiles.
 };
 
 inline bool IsForExperts(const Source& source) {
@@ -145,6 +153,13 @@ struct NormForwardArgs {
   float *mean, *rstd;  // A null mean means RMSNorm.
   void* y;
   float* partial_amax;
+  uint32_t example_rows;  // As in a Source.
+  const void* residual;   // It is added to y. May be null.
+  // With a branch, the norm is of x + gate * branch, which is written to `total`.
+  const void* branch;
+  const float* gate;
+  uint32_t gate_rows;  // The gate's own example_rows.
+  void* total;
 };
 
 struct NormBackwardArgs {
@@ -154,8 +169,9 @@ struct NormBackwardArgs {
   const float *mean, *rstd, *gamma;
   void* dx;
   float *dgamma, *dbeta;
-  float* partial_sums;  // [2, partial_rows, cols]
+  float* partial_sums;  // [2, partial_rows, examples, cols]
   int64_t partial_rows;
+  int64_t examples;  // Equal runs of rows, each with its own gamma, dgamma and dbeta.
 };
 
 // With a cotangent this is the backward pass, and `input` is the forward pass's output.

@@ -1,5 +1,7 @@
 // LayerNorm and RMSNorm. A group of threads holds a row in registers, so each tensor is read once.
 
+#include <climits>
+
 #include "row_group.cuh"
 
 namespace te {
@@ -9,8 +11,32 @@ constexpr int kBlockThreads = 256;
 constexpr int kMaxThreads = 512;
 constexpr int kMaxVectors = kMaxNormWidth / kLanes / kMaxThreads;
 
+// What else a forward kernel adds: a gated branch to its input, or a residual to its result.
+enum class Sum { kNone, kBefore, kAfter };
+
+template <class T, int kVectors>
+__device__ void LoadRow(const void* matrix, int64_t row, int cols, Vec<T> (&vectors)[kVectors]) {
+#pragma unroll
+  for (int v = 0; v < kVectors; ++v) {
+    if (RowGroup::Column(v) >= cols) continue;
+    vectors[v] = Vec<T>::Load(matrix, row * cols + RowGroup::Column(v));
+  }
+}
+
+// x + gate * branch, rounded as it is stored.
 template <class T>
-__global__ void __launch_bounds__(kMaxThreads, 2)
+__device__ Vec<T> GatedSum(const Vec<T>& x, const Vec<float>& gate, const Vec<T>& branch) {
+  Floats total, gates, branches;
+  x.Unpack(total);
+  gate.Unpack(gates);
+  branch.Unpack(branches);
+#pragma unroll
+  for (int i = 0; i < kLanes; ++i) total[i] = fmaf(gates[i], branches[i], total[i]);
+  return Vec<T>::Pack(total);
+}
+
+template <class T, Sum kSum>
+__global__ void __launch_bounds__(kMaxThreads, kSum != Sum::kNone && sizeof(T) == 4 ? 1 : 2)
     NormForwardKernel(const __grid_constant__ NormForwardArgs args) {
   __shared__ RowGroup::Scratch scratch;
   __shared__ uint32_t amax_scratch[32];
@@ -24,11 +50,18 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
        top -= gridDim.x * blockDim.y) {
     const bool active = top >= threadIdx.y;
     const int64_t row = active ? top - threadIdx.y : 0;
-    Vec<T> inputs[kMaxVectors] = {};
+    Vec<T> inputs[kMaxVectors] = {}, others[kMaxVectors] = {};
+    LoadRow(args.x, row, cols, inputs);
+    if constexpr (kSum == Sum::kAfter) LoadRow(args.residual, row, cols, others);
+    if constexpr (kSum == Sum::kBefore) {
+      LoadRow(args.branch, row, cols, others);
+      const float* gate = args.gate + ExampleOffset(row, args.gate_rows, cols);
 #pragma unroll
-    for (int v = 0; v < kMaxVectors; ++v) {
-      if (RowGroup::Column(v) < cols)
-        inputs[v] = Vec<T>::Load(args.x, row * cols + RowGroup::Column(v));
+      for (int v = 0; v < kMaxVectors; ++v) {
+        if (RowGroup::Column(v) >= cols) continue;
+        inputs[v] = GatedSum(inputs[v], Vec<float>::Load(gate, RowGroup::Column(v)), others[v]);
+        if (active) inputs[v].Store(args.total, row * cols + RowGroup::Column(v));
+      }
     }
 
     Floats x;
@@ -56,17 +89,25 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
     }
 
     if (!active || !(args.y || args.partial_amax)) continue;
+    const int64_t own = ExampleOffset(row, args.example_rows, cols);
 #pragma unroll
     for (int v = 0; v < kMaxVectors; ++v) {
       if (RowGroup::Column(v) >= cols) continue;
       Floats gamma, beta;
-      LoadOr(args.gamma, RowGroup::Column(v), 1.f, gamma);
-      LoadOr(args.beta, RowGroup::Column(v), 0.f, beta);
+      LoadOr(args.gamma, own + RowGroup::Column(v), 1.f, gamma);
+      LoadOr(args.beta, own + RowGroup::Column(v), 0.f, beta);
       inputs[v].Unpack(x);
 #pragma unroll
       for (int i = 0; i < kLanes; ++i) x[i] = Normalize(x[i], mean, rstd, gamma[i], beta[i]);
+      if constexpr (kSum == Sum::kAfter) {
+        Floats residual;
+        others[v].Unpack(residual);
+#pragma unroll
+        for (int i = 0; i < kLanes; ++i) x[i] += residual[i];
+      } else {
+        UpdateAmax(amax, x);
+      }
       if (args.y) Vec<T>::Pack(x).Store(args.y, row * cols + RowGroup::Column(v));
-      UpdateAmax(amax, x);
     }
   }
 
@@ -82,8 +123,8 @@ struct BackwardRow {
   Vec<T> dy[kVectors] = {}, x[kVectors] = {};
   float mean = 0.f, rstd = 0.f;
 
-  __device__ BackwardRow(const NormBackwardArgs& args, int64_t row) {
-    if (row >= args.rows) return;
+  __device__ BackwardRow(const NormBackwardArgs& args, int64_t row, int64_t end) {
+    if (row >= end) return;
     if (args.mean) mean = __ldg(args.mean + row);
     rstd = __ldg(args.rstd + row);
 #pragma unroll
@@ -103,28 +144,32 @@ struct BackwardRow {
 };
 
 // A thread keeps its columns from row to row, and sums their parameter gradients in registers.
-template <class T, int kVectors>
+// So a block keeps to one example, whose rows it shares with that example's other blocks.
+template <class T, int kVectors, bool kByExample>
 __global__ void __launch_bounds__(kMaxThreads)
     NormBackwardKernel(const __grid_constant__ NormBackwardArgs args) {
   __shared__ RowGroup::Scratch scratch;
   RowGroup group(scratch);
   const int cols = args.cols;
   const float share = 1.f / cols;
-  const int64_t first = blockIdx.x * blockDim.y, groups = gridDim.x * blockDim.y;
+  const unsigned examples = kByExample ? args.examples : 1, example = blockIdx.x % examples;
+  const int64_t first = blockIdx.x / examples * blockDim.y;
+  const int64_t groups = gridDim.x / examples * blockDim.y, length = args.rows / examples;
+  const int64_t start = example * length, end = start + length, own = int64_t{example} * cols;
   Floats dgamma[kVectors] = {}, dbeta[kVectors] = {};
 
-  BackwardRow<T, kVectors> next(args, first + threadIdx.y);
-  for (int64_t top = first; top < args.rows; top += groups) {
+  BackwardRow<T, kVectors> next(args, start + first + threadIdx.y, end);
+  for (int64_t top = start + first; top < end; top += groups) {
     const int64_t row = top + threadIdx.y;
     const BackwardRow<T, kVectors> current = next;
     Vec<T> residual[kVectors] = {};
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
-      if (args.residual_grad && row < args.rows && RowGroup::Column(v) < cols) {
+      if (args.residual_grad && row < end && RowGroup::Column(v) < cols) {
         residual[v] = Vec<T>::Load(args.residual_grad, row * cols + RowGroup::Column(v));
       }
     }
-    next = BackwardRow<T, kVectors>(args, row + groups);
+    next = BackwardRow<T, kVectors>(args, row + groups, end);
 
     Floats grad, unit, gamma;
     float2 sums = {0.f, 0.f};
@@ -132,7 +177,7 @@ __global__ void __launch_bounds__(kMaxThreads)
     for (int v = 0; v < kVectors; ++v) {
       if (RowGroup::Column(v) >= cols) continue;
       current.Unpack(v, grad, unit);
-      LoadOr(args.gamma, RowGroup::Column(v), 1.f, gamma);
+      LoadOr(args.gamma, own + RowGroup::Column(v), 1.f, gamma);
 #pragma unroll
       for (int i = 0; i < kLanes; ++i) {
         dgamma[v][i] = fmaf(grad[i], unit[i], dgamma[v][i]);
@@ -146,11 +191,11 @@ __global__ void __launch_bounds__(kMaxThreads)
 
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
-      if (row >= args.rows || RowGroup::Column(v) >= cols) continue;
+      if (row >= end || RowGroup::Column(v) >= cols) continue;
       Floats dx;
       residual[v].Unpack(dx);
       current.Unpack(v, grad, unit);
-      LoadOr(args.gamma, RowGroup::Column(v), 1.f, gamma);
+      LoadOr(args.gamma, own + RowGroup::Column(v), 1.f, gamma);
 #pragma unroll
       for (int i = 0; i < kLanes; ++i) {
         dx[i] += current.rstd * (grad[i] * gamma[i] - shift - unit[i] * stretch);
@@ -162,33 +207,54 @@ __global__ void __launch_bounds__(kMaxThreads)
 #pragma unroll
   for (int v = 0; v < kVectors; ++v) {
     if (RowGroup::Column(v) >= cols) continue;
-    const int64_t offset = (first + threadIdx.y) * cols + RowGroup::Column(v);
+    const int64_t offset = (first + threadIdx.y) * examples * cols + own + RowGroup::Column(v);
     if (args.dgamma) Vec<float>::Pack(dgamma[v]).Store(args.partial_sums, offset);
     if (args.dbeta) {
-      Vec<float>::Pack(dbeta[v]).Store(args.partial_sums, args.partial_rows * cols + offset);
+      Vec<float>::Pack(dbeta[v]).Store(args.partial_sums,
+                                       args.partial_rows * examples * cols + offset);
     }
   }
 }
 
+// How many blocks share an example. A last wave that is nearly empty takes as long as a full one.
+int64_t BlocksPerExample(int64_t examples, int64_t steps, int64_t resident, int64_t limit) {
+  // Starting a block and writing its sums take about as long as this many rows.
+  constexpr int64_t kOverhead = 3;
+  const auto time = [&](int64_t blocks) {
+    return CeilDiv(examples * blocks, resident) * (CeilDiv(steps, blocks) + kOverhead);
+  };
+  int64_t best = std::clamp<int64_t>(resident / examples, 1, limit);
+  for (int64_t blocks = best + 1; blocks <= limit && examples * blocks <= 4 * resident; ++blocks) {
+    if (examples > 1 && time(blocks) < time(best)) best = blocks;
+  }
+  return best;
+}
+
 template <class T, int kVectors>
 cudaError_t Backward(const NormBackwardArgs& args, cudaStream_t stream) {
-  const auto kernel = NormBackwardKernel<T, kVectors>;
+  const auto kernel = args.examples > 1 ? NormBackwardKernel<T, kVectors, true>
+                                        : NormBackwardKernel<T, kVectors, false>;
   const dim3 block = RowGroup::Block(args.cols / kLanes, kVectors, kBlockThreads);
-  const int blocks =
-      ResidentBlocks(kernel, block.x * block.y,
-                     std::min(CeilDiv(args.rows, block.y), args.partial_rows / block.y));
-  kernel<<<blocks, block, 0, stream>>>(args);
+  const int64_t steps = CeilDiv(args.rows / args.examples, block.y),
+                sums = args.examples * args.cols;
+  const int resident = std::max(1, ResidentBlocks(kernel, block.x * block.y, INT_MAX));
+  const int64_t blocks = BlocksPerExample(args.examples, steps, resident,
+                                          std::min(steps, args.partial_rows / block.y));
+  kernel<<<blocks * args.examples, block, 0, stream>>>(args);
   if (const cudaError_t error = cudaGetLastError()) return error;
   return LaunchColumnSums({args.partial_sums, args.dgamma},
-                          {args.partial_sums + args.partial_rows * args.cols, args.dbeta},
-                          blocks * block.y, args.cols, stream);
+                          {args.partial_sums + args.partial_rows * sums, args.dbeta},
+                          blocks * block.y, sums, stream);
 }
 
 }  // namespace
 
 cudaError_t LaunchNormForward(const NormForwardArgs& args, cudaStream_t stream) {
   return WithType(args.dtype, [&](auto element) {
-    const auto kernel = NormForwardKernel<decltype(element)>;
+    using T = decltype(element);
+    const auto kernel = args.branch               ? NormForwardKernel<T, Sum::kBefore>
+                        : args.residual && args.y ? NormForwardKernel<T, Sum::kAfter>
+                                                  : NormForwardKernel<T, Sum::kNone>;
     const dim3 block = RowGroup::Block(args.cols / kLanes, kMaxVectors, kBlockThreads);
     const int blocks = ResidentBlocks(kernel, block.x * block.y,
                                       std::min<int64_t>(CeilDiv(args.rows, block.y), kAmaxSlots));

@@ -82,9 +82,11 @@ struct Normalized {
   static constexpr int kInputs = 1, kOutputs = 1;
   Floats gamma, beta;
 
-  __device__ Normalized(const Source& source, int64_t col) {
-    LoadOr(source.gamma, col, 1.f, gamma);
-    LoadOr(source.beta, col, 0.f, beta);
+  // It serves the rows of one example, of which `row` is any.
+  __device__ Normalized(const Source& source, int64_t col, int64_t row) {
+    const int64_t offset = ExampleOffset(row, source.example_rows, source.cols) + col;
+    LoadOr(source.gamma, offset, 1.f, gamma);
+    LoadOr(source.beta, offset, 0.f, beta);
   }
   __device__ void operator()(const Source& source, int64_t row, const Vec<T> (&in)[1],
                              Floats (&out)[1]) const {
@@ -98,6 +100,59 @@ struct Normalized {
     Round<T>(source.round_to, out[0]);
   }
 };
+
+// For examples that end inside a tile, it looks up gamma and beta for each row.
+template <class T>
+struct ModulatedNorm {
+  using Element = T;
+  static constexpr int kInputs = 1, kOutputs = 1;
+  int col;
+
+  __device__ ModulatedNorm(const Source&, int64_t col) : col(col) {}
+  __device__ void operator()(const Source& source, int64_t row, const Vec<T> (&in)[1],
+                             Floats (&out)[1]) const {
+    Normalized<T>(source, col, row)(source, row, in, out);
+  }
+};
+
+// Inputs: the cotangent of x + gate * branch, and the branch. Its value is the branch's gradient.
+template <class T>
+struct GateGradient {
+  using Element = T;
+  static constexpr int kInputs = 2, kOutputs = 1;
+  int col;
+  // The gate's gradient, from the rows that it has been given so far.
+  mutable Floats sums = {};
+
+  __device__ GateGradient(const Source&, int64_t col) : col(col) {}
+  __device__ void operator()(const Source& source, int64_t row, const Vec<T> (&in)[2],
+                             Floats (&out)[1]) const {
+    Floats gate, branch;
+    Vec<float>::Load(source.gate, ExampleOffset(row, source.example_rows, source.cols) + col)
+        .Unpack(gate);
+    in[0].Unpack(out[0]);
+    in[1].Unpack(branch);
+#pragma unroll
+    for (int i = 0; i < kLanes; ++i) {
+      sums[i] = fmaf(out[0][i], branch[i], sums[i]);
+      out[0][i] = __fmul_rn(out[0][i], gate[i]);
+    }
+    Round<T>(source.round_to, out[0]);
+  }
+};
+
+template <class P>
+constexpr bool kHasGate = std::is_same_v<P, GateGradient<typename P::Element>>;
+
+// The prologue for a thread's columns, in the tile that holds `row`.
+template <class P>
+__device__ P PrologueAt(const Source& source, int64_t row, int64_t col) {
+  if constexpr (std::is_same_v<P, Normalized<typename P::Element>>) {
+    return P(source, col, row);
+  } else {
+    return P(source, col);
+  }
+}
 
 template <class T>
 struct LogitsGradient {
@@ -287,6 +342,8 @@ cudaError_t WithPrologue(const Source& source, Launch launch) {
   return WithType(source.dtype, [&](auto element) {
     using T = decltype(element);
     if (source.prologue == Prologue::kLogitsGrad) return launch(Tag<LogitsGradient<T>>{});
+    if (source.prologue == Prologue::kModulatedNorm) return launch(Tag<ModulatedNorm<T>>{});
+    if (source.prologue == Prologue::kGateGrad) return launch(Tag<GateGradient<T>>{});
     return source.prologue == Prologue::kNorm ? launch(Tag<Normalized<T>>{})
                                               : launch(Tag<Unchanged<T>>{});
   });

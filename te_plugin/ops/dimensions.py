@@ -8,7 +8,7 @@ from jaxtyping import Array, PyTree
 
 from te_plugin.quant.formats import WHOLE
 from te_plugin.quant.scaled_tensor import ScaledTensor, rule_of
-from te_plugin.quant.sources import Gathered, Source
+from te_plugin.quant.sources import GatedSum, Gathered, Source
 from te_plugin.sharding.plans import GATHERED_DIM, WHOLE_DIM
 from te_plugin.sharding.wrapper import DimNames
 
@@ -23,12 +23,22 @@ def numbered(letter: str, count: int) -> list[str]:
     return [f"{letter}{i}" for i in range(count)]
 
 
-def tokens_of(x: Array | Source) -> list[str]:
+def tokens_of(x: Array | Source | GatedSum) -> list[str]:
     return numbered("t", len(x.shape) - 1)
 
 
 def rows_of(x: Array) -> str:
     return " ".join([*tokens_of(x), WIDTH])
+
+
+def of_vectors(vectors: Array | None) -> str:
+    """A norm's or a gate's. Their leading dimensions are split as those of the tokens are."""
+    return WIDTH if vectors is None else rows_of(vectors)
+
+
+def within_examples(rows: Array | Source, vectors: Array | None) -> list[str]:
+    """The token dimensions that a gradient of these vectors is summed over."""
+    return tokens_of(rows)[0 if vectors is None else vectors.ndim - 1 :]
 
 
 def replicated(tree: PyTree[Array]) -> PyTree[str]:
@@ -40,11 +50,12 @@ def on_every_device(results: PyTree[Array], argument: PyTree[Array], **_: object
     return DimNames({"input": replicated(argument)}, replicated(results))
 
 
-def of_source(source: Source) -> PyTree[str]:
+def of_source(source: Source | GatedSum) -> PyTree[str]:
     by_token = " ".join(tokens_of(source))
     read = GATHERED_DIM if isinstance(source, Gathered) else by_token
     names = dict.fromkeys(("mean", "rstd", "keep", "factor"), read)
-    names |= {"gamma": WIDTH, "beta": WIDTH, "partial_amax": WHOLE_DIM, "index": by_token}
+    names |= {name: of_vectors(getattr(source, name, None)) for name in ("gamma", "beta", "gate")}
+    names |= {"partial_amax": WHOLE_DIM, "index": by_token}
     return jax.tree.map_with_path(
         lambda path, _: names.get(path[-1].name, f"{read} {WIDTH}"), source
     )

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
+from te_plugin.quant import examples
 from te_plugin.quant.pytrees import static
 
 # The dtypes that kernels compute in.
@@ -75,6 +76,7 @@ class Plain(_ShapedAsX):
 class Normalized(_ShapedAsX):
     """A norm whose row statistics are known. An RMSNorm has no `mean`; vectors are float32.
 
+    `gamma` and `beta` have one shape, and may differ by example, as `examples.py` describes.
     `partial_amax`, if a kernel has measured the values already, has their amax as its maximum.
     """
 
@@ -86,17 +88,59 @@ class Normalized(_ShapedAsX):
     partial_amax: jax.Array | None
     dtype: DTypeLike = static()
 
+    @property
+    def examples(self) -> int:
+        return max(examples.count(self.gamma), examples.count(self.beta))
+
     def standardized(self) -> jax.Array:
         x = self.x.astype(jnp.float32)
         return (x if self.mean is None else x - self.mean[..., None]) * self.rstd[..., None]
 
     def exact(self) -> jax.Array:
         y = self.standardized()
-        y = y if self.gamma is None else y * lax.broadcast_to_rank(self.gamma, y.ndim)
-        return y if self.beta is None else y + lax.broadcast_to_rank(self.beta, y.ndim)
+        y = y if self.gamma is None else y * examples.for_rows(self.gamma, y.shape)
+        return y if self.beta is None else y + examples.for_rows(self.beta, y.shape)
 
     def values(self) -> tuple[jax.Array, ...]:
         return (rounded(self.exact(), self.dtype),)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class GatedSum(_ShapedAsX):
+    """x + gate * branch. The gate is float32, and may differ by example. Only norms take it."""
+
+    x: jax.Array
+    gate: jax.Array
+    branch: jax.Array
+
+    def values(self) -> tuple[jax.Array, ...]:
+        gated = examples.for_rows(self.gate, self.shape) * self.branch.astype(jnp.float32)
+        return (rounded(self.x.astype(jnp.float32) + gated, self.x.dtype),)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class GateGradient(_ShapedAsX):
+    """The gradient of a gated sum's branch, where `x` is the sum's.
+
+    If it has the `branch` itself, its cast also gives the gate's gradient.
+    """
+
+    x: jax.Array
+    gate: jax.Array
+    branch: jax.Array | None
+    dtype: DTypeLike = static()
+
+    def values(self) -> tuple[jax.Array, ...]:
+        gate = examples.for_rows(self.gate, self.shape)
+        return (rounded(self.x.astype(jnp.float32) * gate, self.dtype),)
+
+    def gate_gradient(self) -> jax.Array | None:
+        if self.branch is None:
+            return None
+        products = self.x.astype(jnp.float32) * self.branch.astype(jnp.float32)
+        return examples.summed_like(self.gate, products)
 
 
 class Clamps(NamedTuple):
@@ -229,4 +273,4 @@ class LogitsGradient(_ShapedAsX):
         return (jnp.where(column < self.words, values, 0),)
 
 
-Source = Plain | Normalized | Activated | Gathered | LogitsGradient
+Source = Plain | Normalized | GateGradient | Activated | Gathered | LogitsGradient

@@ -19,11 +19,13 @@ from te_plugin.ops.cast.types import (
     Scales,
     layout_of,
 )
+from te_plugin.quant import examples
 from te_plugin.quant.formats import E2M1, E8M0, WHOLE, Blocks, Cast
 from te_plugin.quant.scaled_tensor import ScaledTensor
 from te_plugin.quant.sources import (
     Activated,
     Clamps,
+    GateGradient,
     Gathered,
     LogitsGradient,
     Normalized,
@@ -53,6 +55,12 @@ def _numbered(output: int, buffers: Mapping[str, _T]) -> dict[str, _T]:
     return {f"{name}.{output}": buffer for name, buffer in buffers.items()}
 
 
+def _sums_by_tile(source: GateGradient) -> bool:
+    """Whether the kernel finds the gate's gradient. It sums whole tiles of two like matrices."""
+    alike = source.branch is not None and source.branch.dtype == source.x.dtype
+    return alike and math.prod(source.shape[:-1]) % (_TILE * examples.count(source.gate)) == 0
+
+
 class KernelSource:
     """A source as the handlers take it. Its matrices are padded to `cols`."""
 
@@ -65,6 +73,7 @@ class KernelSource:
             "clamps": np.array(Clamps(), np.float32),
         }
         self._tokens, vectors = source.shape[:-1], dict[str, Array | None]()
+        self._gated = source if isinstance(source, GateGradient) else None
         if isinstance(source, Gathered) and source.source.x.dtype == jnp.bfloat16:
             vectors["index"], source = source.index, source.source
         elif isinstance(source, Gathered):
@@ -73,6 +82,12 @@ class KernelSource:
         if isinstance(source, Normalized):
             prologue = "norm"
             vectors = {name: getattr(source, name) for name in ("mean", "rstd", "gamma", "beta")}
+        elif isinstance(source, GateGradient):
+            prologue = "gate_grad"
+            matrices |= {
+                "gate": source.gate,
+                "branch": source.branch if _sums_by_tile(source) else None,
+            }
         elif isinstance(source, Activated):
             prologue = "activation" if source.linear is None else "gated"
             prologue += "" if source.cotangent is None else "_grad"
@@ -137,6 +152,17 @@ class KernelSource:
         """The kernel leaves a part for each tile of columns."""
         return out["factor_grad"].sum(0).reshape(self._tokens) if "factor_grad" in out else None
 
+    def gate_results(self) -> ffi.Results:
+        wanted = self._gated is not None and _sums_by_tile(self._gated)
+        return {"gate_grad": ffi.result((self.rows // _TILE, self.cols), jnp.float32, wanted)}
+
+    def gate_gradient(self, out: Mapping[str, Array]) -> Array | None:
+        """The kernel leaves a part for each tile of rows, or else leaves it all to XLA."""
+        if self._gated is None or "gate_grad" not in out:
+            return self._gated.gate_gradient() if self._gated else None
+        parts = out["gate_grad"][:, : self.width]
+        return parts.reshape(*self._gated.gate.shape[:-1], -1, self.width).sum(-2)
+
     def trimmed(self, data: Array, rule: Cast, columnwise: bool) -> Array:
         if not columnwise:
             return data[:, : self.width]
@@ -159,6 +185,7 @@ def _per_tensor(
         operands: ffi.Operands = {"stored_scale": given.scale, "measured": measured}
         results: ffi.Results = {
             **matrix.cast_results(rule, want if casting else CastRequest()),
+            **(matrix.gate_results() if casting else {}),
             "scale_inv": ffi.result((), jnp.float32, casting),
             "amax": ffi.result((), jnp.float32, casting and given.scale is not None),
             "partial_amax": ffi.result((ffi.AMAX_SLOTS,), jnp.float32, measured is None),
@@ -170,6 +197,10 @@ def _per_tensor(
 def _by_blocks(
     source: Source, scales: Scales, rule: Cast, wanted: Requests, casting: bool
 ) -> list[dict[str, Array]]:
+    by_example = isinstance(source, Normalized) and source.examples > 1
+    if (by_example or isinstance(source, GateGradient)) and source.x.dtype != jnp.bfloat16:  # type: ignore[union-attr]
+        # The block kernel computes these only in bfloat16, as each dtype is slow to compile.
+        source = Plain(*source.values())
     blocks, matrix = rule.blocks, KernelSource(source)
     assert blocks
     stored_as = "uint8" if blocks.scale_dtype == E8M0 else blocks.scale_dtype
@@ -180,7 +211,7 @@ def _by_blocks(
         if columnwise is not None and not blocks.length:
             columnwise = ffi.as_matrix(columnwise, 0, (1, _LANES))
         operands = {"key": given.key, "rowwise_amax": rowwise, "columnwise_amax": columnwise}
-        results = dict(matrix.cast_results(rule, want)) if casting else {}
+        results = {**matrix.cast_results(rule, want), **matrix.gate_results()} if casting else {}
         for i, layout in enumerate(_LAYOUTS):
             if casting:
                 shape = matrix.scales_shape(blocks, bool(i))
@@ -245,6 +276,7 @@ def encode(source: Source, scales: Scales, *, rule: Cast, wanted: Requests) -> R
             out.get("amax"),
             out["column_sum"][: matrix.width] if "column_sum" in out else None,
             matrix.factor_gradient(out),
+            matrix.gate_gradient(out),
         )
         for given, out in zip(scales, outputs, strict=True)
     )

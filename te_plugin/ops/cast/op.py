@@ -10,7 +10,7 @@ from jaxtyping import PyTree
 from te_plugin.ops import dimensions, ffi
 from te_plugin.ops.cast import cuda, reference
 from te_plugin.ops.cast.types import Amaxes, Requests, Results, Scales
-from te_plugin.ops.dimensions import WIDTH, tokens_of
+from te_plugin.ops.dimensions import WIDTH, tokens_of, within_examples
 from te_plugin.ops.dispatch import Device, Op
 from te_plugin.quant import rounding
 from te_plugin.quant.formats import WHOLE, Cast
@@ -82,7 +82,8 @@ def _cast_names(
     for done in out:
         layouts = (done.rowwise, tokens, [WIDTH]), (done.columnwise, [WIDTH], tokens)
         tensors = (dimensions.of_tensor(*each) for each in layouts)
-        results.append(_named(done, *tensors, "", WIDTH, " ".join(tokens)))
+        sums = WIDTH, " ".join(tokens), dimensions.of_vectors(done.gate_grad)
+        results.append(_named(done, *tensors, "", *sums))
         for each in layouts:
             units |= dimensions.units_of(*each)
     operands = _operand_names(source, scales, rule)
@@ -116,6 +117,7 @@ def cast_local(
             amax=max_magnitude(done.amax, axes),
             column_sum=device.sum(done.column_sum, tokens_of(source)),
             factor_grad=device.sum(done.factor_grad, [WIDTH]),
+            gate_grad=device.sum(done.gate_grad, within_examples(source, done.gate_grad)),
         )
         for done in encode(source, _with_own_keys(scales, axes), rule=rule, wanted=wanted)
     )

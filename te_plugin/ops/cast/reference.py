@@ -18,7 +18,7 @@ from te_plugin.ops.cast.types import (
 from te_plugin.quant import blocks, scaling
 from te_plugin.quant.formats import WHOLE, Cast
 from te_plugin.quant.scaled_tensor import ScaledTensor
-from te_plugin.quant.sources import Activated, Source
+from te_plugin.quant.sources import Activated, GateGradient, Source
 
 Matrix = Float[Array, "rows width"]
 
@@ -67,9 +67,10 @@ def encode(source: Source, scales: Scales, *, rule: Cast, wanted: Requests) -> R
             *sums(x, want),
         )
 
-    def sums(x: Matrix, want: CastRequest) -> tuple[Array | None, Array | None]:
+    def sums(x: Matrix, want: CastRequest) -> tuple[Array | None, Array | None, Array | None]:
         weighted = source if want.factor_grad and isinstance(source, Activated) else None
         columns = jnp.sum(x, 0, jnp.float32) if want.column_sum else None
-        return columns, weighted.factor_gradient() if weighted else None
+        dgate = source.gate_gradient() if isinstance(source, GateGradient) else None
+        return columns, weighted.factor_gradient() if weighted else None, dgate
 
     return tuple(map(by_blocks if rule.blocks else per_tensor, _matrices(source), scales, wanted))

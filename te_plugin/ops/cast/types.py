@@ -33,13 +33,17 @@ class ScaleInputs(NamedTuple):
 
 
 class CastResult(NamedTuple):
-    """One cast tensor. What was not asked for is None; `amax` comes with a stored scale."""
+    """One cast tensor. What was not asked for is None; `amax` comes with a stored scale.
+
+    `gate_grad` comes with a GateGradient that has its branch.
+    """
 
     rowwise: ScaledTensor | None
     columnwise: ScaledTensor | None
     amax: Float32[Array, ""] | None = None
     column_sum: Float32[Array, " width"] | None = None
     factor_grad: Float32[Array, "*tokens"] | None = None
+    gate_grad: Float32[Array, "*examples width"] | None = None
 
     def operand(self, *, columnwise: bool) -> Operand:
         if columnwise and self.columnwise:

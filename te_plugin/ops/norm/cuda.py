@@ -2,13 +2,14 @@
 
 import math
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
 from te_plugin.ops import ffi
 from te_plugin.ops.norm.reference import Gradients, Rows, Vector
-from te_plugin.quant.sources import Normalized
+from te_plugin.quant.sources import GatedSum, Normalized
 from te_plugin.runtime.probes import Capabilities
 from te_plugin.runtime.registry import Call
 
@@ -25,9 +26,10 @@ def declines(call: Call, _: Capabilities) -> str | None:
 
 
 def forward(
-    x: Rows,
+    x: Rows | GatedSum,
     gamma: Vector | None,
     beta: Vector | None,
+    residual: Rows | None = None,
     *,
     centered: bool,
     epsilon: float,
@@ -35,10 +37,15 @@ def forward(
     write: bool,
     measure: bool,
 ) -> tuple[Normalized, Rows | None]:
+    operands = {"gamma": gamma, "beta": beta, "residual": residual}
+    if isinstance(x, GatedSum):
+        operands |= {"gate": x.gate, "branch": x.branch}
+        x = x.x
     out = ffi.call(
         "te_norm_forward",
-        {"x": ffi.as_matrix(x, x.ndim - 1), "gamma": gamma, "beta": beta},
+        {"x": ffi.as_matrix(x, x.ndim - 1), **operands},
         {
+            "total": ffi.result(x.shape, x.dtype, "branch" in operands),
             "mean": ffi.result(x.shape[:-1], jnp.float32, centered),
             "rstd": ffi.result(x.shape[:-1], jnp.float32),
             "y": ffi.result(x.shape, x.dtype, write),
@@ -47,13 +54,21 @@ def forward(
         epsilon=np.float32(epsilon),
         round_to=jnp.dtype(dtype).name,
     )
+    x = out.get("total", x)
     norm = Normalized(x, out.get("mean"), out["rstd"], gamma, beta, out.get("partial_amax"), dtype)
     return norm, out.get("y")
 
 
 def backward(norm: Normalized, dy: Rows, residual_grad: Rows | None) -> Gradients:
     *tokens, width = norm.x.shape
-    partial_rows = min(ffi.round_up(math.prod(tokens), 8), _PARTIAL_SUMS // width)
+    count = norm.examples
+    partial_rows = max(
+        8, min(ffi.round_up(math.prod(tokens) // count, 8), _PARTIAL_SUMS // (count * width))
+    )
+
+    def gradient_of(vector: Vector | None) -> jax.ShapeDtypeStruct | None:
+        return None if vector is None else ffi.result(vector.shape, jnp.float32)
+
     out = ffi.call(
         "te_norm_backward",
         {
@@ -66,9 +81,9 @@ def backward(norm: Normalized, dy: Rows, residual_grad: Rows | None) -> Gradient
         },
         {
             "dx": ffi.result(norm.x.shape, norm.x.dtype),
-            "dgamma": ffi.result((width,), jnp.float32, norm.gamma is not None),
-            "dbeta": ffi.result((width,), jnp.float32, norm.beta is not None),
-            "partial_sums": ffi.result((2, partial_rows, width), jnp.float32),
+            "dgamma": gradient_of(norm.gamma),
+            "dbeta": gradient_of(norm.beta),
+            "partial_sums": ffi.result((2, partial_rows, count, width), jnp.float32),
         },
     )
     return out["dx"], out.get("dgamma"), out.get("dbeta")

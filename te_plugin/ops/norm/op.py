@@ -3,15 +3,22 @@
 import dataclasses
 
 import jax.numpy as jnp
-from jaxtyping import PyTree
+from jaxtyping import Array, PyTree
 
 from te_plugin.ops import ffi
-from te_plugin.ops.dimensions import WIDTH, of_source, rows_of, tokens_of
+from te_plugin.ops.dimensions import (
+    WIDTH,
+    of_source,
+    of_vectors,
+    rows_of,
+    tokens_of,
+    within_examples,
+)
 from te_plugin.ops.dispatch import Device, Op
 from te_plugin.ops.norm import cuda, reference
 from te_plugin.ops.norm.reference import Average, Gradients, Rows, Vector
 from te_plugin.quant import scaling
-from te_plugin.quant.sources import Normalized
+from te_plugin.quant.sources import GatedSum, Normalized
 from te_plugin.sharding.wrapper import DimNames
 
 
@@ -20,20 +27,33 @@ def _mean_over_shards(device: Device) -> Average:
 
 
 def _forward_names(
-    out: tuple[Normalized, Rows | None], x: Rows, *_: Vector | None, **__: object
+    out: tuple[Normalized, Rows | None], x: Rows | GatedSum, *_: Array | None, **__: object
 ) -> DimNames:
-    operands = {"input": rows_of(x), "gamma": WIDTH, "beta": WIDTH}
-    return DimNames(operands, (of_source(out[0]), rows_of(x)))
+    norm, rows = out[0], rows_of(out[0].x)
+    operands = {
+        "input": of_source(x) if isinstance(x, GatedSum) else rows,
+        "gamma": of_vectors(norm.gamma),
+        "beta": of_vectors(norm.beta),
+        "residual": rows,
+    }
+    return DimNames(operands, (of_source(norm), rows))
 
 
 def _forward_local(
-    device: Device, x: Rows, gamma: Vector | None, beta: Vector | None, **options: PyTree
+    device: Device,
+    x: Rows | GatedSum,
+    gamma: Vector | None,
+    beta: Vector | None,
+    residual: Rows | None = None,
+    **options: PyTree,
 ) -> tuple[Normalized, Rows | None]:
     """The kernels need whole rows, so plain JAX takes rows that are split."""
     if not device.axes([WIDTH]):
-        norm, y = NORM_FORWARD.alone(device.backend)(x, gamma, beta, **options)
+        norm, y = NORM_FORWARD.alone(device.backend)(x, gamma, beta, residual, **options)
     else:
-        norm, y = reference.forward(x, gamma, beta, **options, average=_mean_over_shards(device))
+        norm, y = reference.forward(
+            x, gamma, beta, residual, **options, average=_mean_over_shards(device)
+        )
         if options["measure"] and not device.backend.is_plain_jax:
             amax = jnp.full(ffi.AMAX_SLOTS, scaling.amax(norm.values()[0]))
             norm = dataclasses.replace(norm, partial_amax=amax)
@@ -43,7 +63,7 @@ def _forward_local(
 
 def _backward_names(_: Gradients, norm: Normalized, dy: Rows, __: Rows | None) -> DimNames:
     operands = {"input": of_source(norm), "grad": rows_of(dy), "residual grad": rows_of(dy)}
-    return DimNames(operands, (rows_of(dy), WIDTH, WIDTH))
+    return DimNames(operands, (rows_of(dy), of_vectors(norm.gamma), of_vectors(norm.beta)))
 
 
 def _backward_local(
@@ -53,7 +73,9 @@ def _backward_local(
         dx, dgamma, dbeta = reference.backward(norm, dy, residual_grad, _mean_over_shards(device))
     else:
         dx, dgamma, dbeta = NORM_BACKWARD.alone(device.backend)(norm, dy, residual_grad)
-    dgamma, dbeta = device.sum((dgamma, dbeta), tokens_of(dx))
+    dgamma, dbeta = device.sum(
+        (dgamma, dbeta), within_examples(dx, dbeta if dgamma is None else dgamma)
+    )
     return dx, dgamma, dbeta
 
 
