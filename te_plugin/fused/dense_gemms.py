@@ -33,11 +33,12 @@ class CastRows(NamedTuple):
     by_tokens: Factor | None
     column_sum: Float32[Array, " width"] | None = None
     factor_grad: Float32[Array, "*tokens"] | None = None
+    gate_grad: Float32[Array, "*examples width"] | None = None
 
     @classmethod
     def of(cls, done: CastResult, want: CastRequest) -> "CastRows":
         by_tokens = done.operand(columnwise=True) if want.columnwise else None
-        return cls(done.rowwise, by_tokens, done.column_sum)
+        return cls(done.rowwise, by_tokens, done.column_sum, gate_grad=done.gate_grad)
 
 
 @dataclasses.dataclass(frozen=True)
