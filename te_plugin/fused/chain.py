@@ -6,8 +6,7 @@ and its gradient are computed inside the next cast and never stored.
 
 import dataclasses
 import functools
-import math
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,9 +15,10 @@ from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 from jax.typing import DTypeLike
 from jaxtyping import Array, PyTree
 
-from te_plugin.fused import joints
+from te_plugin.fused import branch_ends, joints
 from te_plugin.fused.dense_gemms import CastRows, Rows
 from te_plugin.fused.grouped_gemms import Grouping, Lookup
+from te_plugin.fused.operands import Operands, Outputs, Routing, with_aligned_rows, with_flat_tokens
 from te_plugin.fused.pending import PendingProduct, computed
 from te_plugin.fused.stage import GradsNeeded, Residuals, Stage, Weights, WgradOperands
 from te_plugin.ops.activation.op import ACTIVATE
@@ -31,8 +31,6 @@ from te_plugin.runtime.markers import mapped_with, reverse_only
 from te_plugin.runtime.residuals import ResidualPacker
 from te_plugin.runtime.resolver import PLAIN_JAX
 from te_plugin.sharding.meshes import spans_devices, vary, varying_axes
-
-T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,45 +51,6 @@ class ActivationPrologue:
     clamps: Clamps | None = None
 
 
-class Routing(NamedTuple, Generic[T]):
-    """How tokens become experts' rows, and back. Each array has an entry for each row.
-
-    `read`, `returned` and `summed` are tokens or -1, as in a Grouping. `factor` multiplies the last
-    stage's input, which is the same as weighting its result.
-    """
-
-    read: T | None = None
-    returned: T | None = None
-    summed: T | None = None
-    factor: T | None = None
-
-
-class Operands(NamedTuple, Generic[T]):
-    """`inputs` is the first stage's x, with the linear factor of a gated activation.
-
-    With `group_sizes`, every kernel is a stack, and each run of rows meets one matrix of it.
-    """
-
-    inputs: tuple[T, ...]
-    weights: tuple[tuple[Weights[T], ...], ...]
-    gamma: T | None = None
-    beta: T | None = None
-    group_sizes: T | None = None
-    routing: Routing[T] = Routing()
-
-
-class Outputs(NamedTuple):
-    """`projected` has None where the next stage has swallowed an output.
-
-    `passed` is a norm's input, unchanged. Its later consumers read it from here, so that their
-    gradient comes back here and the norm's backward kernel can add it.
-    """
-
-    projected: tuple[tuple[Rows | None, ...], ...]
-    normalized: Rows | None = None
-    passed: Rows | None = None
-
-
 @dataclasses.dataclass(frozen=True)
 class Chain:
     """One prologue for each stage. `skips` lists the (stage, projection) whose residual is x.
@@ -109,10 +68,10 @@ class Chain:
         tokens = operands.inputs[0].shape[:-1]
         rules = [rule for stage in self.stages for rule in stage.quantizer.recipe.casts or ()]
         if not ends_with_a_block(tokens, rules):
-            outputs = self(_with_flat_tokens(operands))
+            outputs = self(with_flat_tokens(operands))
             return jax.tree.map(lambda y: y.reshape(*tokens, y.shape[-1]), outputs)
         if length := _alignment(self, operands):
-            operands = _with_aligned_rows(operands, length)
+            operands = with_aligned_rows(operands, length)
         axes = varying_axes(*jax.tree.leaves(operands))
 
         def prepare(x: Array) -> Array:
@@ -122,21 +81,25 @@ class Chain:
             return None if vector is None else vector.astype(jnp.float32)
 
         weights = tuple(tuple(w._replace(bias=wide(w.bias)) for w in ws) for ws in operands.weights)
+        if summands := operands.summands:
+            summands = dataclasses.replace(summands, x=mapped_with(summands.x, operands))
         operands = operands._replace(
             inputs=mapped_with(operands.inputs, operands),
+            summands=lax.stop_gradient(summands),
             weights=weights,
             gamma=wide(operands.gamma),
             beta=wide(operands.beta),
         )
-        return _run(
+        outputs = _run(
             self._placed(operands), ResidualPacker(), reverse_only(jax.tree.map(prepare, operands))
         )
+        return outputs._replace(branches=lax.stop_gradient(outputs.branches))
 
     def _placed(self, operands: Operands[Array]) -> "Chain":
         """Tells each stage how an enclosing shard_map splits its operands."""
         stages, upstream = (
             [],
-            jax.tree.leaves((operands.inputs, operands.group_sizes, operands.routing)),
+            jax.tree.leaves(operands._replace(weights=())),
         )
         for stage, weights in zip(self.stages, operands.weights, strict=True):
             kernels = [w.kernel for w in weights]
@@ -152,16 +115,6 @@ class Chain:
         return following.reads if isinstance(following, ActivationPrologue) else ()
 
 
-def _with_flat_tokens(operands: Operands[Array]) -> Operands[Array]:
-    def flat(x: Array | None) -> Array | None:
-        return None if x is None else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-
-    weights = tuple(
-        tuple(w._replace(residual=flat(w.residual)) for w in ws) for ws in operands.weights
-    )
-    return operands._replace(inputs=jax.tree.map(flat, operands.inputs), weights=weights)
-
-
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class _Facts:
@@ -169,8 +122,15 @@ class _Facts:
     input_dtype: DTypeLike
 
 
-# For each stage, its source if the backward pass recomputes from it, and its residuals.
-_Saved = tuple[_Facts, list[tuple[Plain | Normalized | Activated | None, Residuals]]]
+class _Kept(NamedTuple):
+    """A stage's `source` is kept if the backward pass recomputes from it."""
+
+    source: Plain | Normalized | Activated | None
+    residuals: Residuals
+    ends: list[branch_ends.Kept | None]
+
+
+_Saved = tuple[_Facts, list[_Kept]]
 
 
 def _needs(perturbed: Operands[bool]) -> tuple[GradsNeeded, ...]:
@@ -187,23 +147,6 @@ def _alignment(chain: Chain, operands: Operands[Array]) -> int | None:
     lengths = {stage.quantizer.block_length for stage in chain.stages}
     inside = operands.routing.read is not None and operands.routing.summed is not None
     return max(lengths) if inside and len(lengths) == 1 and lengths != {1} else None
-
-
-def _with_aligned_rows(operands: Operands[Array], length: int) -> Operands[Array]:
-    read, sizes = operands.routing.read, operands.group_sizes
-    assert read is not None and sizes is not None
-    groups = Groups.of(sizes, len(read))
-
-    def spread(x: Array) -> Array:
-        return groups.spread(x, length, -1 if jnp.issubdtype(x.dtype, jnp.integer) else 0)
-
-    weights = tuple(
-        tuple(w._replace(bias_index=jax.tree.map(spread, w.bias_index)) for w in ws)
-        for ws in operands.weights
-    )
-    starts, ends = groups.aligned(length)
-    routing = jax.tree.map(spread, operands.routing)
-    return operands._replace(weights=weights, group_sizes=ends - starts, routing=routing)
 
 
 def _groupings(chain: Chain, operands: Operands[Array]) -> list[Grouping | None]:
@@ -234,32 +177,36 @@ def _groupings(chain: Chain, operands: Operands[Array]) -> list[Grouping | None]
     ]
 
 
+def _normalized(
+    prologue: NormPrologue, stage: Stage, operands: Operands[Array]
+) -> tuple[Normalized, Rows | None]:
+    (x,), gamma, beta = operands.inputs, operands.gamma, operands.beta
+    source, exported = NORM_FORWARD.on(stage.quantizer.backend)(
+        *(operands.summands or x, gamma, beta),
+        centered=prologue.centered,
+        epsilon=prologue.epsilon,
+        dtype=stage.dtype,
+        write=prologue.exported,
+        measure=not any(rule.history or rule.blocks for rule in stage.quantizer.recipe.casts or ()),
+    )
+    # The op returns copies of these, which a scan would save beside the originals.
+    x = source.x if operands.summands else x
+    return dataclasses.replace(source, x=x, gamma=gamma, beta=beta), exported
+
+
 def _forward(
     chain: Chain, operands: Operands[Array], perturbed: Operands[bool]
 ) -> tuple[Outputs, _Saved]:
     facts = _Facts(_needs(perturbed), operands.inputs[0].dtype)
-    projected, kept, normalized, passed = [], [], None, None
+    projected, branches, kept, normalized, passed = [], [], [], None, None
     inputs: PyTree = operands.inputs
     groupings = _groupings(chain, operands)
     for s, (prologue, stage) in enumerate(zip(chain.prologues, chain.stages, strict=True)):
         source: Plain | Normalized | Activated = Plain(inputs[0])
         rows = None
         if isinstance(prologue, NormPrologue):
-            passed = inputs[0]
-            source, normalized = NORM_FORWARD.on(stage.quantizer.backend)(
-                passed,
-                operands.gamma,
-                operands.beta,
-                centered=prologue.centered,
-                epsilon=prologue.epsilon,
-                dtype=stage.dtype,
-                write=prologue.exported,
-                measure=not any(
-                    rule.history or rule.blocks for rule in stage.quantizer.recipe.casts or ()
-                ),
-            )
-            # The op returns copies of these, which a scan would save beside the originals.
-            source = dataclasses.replace(source, x=passed, gamma=operands.gamma, beta=operands.beta)
+            source, normalized = _normalized(prologue, stage, operands)
+            passed = source.x
         elif isinstance(prologue, ActivationPrologue):
             if not (prologue.clamps or groupings[s]):
                 own = operands.weights[s], facts.needs[s]
@@ -271,17 +218,21 @@ def _forward(
                 factor = jnp.where(grouping.groups.holds(len(factor)), factor, 0)
             name, clamps = prologue.name, prologue.clamps
             source = Activated(inputs[0], linear, None, name, stage.dtype, factor, clamps)
+        skip = operands.inputs[0] if passed is None else passed
         weights = [
-            w._replace(residual=operands.inputs[0]) if (s, p) in chain.skips else w
+            w._replace(residual=skip) if (s, p) in chain.skips else w
             for p, w in enumerate(operands.weights[s])
         ]
         outputs, saved = stage.forward(source, weights, groupings[s], facts.needs[s], rows)
-        kept.append((source if prologue and facts.needs[s].input else None, saved))
         inputs = tuple(outputs[p] for p in chain.reads(s))
         others = {p: y for p, y in enumerate(outputs) if p not in chain.reads(s)}
         done = dict(zip(others, computed([*others.values()]), strict=True))
-        projected.append(tuple(map(done.get, range(len(outputs)))))
-    return Outputs(tuple(projected), normalized, passed), (facts, kept)
+        ended = stage.ended(list(map(done.get, range(len(outputs)))), weights, facts.needs[s])
+        projected.append(tuple(each.total for each in ended))
+        branches.append(tuple(each.branch for each in ended))
+        recomputed = source if prologue and facts.needs[s].input else None
+        kept.append(_Kept(recomputed, saved, [each.kept for each in ended]))
+    return Outputs(tuple(projected), normalized, passed, tuple(branches)), (facts, kept)
 
 
 def _total(arrays: list[Array | None]) -> Array | None:
@@ -298,11 +249,17 @@ def _backward(
 
     wgrads: list[WgradOperands] = []
     pending: Activated | list[CastRows] | None = None
-    dfactor = None
+    dfactor, dends = None, dict[tuple[int, int], branch_ends.EndVectors[Array]]()
     for s in reversed(range(len(chain.stages))):
-        (source, saved), needs = kept[s], facts.needs[s]
+        (source, saved, ends), needs = kept[s], facts.needs[s]
+        backend = chain.stages[s].quantizer.backend
+        halves = {
+            p: branch_ends.backward(backend, ends[p], ct)
+            for p, ct in enumerate(cts.projected[s])
+            if ct is not None
+        }
         outgoing: list[tuple[Source | list[CastRows], tuple[int, ...]]] = [
-            (Plain(ct), (p,)) for p, ct in enumerate(cts.projected[s]) if ct is not None
+            (dbranch, (p,)) for p, (dbranch, _) in halves.items()
         ]
         if pending is not None:
             outgoing.append((pending, chain.reads(s)))
@@ -316,13 +273,20 @@ def _backward(
             dfactor = pending.factor_gradient() if found is None else found
         if s and isinstance(source, Activated) and isinstance(dx, PendingProduct):
             stages = chain.stages[s - 1], chain.stages[s]
-            wanted = stages[0].grad_requests(kept[s - 1][1], facts.needs[s - 1], chain.reads(s - 1))
+            wanted = stages[0].grad_requests(
+                kept[s - 1].residuals, facts.needs[s - 1], chain.reads(s - 1)
+            )
             pending, operands = joints.backward(source, dx, stages, wanted, operands)
         else:
             dx = None if dx is None else computed([dx])[0]
             activated = isinstance(source, Activated) and dx is not None
             pending = source.backward(dx) if activated else None  # type: ignore[union-attr, arg-type]
         wgrads.insert(0, operands)
+        dends |= {
+            (s, p): branch_ends.gradients(*half, operands.gates[p])
+            for p, half in halves.items()
+            if ends[p]
+        }
 
     assert not isinstance(dx, PendingProduct) and not isinstance(pending, list)
     dinputs: PyTree = None if dx is None else (dx,)
@@ -340,8 +304,10 @@ def _backward(
     dinputs, grads = _weight_gradients(chain, dinputs, wgrads)
     dweights = tuple(
         tuple(
-            grad._replace(residual=ct if need.residual else None)
-            for grad, need, ct in zip(grads[s], needs.weights, cts.projected[s], strict=True)
+            grad._replace(
+                residual=cts.projected[s][p] if need.residual else None, end=dends.get((s, p))
+            )
+            for p, (grad, need) in enumerate(zip(grads[s], needs.weights, strict=True))
         )
         for s, needs in enumerate(facts.needs)
     )
@@ -376,10 +342,11 @@ def _forward_rule(
 ) -> tuple[Outputs, list[Array]]:
     values = jax.tree.map(lambda primal: primal.value, primals)
     outputs, saved = _forward(chain, values, jax.tree.map(lambda p: p.perturbed, primals))
-    # A quantized tensor is up to three arrays, and a source up to six.
+    # A quantized tensor is up to three arrays, and a source up to six. A gate may keep a branch.
     spare = sum(
         6 * (not any(w.kernel for w in needs.weights))
         + (6 + 3 * len(needs.weights)) * (not needs.input)
+        + sum(w.end is not None and w.end.gate is False for w in needs.weights)
         for needs in saved[0].needs
     )
     return outputs, packer.pack(values, saved, spare)

@@ -9,6 +9,7 @@ import jax
 from jax.typing import DTypeLike
 from jaxtyping import Array, PyTree
 
+from te_plugin.fused.branch_ends import End, Ended, EndVectors
 from te_plugin.fused.dense_gemms import CastRows, DenseGemms, Factor, Request, Rows, Salt
 from te_plugin.fused.grouped_gemms import GroupedGemms, Grouping
 from te_plugin.fused.pending import PendingProduct, computed
@@ -34,6 +35,7 @@ class Projection:
     """`transposed` means that the kernel is [out, in].
 
     `factor` multiplies the kernel. It goes into the kernel's scale, so that must be one number.
+    With an `end`, that adds the residual, and the GEMM does not.
     """
 
     path: WeightPath
@@ -42,6 +44,7 @@ class Projection:
     transposed: bool = False
     annotate: Annotate = unannotated
     factor: float = 1.0
+    end: End | None = None
 
 
 class Weights(NamedTuple, Generic[T]):
@@ -55,6 +58,7 @@ class Weights(NamedTuple, Generic[T]):
     residual: T | None = None
     layer: T | None = None
     bias_index: T | None = None
+    end: EndVectors[T] | None = None
 
 
 class GradsNeeded(NamedTuple):
@@ -77,11 +81,12 @@ class Residuals(NamedTuple):
 
 
 class WgradOperands(NamedTuple):
-    """The operands of a stage's weight-gradient GEMMs, and its bias gradients."""
+    """The operands of a stage's weight-gradient GEMMs, and its biases' and gates' gradients."""
 
     input: Factor | Normalized | Activated | None
     cotangents: list[Factor | None]
     biases: list[Array | None]
+    gates: list[Array | None]
     layers: tuple[Array | None, ...]
     grouping: Grouping | None
 
@@ -168,14 +173,30 @@ class Stage:
             kernel, kept = (_times(layout, projection.factor) for layout in layouts)
             bias: PyTree = grouping.bias_of(i, w.bias) if grouping else w.bias
             dtype, finish = projection.out_dtype, functools.partial(finished, projection)
+            residual = None if projection.end else w.residual
             outputs.append(
-                gemms.pending("fprop", x, kernel, dtype, bias, w.residual, finish=finish)
+                gemms.pending("fprop", x, kernel, dtype, bias, residual, finish=finish)
                 if isinstance(gemms, DenseGemms)
-                else finish(gemms.fprop(x, kernel, bias, w.residual, dtype))
+                else finish(gemms.fprop(x, kernel, bias, residual, dtype))
             )
             kernels.append(kept)
             used.append(kernel)
         return outputs, Residuals(again or kept_x, tuple(kernels), layers, salt_of(used), grouping)
+
+    def ended(
+        self, outputs: Sequence[Rows | None], weights: Sequence[Weights[Array]], needs: GradsNeeded
+    ) -> list[Ended]:
+        """Each output after its projection's end, if that has one."""
+
+        def one(end: End | None, y: Rows | None, w: Weights[Array], need: Weights[bool]) -> Ended:
+            if end is None:
+                return Ended(y)
+            assert y is not None and w.residual is not None and w.end and need.end
+            return end.forward(self.quantizer.backend, y, w.residual, w.end, bool(need.end.gate))
+
+        return list(
+            map(one, (each.end for each in self.projections), outputs, weights, needs.weights)
+        )
 
     def grad_requests(
         self, saved: Residuals, needs: GradsNeeded, members: Sequence[int]
@@ -203,7 +224,12 @@ class Stage:
         gemms, count, dfactor = self._gemms(saved.grouping), len(self.projections), None
         pairs: list[tuple[Factor, Factor]] = []
         later = WgradOperands(
-            saved.input, [None] * count, [None] * count, saved.layers, saved.grouping
+            saved.input,
+            [None] * count,
+            [None] * count,
+            [None] * count,
+            saved.layers,
+            saved.grouping,
         )
         for source, members in cotangents:
             requests = self.grad_requests(saved, needs, members)
@@ -217,7 +243,7 @@ class Stage:
                 dy, by_tokens = _annotated(rows.by_width, rows.by_tokens, projection.annotate)
                 pairs += [] if kernel is None else [(dy, kernel)]
                 later.cotangents[i] = _times(by_tokens, projection.factor)
-                later.biases[i] = rows.column_sum
+                later.biases[i], later.gates[i] = rows.column_sum, rows.gate_grad
                 if isinstance(gemms, GroupedGemms) and needs.weights[i].bias:
                     assert not isinstance(source, list)
                     later.biases[i] = gemms.bias_gradient(source, output, i)

@@ -7,9 +7,11 @@ import jax
 from jax.interpreters import batching
 from jaxtyping import Array
 
+from te_plugin.rewrite.branch_ends import PostNorm
 from te_plugin.rewrite.fuse import StagePlan
 from te_plugin.rewrite.matches import Decision, Match, Outcome, Refusal
 from te_plugin.rewrite.rules.activation import Activation
+from te_plugin.rewrite.rules.linear import Linear
 from te_plugin.rewrite.rules.norm import Norm
 from te_plugin.rewrite.splice import Splice
 from te_plugin.runtime.markers import marker
@@ -17,6 +19,7 @@ from te_plugin.runtime.markers import marker
 STOCK = "stock"
 # A matmul with no parameter is listed from this size, or from this share of the largest one.
 LARGE_FLOPS, _LARGE_SHARE = 2**30, 0.01
+_ENTANGLED = "another fused layer computes or needs a part of its sum"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,11 +50,37 @@ def _label(stage: StagePlan) -> str:
     return prologue.label if isinstance(prologue, Activation) else prologue.path or prologue.kind
 
 
-def outcomes_of(splice: Splice) -> Iterator[tuple[Match, Outcome]]:
-    members: list[tuple[Match, str]] = []
+def _members(splice: Splice) -> Iterator[tuple[Match | None, str]]:
+    """A chain's parts in order, with their words under `fused_with`."""
+
+    def labelled(part: Match | None, label: str) -> Iterator[tuple[Match | None, str]]:
+        yield part, label
+        if isinstance(part, Norm) and part.modulated:
+            yield None, "modulation"
+
     for stage in splice.stages:
-        members += [(stage.prologue, _label(stage))] if stage.prologue else []
-        members += [(linear, linear.path) for linear in stage.linears]
+        if stage.prologue:
+            yield from labelled(stage.prologue, _label(stage))
+        for linear in stage.linears:
+            yield linear, linear.path
+            if end := splice.ends.get(linear):
+                yield from labelled(end.norm if isinstance(end, PostNorm) else None, end.label)
+
+
+def _epilogue_notes(splice: Splice, stage: StagePlan, linear: Linear) -> list[str]:
+    residual = linear in splice.residuals and linear not in splice.ends
+    parts = {"bias": splice.epilogues[linear].bias, "residual": residual}
+    absorbed = " and ".join(name for name, part in parts.items() if part)
+    notes = [absorbed and f"{absorbed} in the GEMM", stage.end_notes.get(linear, "")]
+    if linear in stage.ends and linear not in splice.ends:
+        notes.append(f"the {stage.ends[linear].label} after it is not fused, as {_ENTANGLED}")
+    if splice.summands and stage is splice.stages[0]:
+        notes.append("its norm adds up the gated residual")
+    return notes
+
+
+def outcomes_of(splice: Splice) -> Iterator[tuple[Match, Outcome]]:
+    members = list(_members(splice))
 
     def outcome(member: Match, decision: Decision, *reasons: str) -> tuple[Match, Outcome]:
         others = tuple(label for other, label in members if other is not member)
@@ -62,13 +91,10 @@ def outcomes_of(splice: Splice) -> Iterator[tuple[Match, Outcome]]:
         if isinstance(stage.prologue, Norm):
             yield outcome(stage.prologue, stage.decision, "computed inside the cast")
         for linear in stage.linears:
-            parts = {
-                "bias": splice.epilogues[linear].bias,
-                "residual": splice.residuals.get(linear),
-            }
-            absorbed = " and ".join(name for name, part in parts.items() if part)
-            epilogue = absorbed and f"{absorbed} in the GEMM"
-            yield outcome(linear, stage.decision, stage.decision.reason, epilogue, stage.note)
+            notes = _epilogue_notes(splice, stage, linear)
+            yield outcome(linear, stage.decision, stage.decision.reason, *notes, stage.note)
+            if isinstance(end := splice.ends.get(linear), PostNorm):
+                yield outcome(end.norm, stage.decision, "computed with the residual sum")
 
 
 def flop_counts(entries: Sequence[Entry]) -> tuple[int, int]:

@@ -1,30 +1,36 @@
 """Plans chains: which projections share a cast, and which norms and activations go into it."""
 
 import collections
+import contextlib
 import dataclasses
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 
 from te_plugin.ops.norm.op import NORM_FORWARD
-from te_plugin.rewrite import layouts, policy, views
+from te_plugin.rewrite import branch_ends, examples, layouts, policy, views
+from te_plugin.rewrite.branch_ends import BranchEnd, Gate, PostNorm
 from te_plugin.rewrite.epilogue import Epilogue, epilogue_of
 from te_plugin.rewrite.graph import Node, Value
 from te_plugin.rewrite.layouts import Layout, NoLayoutError
-from te_plugin.rewrite.matches import Context, Decision, Match, leave
+from te_plugin.rewrite.matches import Context, Decision, Match, leave, type_obstacle
 from te_plugin.rewrite.rules.activation import Activation
 from te_plugin.rewrite.rules.linear import DEPTH, FEATURES, Linear
 from te_plugin.rewrite.rules.norm import Norm
 from te_plugin.rewrite.views import View
 from te_plugin.runtime.registry import REFERENCE, Call
 
+_CUT = "a reshape cuts across its axes"
+
 
 @dataclasses.dataclass(eq=False)
 class StagePlan:
     """Projections of one input under one decision. `note` says why a prologue was not fused.
 
-    `trail` leads from the first one's operand back to the prologue's output.
+    `trail` leads from the first one's operand back to the prologue's output. `ends` has the
+    projections that go on to a gate or a norm, and `end_notes` says why others' are not fused.
+    `gated_input` is the gated sum that a norm prologue reads.
     """
 
     linears: list[Linear]
@@ -32,6 +38,9 @@ class StagePlan:
     prologue: Norm | Activation | None = None
     trail: Sequence[View] = ()
     note: str = ""
+    ends: dict[Linear, BranchEnd] = dataclasses.field(default_factory=dict)
+    end_notes: dict[Linear, str] = dataclasses.field(default_factory=dict)
+    gated_input: Gate | None = None
 
     @property
     def first(self) -> Linear:
@@ -94,18 +103,22 @@ def _find_prologue(stage: StagePlan, by_output: Mapping[Value, Norm | Activation
             return
 
 
-def _norm_refusal(stage: StagePlan, norm: Norm, context: Context) -> str | None:
+def _norm_refusal(
+    stage: StagePlan, norm: Norm, frame: Layout, linear: Linear, width: str, context: Context
+) -> str | None:
+    """`frame` is the layout of its output, whose rows must run along the projection's `width`."""
     rule = None if norm.path is None else context.settings.rule_for(norm.path)
     if rule and norm.obeys(rule, context):
         return f"the rule {rule.match!r} exempts it"
-    if not layouts.same_axes(stage.placed(norm.columns), stage.first.axis(DEPTH)):
-        return "its rows are not those of the projection after it"
-    for vector in norm.vectors.values():
-        stage.placed(vector.layout)
+    if not layouts.same_axes(layouts.translated(norm.columns, frame), linear.axis(width)):
+        side = "after" if width == DEPTH else "before"
+        return f"its rows are not those of the projection {side} it"
+    if refusal := examples.refusal(linear, examples.placed(norm, frame), "scale or shift"):
+        return refusal
     if stage.decision.backend and stage.decision.backend.name == REFERENCE:
         return None
-    aval, width = norm.x.value.aval, stage.first.contraction.k
-    row = aval.update(shape=(width,), sharding=aval.sharding.update(spec=jax.P()))
+    aval, size = norm.x.value.aval, layouts.size_of(linear.axis(width))
+    row = aval.update(shape=(size,), sharding=aval.sharding.update(spec=jax.P()))
     return NORM_FORWARD.choose("auto", Call((row,))).refusal
 
 
@@ -122,15 +135,63 @@ def _check_prologue(stage: StagePlan, context: Context, left: dict[Match, Decisi
     try:
         _ = stage.inputs
         if isinstance(prologue, Norm):
-            refusal = _norm_refusal(stage, prologue, context)
+            refusal = _norm_refusal(
+                stage, prologue, stage.trail[-1].layout, stage.first, DEPTH, context
+            )
         else:
             refusal = _activation_refusal(stage, prologue)
     except NoLayoutError:
-        refusal = "a reshape cuts across its axes"
+        refusal = _CUT
     if refusal:
         label = prologue.kind if isinstance(prologue, Norm) else prologue.label
         stage.prologue, stage.note = None, f"the {label} before it is not fused, as {refusal}"
         left[prologue] = leave(f"not fused, as {refusal}")
+
+
+def _end_refusal(stage: StagePlan, end: BranchEnd, context: Context) -> str | None:
+    if not end.is_private():
+        return "its input has another consumer"
+    if end.residual.total.value.aval.manual_axis_type != _varying(end.linear):
+        return "its sum varies along more mesh axes than the projection does"
+    try:
+        if not isinstance(end, PostNorm):
+            return examples.refusal(end.linear, [view.layout for view in end.vectors], "factor")
+        if end.residual.total.value.dtype != end.branch.value.dtype:
+            return "the residual has another dtype"
+        return _norm_refusal(stage, end.norm, end.frame, end.linear, FEATURES, context)
+    except NoLayoutError:
+        return _CUT
+
+
+def _add_ends(
+    stage: StagePlan,
+    ends: Mapping[Linear, BranchEnd],
+    context: Context,
+    left: dict[Match, Decision],
+) -> None:
+    for end in (ends[linear] for linear in stage.linears if linear in ends):
+        if not (refusal := _end_refusal(stage, end, context)):
+            stage.ends[end.linear] = end
+            continue
+        kind = end.norm.kind if isinstance(end, PostNorm) else end.label
+        stage.end_notes[end.linear] = f"the {kind} after it is not fused, as {refusal}"
+        if isinstance(end, PostNorm):
+            left[end.norm] = leave(f"not fused, as {refusal}")
+
+
+def _gated_input(stage: StagePlan, gates: Mapping[Value, Gate]) -> Gate | None:
+    """The sum that a norm reads, if its kernel can add it up: all is of one dtype and shape."""
+    x = stage.inputs[0]
+    for view in View(x.value, layouts.renamed(x.layout, DEPTH, FEATURES)).copies():
+        if view.value.dtype != x.value.dtype:
+            return None
+        if gate := gates.get(view.value):
+            same = view == gate.residual.total and gate.branch.value.dtype == x.value.dtype
+            if not same or gate.linear.contraction.n != stage.first.contraction.k:
+                return None
+            with contextlib.suppress(NoLayoutError):
+                return None if examples.refusal(stage.first, [gate.gate.layout], "") else gate
+    return None
 
 
 def swallowed(
@@ -190,6 +251,28 @@ def _chains(
             yield chain
 
 
+def _branch_ends(
+    matches: Collection[Match],
+    epilogues: Mapping[Linear, Epilogue],
+    biases: set[Node],
+    context: Context,
+) -> dict[Linear, BranchEnd]:
+    """Those of projections that are left alone too, as the next norm can still add up a gate."""
+    norms, ends = branch_ends.by_input(m for m in matches if isinstance(m, Norm)), {}
+    for linear in matches if epilogues else ():
+        if (
+            not isinstance(linear, Linear)
+            or linear.contraction.batch
+            or linear.obstacle(context.weights)
+        ):
+            continue
+        output = (epilogues.get(linear) or epilogue_of(linear, context.weights, biases)).output
+        end = branch_ends.find(linear, output, norms, context.weights)
+        if end and not type_obstacle(end.nodes):
+            ends[linear] = end
+    return ends
+
+
 def _no_gain(why: str) -> Decision:
     return leave(f"auto: {why}; {policy.NAME_A_RECIPE}")
 
@@ -219,4 +302,10 @@ def plan(decisions: Mapping[Match, Decision], context: Context) -> Plan:
         stages.append(stage)
     biases: set[Node] = set()
     epilogues = {m: epilogue_of(m, context.weights, biases) for s in stages for m in s.linears}
+    ends = _branch_ends(decisions, epilogues, biases, context)
+    gates = {end.residual.total.value: end for end in ends.values() if isinstance(end, Gate)}
+    for stage in stages:
+        _add_ends(stage, ends, context, left)
+        if isinstance(stage.prologue, Norm):
+            stage.gated_input = _gated_input(stage, gates)
     return Plan(list(_chains(stages, epilogues)), epilogues, left)

@@ -2,16 +2,21 @@
 
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from te_plugin.fused.chain import ActivationPrologue, Chain, NormPrologue, Operands, Outputs
+from te_plugin.fused.branch_ends import Gated, Normed
+from te_plugin.fused.chain import ActivationPrologue, Chain, NormPrologue
+from te_plugin.fused.operands import Operands, Outputs
 from te_plugin.fused.quantizer import Quantizer
 from te_plugin.fused.stage import Annotate, Projection, Stage, Weights
-from te_plugin.rewrite import layouts, views
+from te_plugin.quant.sources import GatedSum
+from te_plugin.rewrite import examples, layouts, views
+from te_plugin.rewrite.branch_ends import BranchEnd, Gate, PostNorm
 from te_plugin.rewrite.epilogue import Epilogue, Residual
 from te_plugin.rewrite.fuse import StagePlan, swallowed
 from te_plugin.rewrite.graph import Graph, Node, Steps, Value
@@ -22,6 +27,17 @@ from te_plugin.rewrite.rules.norm import Norm
 from te_plugin.rewrite.views import View
 from te_plugin.runtime import private
 from te_plugin.sharding import meshes
+
+T = TypeVar("T")
+
+
+class _Given(NamedTuple, Generic[T]):
+    """What a chain's node reads: as graph values, or as the stock code's arrays."""
+
+    operands: Operands[T]
+    norm_vectors: list[T]
+    end_vectors: list[list[T]]
+    summands: list[T]
 
 
 def annotations(trail: Sequence[View], frame: Layout) -> Annotate:
@@ -63,7 +79,11 @@ def scales_take_a_factor(decision: Decision) -> bool:
 
 
 class Splice:
-    """One chain's place in its graph. `residuals` has the projections that absorbed one."""
+    """One chain's place in its graph. `residuals` has the projections that absorbed one.
+
+    `ends` has those that also absorbed a gate or a norm. `summands` are the addend, the gate and
+    the branch of the chain's input, if its norm's kernel adds those up.
+    """
 
     def __init__(
         self,
@@ -86,8 +106,12 @@ class Splice:
         self._passed = Value(x.aval) if self._norm and self._can_give(x) else None
         outer = [linear for linear in self._linears if linear not in self._swallowed]
         self._results = {linear: epilogues[linear].output for linear in outer}
-        self.residuals = self._find_residuals()
+        # Since the plan was made, another rule's replacement may have come to read these values.
+        ends = {m: end for plan in stages for m, end in plan.ends.items() if end.is_private()}
+        self.residuals = self._find_residuals(ends)
+        self.ends = {linear: end for linear, end in ends.items() if linear in self.residuals}
         self._results |= {linear: residual.total for linear, residual in self.residuals.items()}
+        self.summands = self._find_summands()
 
     def _can_give(self, value: Value) -> bool:
         """In a shard_map, all that a chain gives varies along the axes that its products do."""
@@ -107,12 +131,36 @@ class Splice:
         outputs = [view.value for view in (*self._results.values(), self._exported) if view]
         return self._graph.downstream_of(outputs, values)
 
-    def _find_residuals(self) -> dict[Linear, Residual]:
+    def _find_residuals(self, ends: Mapping[Linear, BranchEnd]) -> dict[Linear, Residual]:
         """One that is computed from this chain's own outputs cannot be among its inputs."""
-        sums = {linear: self.epilogues[linear].residual for linear in self._results}
+        sums = {
+            m: ends[m].residual if m in ends else self.epilogues[m].residual for m in self._results
+        }
         free = {m: r for m, r in sums.items() if r and r.total.value.producer is r.add}
-        later = self._downstream([residual.addend.value for residual in free.values()])
-        return {linear: r for linear, r in free.items() if r.addend.value not in later}
+        reads = {
+            m: [view.value for view in (r.addend, *(ends[m].vectors if m in ends else ()))]
+            for m, r in free.items()
+        }
+        later = self._downstream([value for values in reads.values() for value in values])
+        return {linear: r for linear, r in free.items() if later.isdisjoint(reads[linear])}
+
+    def _find_summands(self) -> list[View]:
+        """They only stand in for the input's value. Its gradient goes back through the sum."""
+        gate, x = self._head.gated_input, self._head.inputs[0].value
+        if not gate or not self._norm or not self._passed:
+            return []
+        addend, total, add = gate.residual
+        in_a_chain = gate.detached.producer is total.value.producer
+        if not in_a_chain and total.value.producer is not add:
+            return []
+        # If the sum had a reader that cannot take it from this chain, it would be computed twice.
+        sums = [user for user in x.users if user.name == "add" and user not in self._norm.nodes]
+        later = self._downstream([user.outputs[0] for user in sums])
+        readers = {*self._norm.nodes, *(user for user in sums if user.outputs[0] in later)}
+        if not views.only_feeds(total.value, readers):
+            return []
+        branch = View(gate.detached, gate.branch.layout) if in_a_chain else gate.branch
+        return [addend, gate.gate, branch]
 
     def feeding_itself(self) -> list[Linear]:
         """Those whose kernel or bias is computed from this chain's own outputs."""
@@ -143,14 +191,17 @@ class Splice:
 
         def projection(linear: Linear) -> Projection:
             epilogue = self.epilogues[linear]
-            trail = [*epilogue.trail, *self._swallowed.get(linear, ())[-2::-1]]
+            end = self.ends.get(linear)
+            later = end.trail[1:] if end else self._swallowed.get(linear, ())[-2::-1]
+            norm = end.norm if isinstance(end, PostNorm) else None
             return Projection(
                 linear.weight.scale_path(settings.name, self._context.owner),
                 epilogue.output.value.dtype,
                 linear.kernel.value.dtype,
                 linear.transposed,
-                annotations(trail, linear.frame(FEATURES)),
+                annotations([*epilogue.trail, *later], linear.frame(FEATURES)),
                 linear.kernel.factor if scales_take_a_factor(plan.decision) else 1.0,
+                Normed(norm.centered, norm.epsilon) if norm else Gated() if end else None,
             )
 
         assert plan.decision.backend is not None
@@ -186,17 +237,25 @@ class Splice:
             tuple(view.value for view in head.inputs),
             tuple(tuple(map(self._weights, plan.linears)) for plan in self.stages),
         )
-        vectors = [view.value for view in norm.vectors.values()] if norm else []
+        inputs = _Given(
+            operands,
+            [view.value for view in norm.vectors.values()] if norm else [],
+            [[view.value for view in end.vectors] for end in self.ends.values()],
+            [view.value for view in self.summands],
+        )
+        gates = {m: end for m, end in self.ends.items() if isinstance(end, Gate)}
+        branches = {m: View(gate.detached, gate.branch.layout) for m, gate in gates.items()}
         extras = [
             self._exported,
             View(self._passed, head.inputs[0].layout) if self._passed else None,
         ]
 
-        def compute(given: tuple[Operands[Array], list[Array]], steps: Steps) -> list[Array]:
-            out = self._call(chain, *given, steps)
+        def compute(given: _Given[Array], steps: Steps) -> list[Array]:
+            out = self._call(chain, given, steps)
             results = [
-                (out.projected[places[m][0]][places[m][1]], m.frame(FEATURES), view)
-                for m, view in self._results.items()
+                (arrays[places[m][0]][places[m][1]], m.frame(FEATURES), view)
+                for arrays, wanted in ((out.projected, self._results), (out.branches, branches))
+                for m, view in wanted.items()
             ]
             results += [
                 (array, head.first.frame(DEPTH), view)
@@ -205,27 +264,26 @@ class Splice:
             ]
             return [relaid(y, frame, view.layout, view.value.shape) for y, frame, view in results]  # type: ignore[arg-type]
 
-        outputs = [view.value for view in (*self._results.values(), *extras) if view]
-        replacement = Replacement((operands, vectors), outputs, compute, self._with_kernels_read)
+        outputs = [
+            view.value for view in (*self._results.values(), *branches.values(), *extras) if view
+        ]
+        replacement = Replacement(inputs, outputs, compute, self._with_kernels_read)
         replacement.install(self._graph, head.first.anchor)
 
-    def _with_kernels_read(
-        self, given: tuple[Operands[Array], list[Array]]
-    ) -> tuple[Operands[Array], list[Array]]:
+    def _with_kernels_read(self, given: _Given[Array]) -> _Given[Array]:
         """The stock code's views of a kernel must be redone on the mesh of their trace."""
         weights = tuple(
             tuple(
                 w._replace(kernel=m.kernel.read(w.kernel))
                 for m, w in zip(plan.linears, own, strict=True)
             )
-            for plan, own in zip(self.stages, given[0].weights, strict=True)
+            for plan, own in zip(self.stages, given.operands.weights, strict=True)
         )
-        return given[0]._replace(weights=weights), given[1]
+        return given._replace(operands=given.operands._replace(weights=weights))
 
-    def _call(
-        self, chain: Chain, given: Operands[Array], vectors: Sequence[Array], steps: Steps
-    ) -> Outputs:
-        head, first = self._head, self._head.first
+    def _call(self, chain: Chain, arrays: _Given[Array], steps: Steps) -> Outputs:
+        head, first, given = self._head, self._head.first, arrays.operands
+        end_vectors = dict(zip(self.ends, arrays.end_vectors, strict=True))
         rows = (*first.contraction.batch, *first.contraction.tokens)
 
         def as_rows(x: Array, view: View, linear: Linear, width: str) -> Array:
@@ -247,6 +305,9 @@ class Splice:
                 if w.residual is None
                 else as_rows(w.residual, self.residuals[linear].addend, linear, FEATURES),
                 linear.weight.layer(steps),
+                end=self.ends[linear].evaluated(end_vectors[linear])
+                if linear in self.ends
+                else None,
             )
 
         operands = given._replace(
@@ -260,12 +321,16 @@ class Splice:
             ),
         )
         if norm := self._norm:
-            arrays = {
-                atom: _vector(x, head.placed(view.layout), first.axis(DEPTH))
-                for (atom, view), x in zip(norm.vectors.items(), vectors, strict=True)
-            }
-            gamma, beta = norm.gamma_and_beta(arrays, first.contraction.k)
+            frame = head.trail[-1].layout
+            gamma, beta = examples.gamma_and_beta(norm, arrays.norm_vectors, frame, first, DEPTH)
             operands = operands._replace(gamma=gamma, beta=beta)
+        if self.summands and (gate := head.gated_input):
+            addend, branch = (
+                as_rows(x, view, gate.linear, FEATURES)
+                for x, view in zip(arrays.summands[::2], self.summands[::2], strict=True)
+            )
+            factor = gate.arranged(arrays.summands[1], first, DEPTH)
+            operands = operands._replace(summands=GatedSum(addend, factor, branch))
         call = chain.__call__
         for _ in first.contraction.batch:
             # Each batch element is cast apart, as a loop would.
@@ -305,8 +370,9 @@ def install(
     parts = list(stages)
     if len(stages) == 1:
         rest = [linear for linear in stages[0].linears if linear not in apart]
+        bare = dataclasses.replace(stages[0], prologue=None)
         together = [_with_only(stages[0], rest)] if rest else []
-        parts = together + [StagePlan([linear], stages[0].decision) for linear in apart]
+        parts = together + [_with_only(bare, [linear]) for linear in apart]
     for part in parts:
         yield from install(graph, [part], epilogues, context)
 
@@ -314,4 +380,5 @@ def install(
 def _with_only(stage: StagePlan, linears: list[Linear]) -> StagePlan:
     """The prologue's trail is that of the first projection, so it goes if that does."""
     prologue = stage.prologue if linears[0] is stage.first else None
-    return dataclasses.replace(stage, linears=linears, prologue=prologue)
+    ends = {linear: end for linear, end in stage.ends.items() if linear in linears}
+    return dataclasses.replace(stage, linears=linears, prologue=prologue, ends=ends)

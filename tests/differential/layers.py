@@ -144,6 +144,87 @@ def norm(b, x):
     return b.viewed(y + b.param(width, size=0.2) if b.maybe(0.4) else y)
 
 
+def _by_example(b, x):
+    """[batch, 1, width], from the data and from a parameter."""
+    return jnp.tanh(x[:, 1:2] + b.param(x.shape[-1], size=0.5))
+
+
+def _by_half(b, x, change):
+    """Each half of an example's tokens gets its own vector."""
+    halves = (len(x), 2, -1, x.shape[-1])
+    return change(x.reshape(halves), jnp.tanh(x[:, :2, None] * b.param(x.shape[-1]))).reshape(
+        x.shape
+    )
+
+
+MODULATIONS = {
+    "modulation": lambda b, y, scale, shift: b.pick(
+        lambda: y * (1 + scale) + shift,
+        lambda: shift + b.viewed(y + y * scale),
+        lambda: jnp.einsum("btk,bk->btk", y, scale[:, 0]),
+        lambda: y - shift,
+        lambda: y * scale[..., :1] * b.param(y.shape[-1], offset=1.0),
+        lambda: (y.swapaxes(1, 2) * scale.swapaxes(1, 2)).swapaxes(1, 2) + shift,
+        lambda: y * lax.stop_gradient(scale) + b.param(y.shape[-1]),
+    )(),
+    "modulation look-alike": lambda b, y, scale, shift: b.pick(
+        lambda: y / (2 + scale) + shift,
+        lambda: b.shuffled(y * scale) + shift,
+        lambda: y * b.shuffled(jnp.broadcast_to(scale, y.shape)),
+        lambda: jnp.minimum(y * scale, 0.5) + shift,
+        lambda: y * y * scale,
+        lambda: y * scale + b.param(*y.shape[1:]),
+    )(),
+}
+
+
+def modulated(b, x):
+    y = b.viewed(_standardized(b, b.viewed(x), 1e-3)) if b.maybe(0.7) else norm(b, x)
+    return b.viewed(b.one_of(MODULATIONS)(b, y, _by_example(b, x), _by_example(b, x)))
+
+
+# How a branch y joins the stream x. `gate` is a vector for each example.
+ENDS = {
+    "gated residual": lambda b, x, y, gate: b.pick(
+        lambda: x + gate * y,
+        lambda: b.viewed(y * gate) + b.viewed(x),
+        lambda: x + (y / 2 * gate) * -3,
+        lambda: x + jnp.einsum("bk,btk->btk", gate[:, 0], y),
+        lambda: x + y * gate[..., :1],
+        lambda: x + y * b.param(x.shape[-1], offset=0.5),
+        lambda: (x.swapaxes(1, 2) + (gate * y).swapaxes(1, 2)).swapaxes(1, 2),
+        lambda: b.shuffled(x) + gate * y,
+        lambda: x + gate * b.shuffled(y),
+        lambda: b.shuffled(x + gate * y),
+        lambda: x + lax.stop_gradient(gate) * y,
+    )(),
+    "gated look-alike": lambda b, x, y, gate: b.pick(
+        lambda: x - gate * y,
+        lambda: x + y / (2 + gate),
+        lambda: x + y * jnp.tanh(x[..., :1]),
+        lambda: x + y * jnp.tanh(y.mean(1, keepdims=True)),
+        lambda: x + gate * y + jnp.sin(y),
+        lambda: dense(b, x, x.shape[-1]) + gate * y,
+        lambda: x + _by_half(b, y, jnp.multiply),
+        lambda: gate + gate * y,
+        lambda: x + lax.stop_gradient(gate * y),
+    )(),
+    "norm after": lambda b, x, y, gate: b.pick(
+        lambda: x + norm(b, y),
+        lambda: b.viewed(_standardized(b, y, 0.1) * b.param(x.shape[-1], offset=1.0)) + x,
+        lambda: x + gate * _standardized(b, y, 0.1),
+        lambda: x + _standardized(b, b.shuffled(y), 0.1),
+        lambda: x + b.shuffled(_standardized(b, y, 0.1)),
+        lambda: x + (h := _standardized(b, y, 0.1)) + jnp.sin(h),
+        lambda: y + _standardized(b, y, 0.1),
+    )(),
+}
+
+
+def ended(b, x, y):
+    return b.one_of(ENDS)(b, x, y, _by_example(b, x))
+
+
 def _with_rule(slope):
     function = jax.custom_jvp(lambda x: x * jax.nn.sigmoid(x))
     function.defjvps(lambda t, _, x: t * slope(x, jax.nn.sigmoid(x)))

@@ -6,7 +6,7 @@ import numpy as np
 from jax import lax
 
 from differential.attention import attention
-from differential.layers import activated, dense, norm
+from differential.layers import activated, dense, ended, modulated, norm
 from expert_layers import COMBINES, DISPATCHES, MLPS, by_capacity, routed
 from losses import FUSED, LEFT, LOOK_ALIKES
 
@@ -28,6 +28,17 @@ def mlp(b, x, parallel=False):
         lambda: b.shuffled(x) + y,
         lambda: x + y * jnp.tanh(h),
     )()
+
+
+def conditioned(b, x):
+    """Two branches, so that the second one's norm reads the first one's sum."""
+    for _ in range(2):
+        h = modulated(b, x) if b.maybe(0.7) else _normed(b, x)
+        column, row = ("column", "row") if b.maybe(0.15) else (None, None)
+        if column or b.maybe():
+            h = activated(b, lambda h=h, column=column: dense(b, h, 24, column), bool(column))
+        x = ended(b, x, dense(b, h, x.shape[-1], row))
+    return x
 
 
 def siblings(b, x):
@@ -132,6 +143,8 @@ BLOCKS = {
     "tensor parallel": lambda b, x: mlp(b, x, parallel=True),
     "attention": lambda b, x: x + attention(b, x, _normed(b, x)),
     "more attention": lambda b, x: x + attention(b, x, x),
+    "conditioned": conditioned,
+    "also conditioned": conditioned,
     "siblings": siblings,
     "learned row": learned_row,
     "picked expert": picked_expert,

@@ -6,9 +6,10 @@ import math
 from collections.abc import Hashable, Mapping
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float32
+from jaxtyping import Array
 
 from te_plugin.config import Rule as ConfigRule
+from te_plugin.quant.examples import Vectors
 from te_plugin.quant.sources import FLOATS
 from te_plugin.recipe import auto
 from te_plugin.rewrite import layouts, reader, views
@@ -20,15 +21,14 @@ from te_plugin.rewrite.reader import MEAN, MEAN_SQUARE, TOLERANCE, VARIANCE, Rea
 from te_plugin.rewrite.views import View
 from te_plugin.rewrite.weights import Weights
 
-Vector = Float32[Array, " width"]
-
 
 @dataclasses.dataclass(eq=False, kw_only=True)
 class Norm(Match):
     """output = (x - mean) / sqrt(variance + epsilon) * gamma + beta, along `columns`.
 
     Layouts are in terms of the offset into `output`. `gamma` and `beta` are polynomials, such as
-    1 + g, and `vectors` has the array that stands for each of their atoms.
+    1 + g, and `vectors` has the array that stands for each of their atoms. In a norm that is
+    `modulated`, some of those have row axes too, though none has them all.
     """
 
     output: Value
@@ -39,6 +39,10 @@ class Norm(Match):
     gamma: Formula
     beta: Formula
     vectors: Mapping[View, View]
+
+    @property
+    def modulated(self) -> bool:
+        return any(layouts.without(each.layout, self.columns) for each in self.vectors.values())
 
     def decide(self, context: Context) -> Decision:
         """Unless a chain takes it."""
@@ -52,16 +56,16 @@ class Norm(Match):
         return rule.recipe.casts is None and not isinstance(rule.recipe, auto)
 
     def gamma_and_beta(
-        self, vectors: Mapping[View, Array], width: int
-    ) -> tuple[Vector | None, Vector | None]:
-        def evaluated(polynomial: Formula) -> Vector:
+        self, vectors: Mapping[View, Array], shape: int | tuple[int, ...]
+    ) -> tuple[Vectors | None, Vectors | None]:
+        def evaluated(polynomial: Formula) -> Vectors:
             terms = []
             # A set's order changes from run to run, and the program must not.
             for powers, number in sorted(
                 (sorted((order.index(a), p) for a, p in term), n) for term, n in polynomial.terms
             ):
                 factors = [wide[i] for i, power in powers for _ in range(power)]
-                factors += [jnp.full(width, number, jnp.float32)] * (number != 1 or not factors)
+                factors += [jnp.full(shape, number, jnp.float32)] * (number != 1 or not factors)
                 terms.append(functools.reduce(jnp.multiply, factors))
             return functools.reduce(jnp.add, terms)
 
@@ -127,8 +131,10 @@ def _proven(
     ordered = sorted((a for a in atoms if isinstance(a, View)), key=lambda a: read.index(a.value))
     vectors = {each: stored_vector(each, weights) for each in ordered}
     source = reading.input(x)
+    rows = layouts.without(result.layout, columns)
     for vector in vectors.values():
-        if layouts.without(vector.layout, columns) or vector.value.dtype not in FLOATS:
+        by_row = bool(rows) and not layouts.without(rows, vector.layout)
+        if by_row or vector.value.dtype not in FLOATS:
             return None
     dtypes = (source.value.dtype, result.value.dtype)
     if x.size != result.value.size or not reading.rounds_only_to(*dtypes):
@@ -137,7 +143,7 @@ def _proven(
         weights.nearest([v.value], 8)
         for p in (gamma, beta)
         for a, v in vectors.items()
-        if a in p.atoms
+        if a in p.atoms and not layouts.without(v.layout, columns)
     ]
     return Norm(
         anchor=anchor,
