@@ -49,6 +49,16 @@ def _mlp(backend: str, x: Array, *weights: Array) -> Array:
     )
 
 
+def _conditioned(backend: str, x: Array, vectors: Array, *weights: Array) -> Array:
+    def layers(params: Sequence[Array], x: Array, vectors: Array) -> Array:
+        (scale, shift, gate), norm = vectors, jax.nn.standardize
+        x += gate * ((norm(x) * scale + shift) @ params[0]) / 16
+        return x + norm((norm(x) * scale) @ params[1])
+
+    swapped = te.swap_function(layers, {"recipe": "Float8CurrentScaling", "backend": backend})
+    return swapped(weights, x, vectors)
+
+
 def _embedding(backend: str, table: Array) -> Array:
     ids = np.random.default_rng(0).zipf(1.5, _TOKENS) % _WORDS
     config = {"recipe": "BF16", "backend": backend}
@@ -83,6 +93,9 @@ def _checks() -> Iterator[Check]:
             yield Check(f"casts and GEMMs, {name}", run, (rows, up, up[1:]), limit, avoidance)
     shapes = rows, rows[1:], up, up, down
     yield Check("fused norm and activation", _mlp, shapes, _FP8_IN_A_ROW, "use the recipe BF16")
+    # The cast finds a gate's gradient only for examples that are whole tiles.
+    blocks = (3, 128, _WIDTH), (3, 3, 1, _WIDTH), (_WIDTH, _WIDTH), (_WIDTH, _WIDTH)
+    yield Check("modulation and gates", _conditioned, blocks, _FP8_IN_A_ROW, "use the recipe BF16")
     ids = np.arange(_TOKENS)[None] // 150
     kinds = {"causal": {}, "packed": {"segment_ids": ids}, "soft-capped": {"soft_cap": 5.0}}
     for name, options in kinds.items():
