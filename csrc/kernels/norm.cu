@@ -9,6 +9,8 @@ namespace {
 
 constexpr int kBlockThreads = 256;
 constexpr int kMaxThreads = 512;
+// Registers hold too few rows to keep memory busy, so the rows this many turns on are sent to L2.
+constexpr int kTurnsAhead = 2;
 constexpr int kMaxVectors = kMaxNormWidth / kLanes / kMaxThreads;
 
 // What else a forward kernel adds: a gated branch to its input, or a residual to its result.
@@ -20,6 +22,16 @@ __device__ void LoadRow(const void* matrix, int64_t row, int cols, Vec<T> (&vect
   for (int v = 0; v < kVectors; ++v) {
     if (RowGroup::Column(v) >= cols) continue;
     vectors[v] = Vec<T>::Load(matrix, row * cols + RowGroup::Column(v));
+  }
+}
+
+template <class T, int kVectors>
+__device__ void PrefetchRow(const void* matrix, int64_t row, int cols) {
+#pragma unroll
+  for (int v = 0; v < kVectors; ++v) {
+    if (RowGroup::Column(v) >= cols) continue;
+    const T* at = static_cast<const T*>(matrix) + row * cols + RowGroup::Column(v);
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(at));
   }
 }
 
@@ -170,6 +182,11 @@ __global__ void __launch_bounds__(kMaxThreads)
       }
     }
     next = BackwardRow<T, kVectors>(args, row + groups, end);
+    if (const int64_t later = row + kTurnsAhead * groups; later < end) {
+      PrefetchRow<T, kVectors>(args.dy, later, cols);
+      PrefetchRow<T, kVectors>(args.x, later, cols);
+      if (args.residual_grad) PrefetchRow<T, kVectors>(args.residual_grad, later, cols);
+    }
 
     Floats grad, unit, gamma;
     float2 sums = {0.f, 0.f};

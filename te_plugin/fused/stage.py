@@ -141,9 +141,13 @@ class Stage:
         ]
 
     def _to_cast_again(self, source: Source) -> Normalized | None:
-        """Unless that would repeat a pass for the amaxes, or an exchange between devices."""
-        cheap = isinstance(source, Normalized) and not self.quantizer.rule("input").measured_first
-        return source if cheap and not is_on_mesh(source) else None  # type: ignore[return-value]
+        """Unless that would repeat a pass for the amaxes, or an exchange between devices.
+
+        Nor if the norm is modulated: the second cast would cost about half of what fusing it gains.
+        """
+        if not isinstance(source, Normalized) or source.examples > 1:
+            return None
+        return None if self.quantizer.rule("input").measured_first or is_on_mesh(source) else source
 
     def forward(
         self,

@@ -378,7 +378,7 @@ def by_shard(specs):
 @needs_eight
 @pytest.mark.parametrize("stream", [P("d"), P()], ids=["split", "shared"])
 def test_in_a_shard_map(stream):
-    """A stream that the shards share, as learned queries are, needs its gradient added over them."""
+    """A stream that the shards share, such as learned queries, gets all of their gradients."""
     params, x, c = arguments(batch=4)
     args = params, x if stream == P("d") else x[:2], c
     layers = check_exactly(dit, args, by_shard((P(), stream, P("d"))))
