@@ -144,9 +144,9 @@ def norm(b, x):
     return b.viewed(y + b.param(width, size=0.2) if b.maybe(0.4) else y)
 
 
-def _by_example(b, x):
-    """[batch, 1, width], from the data and from a parameter."""
-    return jnp.tanh(x[:, 1:2] + b.param(x.shape[-1], size=0.5))
+def _by_example(b, condition):
+    """Like `condition`, which is [batch, 1, width]."""
+    return jnp.tanh(condition + b.param(condition.shape[-1], size=0.5))
 
 
 def _by_half(b, x, change):
@@ -178,13 +178,17 @@ MODULATIONS = {
 }
 
 
-def modulated(b, x):
+def modulated(b, x, condition):
     y = b.viewed(_standardized(b, b.viewed(x), 1e-3)) if b.maybe(0.7) else norm(b, x)
-    return b.viewed(b.one_of(MODULATIONS)(b, y, _by_example(b, x), _by_example(b, x)))
+    return b.viewed(
+        b.one_of(MODULATIONS)(b, y, _by_example(b, condition), _by_example(b, condition))
+    )
 
 
 # How a branch y joins the stream x. `gate` is a vector for each example.
 ENDS = {
+    "plain gate": lambda b, x, y, gate: x + gate * y,
+    "another plain gate": lambda b, x, y, gate: y * gate + x,
     "gated residual": lambda b, x, y, gate: b.pick(
         lambda: x + gate * y,
         lambda: b.viewed(y * gate) + b.viewed(x),
@@ -221,8 +225,8 @@ ENDS = {
 }
 
 
-def ended(b, x, y):
-    return b.one_of(ENDS)(b, x, y, _by_example(b, x))
+def ended(b, x, y, condition):
+    return b.one_of(ENDS)(b, x, y, _by_example(b, condition))
 
 
 def _with_rule(slope):

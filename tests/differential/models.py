@@ -32,12 +32,13 @@ def mlp(b, x, parallel=False):
 
 def conditioned(b, x):
     """Two branches, so that the second one's norm reads the first one's sum."""
+    condition = x[:, 1:2]
     for _ in range(2):
-        h = modulated(b, x) if b.maybe(0.7) else _normed(b, x)
+        h = modulated(b, x, condition) if b.maybe(0.7) else _normed(b, x)
         column, row = ("column", "row") if b.maybe(0.15) else (None, None)
         if column or b.maybe():
             h = activated(b, lambda h=h, column=column: dense(b, h, 24, column), bool(column))
-        x = ended(b, x, dense(b, h, x.shape[-1], row))
+        x = ended(b, x, dense(b, h, x.shape[-1], row), condition)
     return x
 
 

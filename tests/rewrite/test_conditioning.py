@@ -298,6 +298,17 @@ def test_a_gate_learns_where_nothing_else_does():
     assert check_exactly(model, around=only_by("c"))["a"].fused_with == ("gate",)
 
 
+def test_one_trace_is_differentiated_without_its_gate_and_then_with_it():
+    def model(p, x, c):
+        return x + c[:, :1] * dense(p, "a", x)
+
+    def twice(fn):
+        jitted = jax.jit(fn)
+        return lambda p, x, c: jitted(p, x, lax.stop_gradient(c)) * jitted(p, x, c)
+
+    check_exactly(model, around=twice)
+
+
 def test_a_model_of_one_example_under_vmap():
     layers = check_exactly(lambda p, x, c: jax.vmap(dit, (None, 0, 0))(p, x, c))
     assert {"modulation", "gate"} <= {*layers["up"].fused_with}
