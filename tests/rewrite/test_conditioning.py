@@ -279,7 +279,6 @@ TRANSFORMS = {
     "scan": scanned,
     "vmap of x": mapped(1),
     "vmap of the vectors": mapped(2),
-    "vmap of one kernel": last_kernel_mapped,
     "only the vectors learn": only_by("c"),
     "only one kernel learns": only_by("b"),
 }
@@ -307,6 +306,14 @@ def test_one_trace_is_differentiated_without_its_gate_and_then_with_it():
         return lambda p, x, c: jitted(p, x, lax.stop_gradient(c)) * jitted(p, x, c)
 
     check_exactly(model, around=twice)
+
+
+def test_a_sum_that_is_not_mapped_gets_each_gradient_once():
+    def model(p, x, c):
+        x = x + c[:, :1] * dense(p, "a", x)
+        return x + jnp.sin(dense(p, "up", layernorm(x)))
+
+    assert "adds up" in check_exactly(model, around=last_kernel_mapped)["up"].reason
 
 
 def test_a_model_of_one_example_under_vmap():
