@@ -3,6 +3,7 @@
 #include <cublasLt.h>
 #include <nanobind/nanobind.h>
 
+#include "handlers/gemm_trial.h"
 #include "handlers/handlers.h"
 
 namespace nb = nanobind;
@@ -45,6 +46,7 @@ int DriverVersion() {
 
 NB_MODULE(_cuda, m) {
   m.def("handlers", &Handlers);
+  te::DefineGemmTrial(m);
   m.def("driver_version", &DriverVersion, "The newest CUDA that the driver runs; 0 without one.");
   m.def("cublaslt_version", [] { return cublasLtGetVersion(); });
 }

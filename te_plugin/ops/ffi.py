@@ -18,7 +18,12 @@ from te_plugin.sharding.meshes import partly_manual, vary, varying_axes
 
 AMAX_SLOTS = 1024
 
-Attribute = str | bool | np.generic | np.ndarray
+
+class LateAttribute:
+    """A string that is settled when its call is lowered. See `private.lower_attribute_as`."""
+
+
+Attribute = str | bool | np.generic | np.ndarray | LateAttribute
 # By name. None stands for an absent operand, and for a result that is not wanted.
 Operands = Mapping[str, Array | None]
 Results = Mapping[str, jax.ShapeDtypeStruct | None]

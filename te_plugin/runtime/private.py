@@ -15,8 +15,10 @@ from flax import linen as nn
 from flax.core import lift
 from flax.linen import module as linen_module
 from flax.linen import transforms
+from jax._src import distributed
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
 from jax._src.interpreters import partial_eval
+from jax._src.interpreters.mlir import register_attribute_handler
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import mlir
@@ -242,6 +244,16 @@ def python_stack(eqn: JaxprEqn) -> Sequence[types.CodeType]:
     """The functions that were running when an equation was traced."""
     traceback = eqn.source_info.traceback
     return traceback.raw_frames()[0] if traceback else ()
+
+
+def lower_attribute_as(cls: type, text: Callable[[PyTree], str]) -> None:
+    """Lets an FFI call take a `cls` as an attribute. `text` runs only when the call is lowered."""
+    register_attribute_handler(cls, lambda value: mlir.ir_attribute(text(value)))
+
+
+def job_store() -> PyTree:
+    """The key-value store that the processes of a job share, or None outside a job."""
+    return distributed.global_state.client
 
 
 def is_exporting(ctx: mlir.LoweringRuleContext) -> bool:
