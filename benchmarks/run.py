@@ -9,11 +9,13 @@ import argparse
 import functools
 import importlib.util
 import json
+import math
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 import jax
@@ -107,37 +109,55 @@ class _Mlp(nn.Module):
         return x + nn.Dense(x.shape[-1], dtype=x.dtype)(nn.gelu(h))
 
 
+_COPIES = 8
+# Tokens and width, on both sides of each of auto's limits.
+BREAK_EVEN = {
+    "Dense": [
+        *[(16384, width) for width in (1024, 1536, 2048, 2560)],
+        *[(4096, 2048), (8192, 2048), (2048, 3072), (256, 4096), (512, 4096), (1024, 4096)],
+    ],
+    "MLP": [
+        *[(16384, width) for width in (512, 768, 1024, 1536)],
+        *[(4096, 768), (2048, 1024), (4096, 1024), (1024, 2048), (256, 4096), (512, 4096)],
+    ],
+}
+
+
 def break_even(args: argparse.Namespace) -> None:
     """Float8CurrentScaling against stock, for a lone square Dense and for a fused MLP."""
-    cases = [(16384, width) for width in (512, 768, 1024, 1536, 2048)]
-    cases += [(2048, 1024), (4096, 1024), (512, 4096), (1024, 4096)]
-    print(f"\n{'speed-up':10}{'tokens':>8}{'width':>8}{'Dense':>8}{'MLP':>8}")
-    for tokens, width in [(32, 16)] if args.rehearse else cases:
-        x, dy = random_pair(tokens, width)
-        gains = []
-        for layer in (nn.Dense(width, dtype=x.dtype), _Mlp()):
-            variables, runs = layer.init(jax.random.key(0), x), {}
-            for name, model in (("stock", layer), ("fp8", te.swap(layer, "Float8CurrentScaling"))):
-                runs[name] = _repeated(model, variables, x, dy)
-                # A program's first dozen calls are slower, above all a swapped model's.
-                sustained_ms(runs[name], steps=20)
-            times = interleaved_ms(runs, rounds=5, steps=10)
-            gains.append(times["stock"] / times["fp8"])
-        print(f"{'':10}{tokens:8}{width:8}{gains[0]:8.2f}{gains[1]:8.2f}", flush=True)
+    print(f"\n{'':8}{'tokens':>8}{'width':>8}{'stock ms':>10}{'FP8 ms':>10}{'speed-up':>10}")
+    for kind, cases in BREAK_EVEN.items():
+        for tokens, width in [(32, 16)] if args.rehearse else cases:
+            x, dy = random_pair(tokens, width)
+            layer = nn.Dense(width, dtype=x.dtype) if kind == "Dense" else _Mlp()
+            copies = [(layer.init(jax.random.key(0), x), x, dy)] * _COPIES
+            models = layer, te.swap(layer, "Float8CurrentScaling")
+            runs = [functools.partial(_repeated(model), copies) for model in models]
+            _print_gain(f"{kind:8}{tokens:8}{width:8}", *runs)
 
 
-def _repeated(model: nn.Module, variables: PyTree, x: jax.Array, dy: jax.Array) -> PyTree:
-    """Eight steps in one program, so that Python's dispatch is not what is timed."""
+def _repeated(model: nn.Module) -> PyTree:
+    """Several steps in one program, so that Python's dispatch is not what is timed.
 
-    def steps(copies: PyTree) -> PyTree:
-        def step(copy: PyTree) -> PyTree:
-            y, pull_back = jax.vjp(model.apply, *copy[:2])
-            return y, pull_back(copy[2])
+    XLA cannot tell that the copies of the arguments are equal, so it shares no work between them.
+    """
 
-        return list(map(step, copies))
+    def step(variables: PyTree, x: jax.Array, dy: jax.Array) -> PyTree:
+        y, pull_back = jax.vjp(model.apply, variables, x)
+        return y, pull_back(dy)
 
-    # XLA cannot tell that the copies are equal, so it shares no work between them.
-    return functools.partial(jax.jit(steps), [(variables, x, dy)] * 8)
+    return jax.jit(lambda copies: [step(*copy) for copy in copies])
+
+
+def _print_gain(label: str, stock: Callable[[], object], fp8: Callable[[], object]) -> None:
+    runs = {"stock": stock, "fp8": fp8}
+    slowest = max(sustained_ms(run, steps=1) for run in runs.values())
+    steps = min(10, math.ceil(25 / slowest))
+    # A short program's first dozen calls are slower, above all a swapped model's.
+    for run in runs.values():
+        sustained_ms(run, steps=2 * steps)
+    before, after = (ms / _COPIES for ms in interleaved_ms(runs, 5, steps).values())
+    print(f"{label}{before:10.3f}{after:10.3f}{before / after:10.2f}", flush=True)
 
 
 def compile_time(args: argparse.Namespace) -> None:
