@@ -2,11 +2,13 @@
 
 #include "cublaslt.h"
 
+#include <algorithm>
 #include <array>
+#include <iterator>
 #include <map>
 #include <mutex>
 
-#include "gemm_tiles.h"
+#include "gemm_algorithms.h"
 
 namespace te {
 namespace {
@@ -84,50 +86,47 @@ struct Descriptors {
   }
 };
 
-// NVIDIA's issue 6580689: before cuBLAS 13.8, algorithm 66 is wrong if its splits of K leave a
-// remainder, and each is a whole number of stages. Every stage is a multiple of 8 long.
-constexpr bool SplitMayBeWrong(int64_t k, int64_t splits) {
-  return splits > 1 && k % splits != 0 && k / splits % 8 == 0;
-}
-static_assert(SplitMayBeWrong(17 * 128 + 16, 17) && !SplitMayBeWrong(17 * 128, 17));
-static_assert(!SplitMayBeWrong(4096, 3) && !SplitMayBeWrong(4096, 0));
-
-bool HasKnownFault(const cublasLtMatmulAlgo_t& algorithm, int64_t k) {
-  constexpr size_t kMended = 130800;
-  constexpr int32_t kFaulty = 66;
-  const auto get = [&](cublasLtMatmulAlgoConfigAttributes_t attribute) {
-    int32_t value = 0;
-    size_t written = 0;
-    cublasLtMatmulAlgoConfigGetAttribute(&algorithm, attribute, &value, sizeof(value), &written);
-    return value;
-  };
-  return cublasLtGetVersion() < kMended && get(CUBLASLT_ALGO_CONFIG_ID) == kFaulty &&
-         SplitMayBeWrong(k, get(CUBLASLT_ALGO_CONFIG_SPLITK_NUM));
-}
-
-// The heuristic's first choice that has no known fault.
-cublasStatus_t FirstChoice(cublasLtHandle_t handle, const Problem& problem, Descriptors& of,
-                           cublasLtMatmulAlgo_t& algorithm) {
-  constexpr int kMostChoices = 32;
+// The heuristic's choices that have no known fault, best first.
+std::vector<Algorithm> Heuristic(cublasLtHandle_t handle, const Problem& problem, Descriptors& of,
+                                 int wanted) {
   cublasLtMatmulPreferenceOpaque_t preference;
   const uint64_t workspace = problem.workspace_bytes;
-  TE_TRY(cublasLtMatmulPreferenceInit(&preference));
-  TE_TRY(cublasLtMatmulPreferenceSetAttribute(&preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES,
-                                              &workspace, sizeof(workspace)));
-  for (const int wanted : {1, kMostChoices}) {
-    cublasLtMatmulHeuristicResult_t choices[kMostChoices];
-    int found = 0;
-    TE_TRY(cublasLtMatmulAlgoGetHeuristic(handle, &of.matmul, &of.a, &of.b, &of.d, &of.d,
-                                          &preference, wanted, choices, &found));
-    for (int i = 0; i < found; ++i) {
-      algorithm = choices[i].algo;
-      if (!HasKnownFault(algorithm, problem.k())) return CUBLAS_STATUS_SUCCESS;
-    }
+  std::vector<cublasLtMatmulHeuristicResult_t> choices(wanted);
+  int found = 0;
+  if (cublasLtMatmulPreferenceInit(&preference) ||
+      cublasLtMatmulPreferenceSetAttribute(&preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES,
+                                           &workspace, sizeof(workspace)) ||
+      cublasLtMatmulAlgoGetHeuristic(handle, &of.matmul, &of.a, &of.b, &of.d, &of.d, &preference,
+                                     wanted, choices.data(), &found)) {
+    return {};
   }
-  return CUBLAS_STATUS_NOT_SUPPORTED;
+  std::vector<Algorithm> sound;
+  for (const auto& choice : std::span(choices).first(found)) {
+    if (!HasKnownFault(choice.algo, problem.k())) sound.push_back(choice.algo);
+  }
+  return sound;
 }
 
-// A handle for each device and an algorithm for each problem, kept until the process ends.
+// The same, led by what the heuristic answers when it is asked for one.
+std::vector<Algorithm> Ranked(cublasLtHandle_t handle, const Problem& problem, Descriptors& of) {
+  constexpr int kMostChoices = 32;
+  auto ranked = Heuristic(handle, problem, of, 1);
+  std::ranges::copy(Heuristic(handle, problem, of, kMostChoices), std::back_inserter(ranked));
+  return ranked;
+}
+
+bool CanRun(cublasLtHandle_t handle, const Problem& problem, Descriptors& of,
+            const Algorithm& algorithm) {
+  cublasLtMatmulHeuristicResult_t checked;
+  return !HasKnownFault(algorithm, problem.k()) &&
+         !cublasLtMatmulAlgoCheck(handle, &of.matmul, &of.a, &of.b, &of.d, &of.d, &algorithm,
+                                  &checked) &&
+         checked.workspaceSize <= problem.workspace_bytes;
+}
+
+std::string ChoiceOn(int device, const std::string& name) { return Platform(device) + ": " + name; }
+
+// A handle for each device and the algorithms of each problem, kept until the process ends.
 class Plans {
  public:
   static Plans& Shared() {
@@ -142,53 +141,97 @@ class Plans {
     return CUBLAS_STATUS_SUCCESS;
   }
 
-  cublasStatus_t Algorithm(int device, cublasLtHandle_t handle, const Problem& problem,
-                           Descriptors& of, cublasLtMatmulAlgo_t& algorithm) {
+  std::optional<Algorithm> Find(int device, cublasLtHandle_t handle, const Problem& problem,
+                                Descriptors& of, std::string_view choice) {
     const std::lock_guard lock(mutex_);
-    const Key key = KeyOf(problem, device);
-    if (!algorithms_.count(key)) {
-      cublasLtMatmulAlgo_t best;
-      cublasLtMatmulHeuristicResult_t checked;
-      TE_TRY(FirstChoice(handle, problem, of, best));
-      const auto variant = LowPowerVariant(best, device, problem.m(), problem.n(), problem.k());
-      const bool use_variant =
-          problem.fast_accumulation &&
-          problem.lhs_mode == CUBLASLT_MATMUL_MATRIX_SCALE_SCALAR_32F && variant &&
-          cublasLtMatmulAlgoCheck(handle, &of.matmul, &of.a, &of.b, &of.d, &of.d, &*variant,
-                                  &checked) == CUBLAS_STATUS_SUCCESS &&
-          checked.workspaceSize <= problem.workspace_bytes;
-      algorithms_[key] = use_variant ? *variant : best;
+    Plan& plan = plans_[KeyOf(problem, device)];
+    if (plan.ranked.empty()) plan.ranked = Ranked(handle, problem, of);
+    if (plan.ranked.empty()) return std::nullopt;
+    if (choice.empty()) return plan.ranked.front();
+    if (const auto known = plan.chosen.find(choice); known != plan.chosen.end()) {
+      return known->second;
     }
-    algorithm = algorithms_[key];
-    return CUBLAS_STATUS_SUCCESS;
+    std::optional<Algorithm> found;
+    if (const std::string here = ChoiceOn(device, ""); choice.starts_with(here)) {
+      found = Named(std::string(choice.substr(here.size())), plan.ranked);
+    }
+    if (found && !CanRun(handle, problem, of, *found)) found.reset();
+    return plan.chosen[std::string(choice)] = found;
   }
 
  private:
+  struct Plan {
+    std::vector<Algorithm> ranked;
+    std::map<std::string, std::optional<Algorithm>, std::less<>> chosen;
+  };
+
   std::mutex mutex_;
   std::map<int, cublasLtHandle_t> handles_;
-  std::map<Key, cublasLtMatmulAlgo_t> algorithms_;
+  std::map<Key, Plan> plans_;
 };
 
 }  // namespace
+
+std::string Platform(int device) {
+  static std::mutex mutex;
+  static auto& known = *new std::map<int, std::string>;
+  const std::lock_guard lock(mutex);
+  if (!known.contains(device)) {
+    cudaDeviceProp gpu = {};
+    cudaGetDeviceProperties(&gpu, device);
+    known[device] = std::string(gpu.name) + ", " + std::to_string(gpu.multiProcessorCount) +
+                    " SMs, cuBLASLt " + std::to_string(cublasLtGetVersion());
+  }
+  return known[device];
+}
 
 cublasStatus_t StartCublasLt(int device) {
   cublasLtHandle_t handle;
   return Plans::Shared().Handle(device, handle);
 }
 
-cublasStatus_t RunGemm(int device, const Problem& p, cudaStream_t stream) {
+std::vector<std::string> Candidates(int device, const Problem& problem) {
+  constexpr size_t kFromHeuristic = 5;
   cublasLtHandle_t handle;
   Descriptors of;
-  cublasLtMatmulAlgo_t algorithm;
+  if (Plans::Shared().Handle(device, handle) || of.Describe(problem)) return {};
+  auto algorithms = Ranked(handle, problem, of);
+  if (algorithms.empty()) return {};
+  algorithms.resize(std::min(algorithms.size(), kFromHeuristic));
+  std::ranges::copy(Variants(algorithms.front()), std::back_inserter(algorithms));
+  std::vector<std::string> names, choices;
+  for (const Algorithm& algorithm : algorithms) {
+    const std::string name = NameOf(algorithm);
+    if (std::ranges::count(names, name)) continue;
+    names.push_back(name);
+    const std::string choice = ChoiceOn(device, name);
+    if (names.size() > 1 && Plans::Shared().Find(device, handle, problem, of, choice)) {
+      choices.push_back(choice);
+    }
+  }
+  return choices;
+}
+
+bool CanChoose(int device, const Problem& problem, std::string_view choice) {
+  cublasLtHandle_t handle;
+  Descriptors of;
+  return !Plans::Shared().Handle(device, handle) && !of.Describe(problem) &&
+         Plans::Shared().Find(device, handle, problem, of, choice);
+}
+
+cublasStatus_t RunGemm(int device, const Problem& p, std::string_view choice, cudaStream_t stream) {
+  cublasLtHandle_t handle;
+  Descriptors of;
   TE_TRY(Plans::Shared().Handle(device, handle));
   TE_TRY(of.Describe(p));
-  TE_TRY(Plans::Shared().Algorithm(device, handle, p, of, algorithm));
+  const auto algorithm = Plans::Shared().Find(device, handle, p, of, choice);
+  if (!algorithm) return CUBLAS_STATUS_NOT_SUPPORTED;
   const float on_host[] = {1.f, Data(p.addend) ? 1.f : 0.f};
   const float* alpha = Data(p.coefficients) ? Data<float>(p.coefficients) : on_host;
   const float* beta = alpha + (Data(p.coefficients) ? p.coefficients.element_count() / 2 : 1);
   return cublasLtMatmul(handle, &of.matmul, alpha, Data(p.rhs), &of.a, Data(p.lhs), &of.b, beta,
                         Data(p.addend) ? Data(p.addend) : Data(p.out), &of.d, Data(p.out), &of.d,
-                        &algorithm, p.workspace, p.workspace_bytes, stream);
+                        &*algorithm, p.workspace, p.workspace_bytes, stream);
 }
 
 }  // namespace te

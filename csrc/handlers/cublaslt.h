@@ -3,9 +3,22 @@
 
 #include <cublasLt.h>
 
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
 #include "handlers.h"
 
 namespace te {
+
+inline const std::initializer_list<std::pair<std::string_view, int32_t>> kScaleModes = {
+    {"tensor", CUBLASLT_MATMUL_MATRIX_SCALE_SCALAR_32F},
+    {"16_e4m3", CUBLASLT_MATMUL_MATRIX_SCALE_VEC16_UE4M3},
+    {"32_e8m0", CUBLASLT_MATMUL_MATRIX_SCALE_VEC32_UE8M0},
+    {"vector", CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F},
+    {"128", CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F},
+    {"128x128", CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F}};
 
 // Operands of uint8 hold two E2M1 values in each byte. 16-bit operands have no scales.
 struct Problem {
@@ -24,6 +37,16 @@ struct Problem {
 
 // It allocates, so it must come before XLA records any command buffer.
 cublasStatus_t StartCublasLt(int device);
-cublasStatus_t RunGemm(int device, const Problem& problem, cudaStream_t stream);
+
+// The GPU's model and cuBLASLt's release.
+std::string Platform(int device);
+
+// A choice is a platform and the name of an algorithm. An empty one is the heuristic's first.
+cublasStatus_t RunGemm(int device, const Problem& problem, std::string_view choice,
+                       cudaStream_t stream);
+// Whether the choice was made for this platform, has no known fault, and cuBLASLt accepts it.
+bool CanChoose(int device, const Problem& problem, std::string_view choice);
+// The choices that are worth timing against the heuristic's first.
+std::vector<std::string> Candidates(int device, const Problem& problem);
 
 }  // namespace te

@@ -1,5 +1,6 @@
 // Handlers for one GEMM, and for several that run side by side.
 
+#include <cstdio>
 #include <map>
 #include <mutex>
 
@@ -20,16 +21,6 @@ ffi::Error Failed(const std::string& what, cublasStatus_t status) {
 ffi::Error Initialize(int32_t device, ffi::RemainingArgs, ffi::RemainingRets, ffi::Dictionary) {
   const cublasStatus_t status = StartCublasLt(device);
   return status == CUBLAS_STATUS_SUCCESS ? ffi::Error::Success() : Failed("start", status);
-}
-
-int32_t ScaleMode(Call& call, Word name) {
-  return call.Choose<int32_t>("scale mode", name,
-                              {{"tensor", CUBLASLT_MATMUL_MATRIX_SCALE_SCALAR_32F},
-                               {"16_e4m3", CUBLASLT_MATMUL_MATRIX_SCALE_VEC16_UE4M3},
-                               {"32_e8m0", CUBLASLT_MATMUL_MATRIX_SCALE_VEC32_UE8M0},
-                               {"vector", CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F},
-                               {"128", CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F},
-                               {"128x128", CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F}});
 }
 
 // `scale_modes` has two words for each problem: those of lhs and rhs. Problem i gets the row
@@ -53,8 +44,8 @@ std::vector<Problem> ReadProblems(Call& call, Word scale_modes, bool fast_accumu
         .addend = call.Optional("addend", i),
         .coefficients = call.Optional("coefficients", i),
         .out = call.Required("out", i),
-        .lhs_mode = ScaleMode(call, modes[2 * i]),
-        .rhs_mode = ScaleMode(call, modes[2 * i + 1]),
+        .lhs_mode = call.Choose("scale mode", modes[2 * i], kScaleModes),
+        .rhs_mode = call.Choose("scale mode", modes[2 * i + 1], kScaleModes),
         .fast_accumulation = fast_accumulation,
         .workspace = Data<char>(workspace) + i % kMaxLanes * bytes,
         .workspace_bytes = bytes,
@@ -63,16 +54,30 @@ std::vector<Problem> ReadProblems(Call& call, Word scale_modes, bool fast_accumu
   return problems;
 }
 
+// A compiled program can outlive the GPU and the release of cuBLASLt that it was timed on.
+Word Usable(Word choice, int32_t device, const Problem& problem) {
+  if (choice.empty() || CanChoose(device, problem, choice)) return choice;
+  static std::once_flag said;
+  std::call_once(said, [&] {
+    std::fprintf(stderr,
+                 "te_plugin: the GEMM algorithm '%s' does not hold on %s, so cuBLASLt's first "
+                 "choice runs. Compile the program on this GPU and release to time it again.\n",
+                 std::string(choice).c_str(), Platform(device).c_str());
+  });
+  return {};
+}
+
 // Problem i goes to stream i % lanes.
 ffi::Error Enqueue(const cudaStream_t* streams, int32_t device,
-                   const std::vector<Problem>& problems) {
+                   const std::vector<Problem>& problems, Word choice = {}) {
   for (size_t i = 0; i < problems.size(); ++i) {
     const Problem& p = problems[i];
     if (!IsMatrix(p.lhs, 16) || !IsMatrix(p.rhs, 16) || !IsMatrix(p.out, 16) ||
         p.lhs.dimensions()[1] != p.rhs.dimensions()[1]) {
       return Invalid("a GEMM takes [M, K] and [N, K], with K and N multiples of 16");
     }
-    const cublasStatus_t status = RunGemm(device, p, streams[i % kMaxLanes]);
+    const cublasStatus_t status =
+        RunGemm(device, p, Usable(choice, device, p), streams[i % kMaxLanes]);
     if (status == CUBLAS_STATUS_SUCCESS) continue;
     return Failed("run a GEMM of M=" + std::to_string(p.m()) + " N=" + std::to_string(p.n()) +
                       " K=" + std::to_string(p.k()),
@@ -82,12 +87,13 @@ ffi::Error Enqueue(const cudaStream_t* streams, int32_t device,
 }
 
 ffi::Error Gemm(cudaStream_t stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
-                Word buffers, int32_t device, Word scale_modes, bool fast_accumulation) {
+                Word buffers, int32_t device, Word scale_modes, bool fast_accumulation,
+                Word algorithm) {
   Call call(buffers, operands, results);
   const auto problems = ReadProblems(call, scale_modes, fast_accumulation);
   call.Require(problems.size() == 1, "te_gemm takes one problem");
   if (const ffi::Error mistake = call.Check(); mistake.failure()) return mistake;
-  return Enqueue(&stream, device, problems);
+  return Enqueue(&stream, device, problems, algorithm);
 }
 
 // A device's side streams, kept until the process ends.
@@ -142,7 +148,7 @@ TE_DEFINE_HANDLER(kGemmInitialize, Initialize,
                       .RemainingArgs()
                       .RemainingRets()
                       .Attrs());
-TE_DEFINE_HANDLER(kGemm, Gemm, BindGemms());
+TE_DEFINE_HANDLER(kGemm, Gemm, BindGemms().Attr<Word>("algorithm"));
 // Not for command buffers: recording one would capture the side streams, which threads share.
 XLA_FFI_DEFINE_HANDLER_SYMBOL(kConcurrentGemms, ConcurrentGemms, BindGemms());
 

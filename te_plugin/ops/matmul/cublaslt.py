@@ -11,7 +11,8 @@ from jaxtyping import Array, Shaped
 
 from te_plugin.ops import ffi
 from te_plugin.ops.cast.cuda import unknown_cast
-from te_plugin.ops.matmul import releases, scale_modes
+from te_plugin.ops.matmul import releases, scale_modes, tuning
+from te_plugin.ops.matmul.race import FIRST_CHOICE
 from te_plugin.ops.matmul.reference import Bias, Problem, Product
 from te_plugin.quant.formats import E2M1, Blocks
 from te_plugin.quant.scaled_tensor import (
@@ -100,6 +101,29 @@ class _Gemm:
         scales = scale_modes.laid_out(scales, applied, len(matrix), padded.shape)
         return scale_modes.packed_e2m1(padded) if rule.dtype == E2M1 else padded, scales
 
+    def algorithm(self, fast_accumulation: bool, in_place: bool) -> tuning.Pending | str:
+        lhs, rhs, scale = (self.operands[name] for name in ("lhs", "rhs", "lhs_scale"))
+        assert lhs is not None and rhs is not None and self.result is not None
+        # A trial can draw only FP8 operands and float32 scales.
+        if scale is None or scale.dtype != jnp.float32 or self.operands["coefficients"] is not None:
+            return FIRST_CHOICE
+        added = "in_place" if in_place else "apart"
+        problem = tuning.Problem(
+            m=len(lhs),
+            n=len(rhs),
+            k=lhs.shape[1],
+            lhs=lhs.dtype.name,
+            rhs=rhs.dtype.name,
+            out=self.result.dtype.name,
+            lhs_mode=self.modes[0],
+            rhs_mode=self.modes[1],
+            bias=self.operands["bias"] is not None,
+            addend="none" if self.operands["addend"] is None else added,
+            fast_accumulation=fast_accumulation,
+            workspace=_workspace(1).size,
+        )
+        return tuning.algorithm(problem, probes.capabilities())
+
     def finished(self, out: Shaped[Array, "rows columns"]) -> Product:
         rows, cols = self._shape
         out = out[: math.prod(rows), : math.prod(cols)]
@@ -109,7 +133,11 @@ class _Gemm:
 
 
 def _run(
-    target: str, gemms: Sequence[_Gemm], fast_accumulation: bool, in_place: bool = False
+    target: str,
+    gemms: Sequence[_Gemm],
+    fast_accumulation: bool,
+    in_place: bool = False,
+    **attributes: ffi.Attribute,
 ) -> list[Product]:
     out = ffi.call(
         target,
@@ -121,6 +149,7 @@ def _run(
         {"addend.0": "out.0"} if in_place else None,
         scale_modes=",".join(mode for gemm in gemms for mode in gemm.modes),
         fast_accumulation=fast_accumulation,
+        **attributes,
     )
     return [gemm.finished(out[f"out.{i}"]) for i, gemm in enumerate(gemms)]
 
@@ -139,7 +168,8 @@ def _matmul(
     # cuBLASLt has no fast accumulation under block scales.
     fast = fast_accumulation and rule_of(lhs).block_length == 1
     gemm = _Gemm((lhs, rhs, bias), addend, out_dtype, decoded)
-    return _run("te_gemm", [gemm], fast, in_place and addend is not None)[0]
+    in_place = in_place and addend is not None
+    return _run("te_gemm", [gemm], fast, in_place, algorithm=gemm.algorithm(fast, in_place))[0]
 
 
 def _matmuls(problems: Sequence[Problem]) -> list[Product]:

@@ -1,0 +1,96 @@
+#include "gemm_algorithms.h"
+
+#include <sstream>
+
+namespace te {
+namespace {
+
+struct Setting {
+  const char* name;
+  cublasLtMatmulAlgoConfigAttributes_t attribute;
+  size_t bytes = 4;
+
+  // Every host that CUDA runs on is little-endian, so 32 bits also hold the settings of 16.
+  uint32_t Of(const Algorithm& algorithm) const {
+    uint32_t value = 0;
+    size_t written = 0;
+    cublasLtMatmulAlgoConfigGetAttribute(&algorithm, attribute, &value, bytes, &written);
+    return value;
+  }
+
+  bool Set(Algorithm& algorithm, uint32_t value) const {
+    return Of(algorithm) == value ||
+           !cublasLtMatmulAlgoConfigSetAttribute(&algorithm, attribute, &value, bytes);
+  }
+};
+
+constexpr Setting kId = {"id", CUBLASLT_ALGO_CONFIG_ID};
+constexpr Setting kTile = {"tile", CUBLASLT_ALGO_CONFIG_TILE_ID};
+constexpr Setting kCluster = {"cluster", CUBLASLT_ALGO_CONFIG_CLUSTER_SHAPE_ID, 2};
+constexpr Setting kOption = {"option", CUBLASLT_ALGO_CONFIG_CUSTOM_OPTION};
+constexpr Setting kSplits = {"splits", CUBLASLT_ALGO_CONFIG_SPLITK_NUM};
+constexpr Setting kAfterId[] = {kTile,
+                                kCluster,
+                                kOption,
+                                kSplits,
+                                {"reduction", CUBLASLT_ALGO_CONFIG_REDUCTION_SCHEME},
+                                {"stages", CUBLASLT_ALGO_CONFIG_STAGES_ID},
+                                {"swizzle", CUBLASLT_ALGO_CONFIG_CTA_SWIZZLING},
+                                {"inner", CUBLASLT_ALGO_CONFIG_INNER_SHAPE_ID, 2}};
+
+// NVIDIA's issue 6580689: before cuBLAS 13.8, algorithm 66 is wrong if its splits of K leave a
+// remainder, and each is a whole number of stages. Every stage is a multiple of 8 long.
+constexpr bool SplitMayBeWrong(int64_t k, int64_t splits) {
+  return splits > 1 && k % splits != 0 && k / splits % 8 == 0;
+}
+static_assert(SplitMayBeWrong(17 * 128 + 16, 17) && !SplitMayBeWrong(17 * 128, 17));
+static_assert(!SplitMayBeWrong(4096, 3) && !SplitMayBeWrong(4096, 0));
+
+}  // namespace
+
+std::string NameOf(const Algorithm& algorithm) {
+  std::string name = "id=" + std::to_string(kId.Of(algorithm));
+  for (const Setting& setting : kAfterId) {
+    name.append(" ").append(setting.name).append("=").append(std::to_string(setting.Of(algorithm)));
+  }
+  return name;
+}
+
+std::optional<Algorithm> Named(const std::string& name, std::span<const Algorithm> bases) {
+  for (Algorithm algorithm : bases) {
+    std::istringstream words(name);
+    const auto next = [&] {
+      uint32_t value = 0;
+      words.ignore(name.size(), '=') >> value;
+      return value;
+    };
+    if (next() != kId.Of(algorithm)) continue;
+    for (const Setting& setting : kAfterId) setting.Set(algorithm, next());
+    // This also catches a name that is malformed, and a setting that was refused.
+    if (NameOf(algorithm) == name) return algorithm;
+  }
+  return std::nullopt;
+}
+
+bool HasKnownFault(const Algorithm& algorithm, int64_t k) {
+  constexpr size_t kMended = 130800;
+  constexpr uint32_t kFaulty = 66;
+  return cublasLtGetVersion() < kMended && kId.Of(algorithm) == kFaulty &&
+         SplitMayBeWrong(k, static_cast<int32_t>(kSplits.Of(algorithm)));
+}
+
+std::vector<Algorithm> Variants(const Algorithm& first) {
+  std::vector<Algorithm> variants;
+  for (const uint32_t tile : {CUBLASLT_MATMUL_TILE_128x128, CUBLASLT_MATMUL_TILE_128x144,
+                              CUBLASLT_MATMUL_TILE_128x160, CUBLASLT_MATMUL_TILE_128x176}) {
+    for (const uint32_t cluster : {CUBLASLT_CLUSTER_SHAPE_2x1x1, CUBLASLT_CLUSTER_SHAPE_1x2x1}) {
+      Algorithm variant = first;
+      if (kTile.Set(variant, tile) && kCluster.Set(variant, cluster) && kOption.Set(variant, 1)) {
+        variants.push_back(variant);
+      }
+    }
+  }
+  return variants;
+}
+
+}  // namespace te
