@@ -126,6 +126,21 @@ bool CanRun(cublasLtHandle_t handle, const Problem& problem, Descriptors& of,
 
 std::string ChoiceOn(int device, const std::string& name) { return Platform(device) + ": " + name; }
 
+std::optional<Algorithm> FirstChoice(cublasLtHandle_t handle, const Problem& problem,
+                                     Descriptors& of) {
+  auto best = Heuristic(handle, problem, of, 1);
+  if (best.empty()) best = Ranked(handle, problem, of);
+  return best.empty() ? std::nullopt : std::optional(best.front());
+}
+
+std::optional<Algorithm> Chosen(int device, cublasLtHandle_t handle, const Problem& problem,
+                                Descriptors& of, std::string_view choice) {
+  const std::string here = ChoiceOn(device, "");
+  if (!choice.starts_with(here)) return std::nullopt;
+  const auto named = Named(std::string(choice.substr(here.size())), Ranked(handle, problem, of));
+  return named && CanRun(handle, problem, of, *named) ? named : std::nullopt;
+}
+
 // A handle for each device and the algorithms of each problem, kept until the process ends.
 class Plans {
  public:
@@ -144,30 +159,19 @@ class Plans {
   std::optional<Algorithm> Find(int device, cublasLtHandle_t handle, const Problem& problem,
                                 Descriptors& of, std::string_view choice) {
     const std::lock_guard lock(mutex_);
-    Plan& plan = plans_[KeyOf(problem, device)];
-    if (plan.ranked.empty()) plan.ranked = Ranked(handle, problem, of);
-    if (plan.ranked.empty()) return std::nullopt;
-    if (choice.empty()) return plan.ranked.front();
-    if (const auto known = plan.chosen.find(choice); known != plan.chosen.end()) {
-      return known->second;
-    }
-    std::optional<Algorithm> found;
-    if (const std::string here = ChoiceOn(device, ""); choice.starts_with(here)) {
-      found = Named(std::string(choice.substr(here.size())), plan.ranked);
-    }
-    if (found && !CanRun(handle, problem, of, *found)) found.reset();
-    return plan.chosen[std::string(choice)] = found;
+    auto& known = algorithms_[KeyOf(problem, device)];
+    if (const auto entry = known.find(choice); entry != known.end()) return entry->second;
+    const auto found = choice.empty() ? FirstChoice(handle, problem, of)
+                                      : Chosen(device, handle, problem, of, choice);
+    // The heuristic may fail for a passing reason, such as a full device.
+    if (found || !choice.empty()) known.emplace(choice, found);
+    return found;
   }
 
  private:
-  struct Plan {
-    std::vector<Algorithm> ranked;
-    std::map<std::string, std::optional<Algorithm>, std::less<>> chosen;
-  };
-
   std::mutex mutex_;
   std::map<int, cublasLtHandle_t> handles_;
-  std::map<Key, Plan> plans_;
+  std::map<Key, std::map<std::string, std::optional<Algorithm>, std::less<>>> algorithms_;
 };
 
 }  // namespace
