@@ -79,13 +79,23 @@ bool HasKnownFault(const Algorithm& algorithm, int64_t k) {
          SplitMayBeWrong(k, static_cast<int32_t>(kSplits.Of(algorithm)));
 }
 
+// The heuristic seldom offers these, and they won on Hopper with cuBLAS 13.1. An option has no
+// documented meaning. There, 1 and 3 need fast accumulation, and 5 and 7 also serve split.
 std::vector<Algorithm> Variants(const Algorithm& first) {
+  constexpr uint32_t kTall = CUBLASLT_CLUSTER_SHAPE_2x1x1, kWide = CUBLASLT_CLUSTER_SHAPE_1x2x1;
+  constexpr struct {
+    uint32_t cluster, option;
+  } kSchedules[] = {{kTall, 1}, {kWide, 3}, {kTall, 3}, {kTall, 7}, {kTall, 5}, {kWide, 7}};
+  constexpr uint32_t kTiles[] = {CUBLASLT_MATMUL_TILE_128x128, CUBLASLT_MATMUL_TILE_128x168,
+                                 CUBLASLT_MATMUL_TILE_128x144, CUBLASLT_MATMUL_TILE_128x176,
+                                 CUBLASLT_MATMUL_TILE_128x160, CUBLASLT_MATMUL_TILE_128x152,
+                                 CUBLASLT_MATMUL_TILE_128x136};
   std::vector<Algorithm> variants;
-  for (const uint32_t tile : {CUBLASLT_MATMUL_TILE_128x128, CUBLASLT_MATMUL_TILE_128x144,
-                              CUBLASLT_MATMUL_TILE_128x160, CUBLASLT_MATMUL_TILE_128x176}) {
-    for (const uint32_t cluster : {CUBLASLT_CLUSTER_SHAPE_2x1x1, CUBLASLT_CLUSTER_SHAPE_1x2x1}) {
+  for (const auto [cluster, option] : kSchedules) {
+    for (const uint32_t tile : kTiles) {
       Algorithm variant = first;
-      if (kTile.Set(variant, tile) && kCluster.Set(variant, cluster) && kOption.Set(variant, 1)) {
+      if (kTile.Set(variant, tile) && kCluster.Set(variant, cluster) &&
+          kOption.Set(variant, option)) {
         variants.push_back(variant);
       }
     }

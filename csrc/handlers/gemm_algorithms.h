@@ -20,7 +20,7 @@ std::optional<Algorithm> Named(const std::string& name, std::span<const Algorith
 
 bool HasKnownFault(const Algorithm& algorithm, int64_t k);
 
-// Other tilings of `first`. cuBLASLt has only some of them.
+// Other tilings of `first`, the likeliest to win first. cuBLASLt has only some of them.
 std::vector<Algorithm> Variants(const Algorithm& first);
 
 }  // namespace te

@@ -135,8 +135,6 @@ class GemmTrial {
 
   std::vector<std::string> Others() const { return Candidates(device_, *problem_); }
 
-  bool Accepts(const std::string& choice) const { return CanChoose(device_, *problem_, choice); }
-
   // Of the result's bits, or nothing if cuBLASLt will not run that choice.
   std::optional<uint64_t> Digest(const std::string& choice) {
     // An addend in place starts alike each time, and what a kernel leaves unwritten shows.
@@ -152,7 +150,8 @@ class GemmTrial {
     return digest;
   }
 
-  // Runs each choice so many times, with no pause anywhere. Gives the milliseconds of one GEMM.
+  // Runs each choice so many times, with no pause anywhere. Gives the milliseconds of one GEMM,
+  // which are infinite if cuBLASLt will not run it.
   std::vector<float> Time(const std::vector<std::pair<std::string, int>>& bursts) {
     std::vector<std::shared_ptr<CUevent_st>> marks;
     const auto mark = [&] {
@@ -161,19 +160,19 @@ class GemmTrial {
       marks.emplace_back(event, cudaEventDestroy);
       Must(cudaEventRecord(event, scratch_.stream()));
     };
+    std::vector<int> done;
     mark();
     for (const auto& [choice, count] : bursts) {
-      for (int i = 0; i < count; ++i) {
-        const cublasStatus_t status = RunGemm(device_, *problem_, choice, scratch_.stream());
-        if (status) throw std::runtime_error(cublasLtGetStatusString(status));
-      }
+      int i = 0;
+      while (i < count && !RunGemm(device_, *problem_, choice, scratch_.stream())) ++i;
+      done.push_back(i);
       mark();
     }
     Must(cudaStreamSynchronize(scratch_.stream()));
     std::vector<float> times(bursts.size());
     for (size_t i = 0; i < times.size(); ++i) {
       Must(cudaEventElapsedTime(&times[i], marks[i].get(), marks[i + 1].get()));
-      times[i] /= bursts[i].second;
+      times[i] = done[i] == bursts[i].second ? times[i] / done[i] : INFINITY;
     }
     return times;
   }
@@ -205,7 +204,6 @@ void DefineGemmTrial(nb::module_& module) {
            "device"_a, "m"_a, "n"_a, "k"_a, "lhs"_a, "rhs"_a, "out"_a, "lhs_mode"_a, "rhs_mode"_a,
            "bias"_a, "addend"_a, "fast_accumulation"_a, "workspace"_a)
       .def("others", &GemmTrial::Others, unlocked)
-      .def("accepts", &GemmTrial::Accepts, unlocked)
       .def("digest", &GemmTrial::Digest, unlocked)
       .def("time", &GemmTrial::Time, unlocked);
 }

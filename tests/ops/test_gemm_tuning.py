@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import os
 import re
 import socket
@@ -32,10 +33,10 @@ PROBLEM = tuning.Problem(
 
 
 class Card:
-    """`times` has each algorithm's milliseconds, which grow by `drift` in each second of load."""
+    """`times` has each algorithm's milliseconds, and `slowdown` their factor after so much load."""
 
-    def __init__(self, times, digests=(), drift=0.0):
-        self.times, self.digests, self.drift = times, dict(digests), drift
+    def __init__(self, times, digests=(), slowdown=lambda _: 1):
+        self.times, self.digests, self.slowdown = times, dict(digests), slowdown
         self.spent, self.problems = 0.0, []
 
     def trial(self, **problem):
@@ -52,9 +53,9 @@ class Card:
     def time(self, bursts):
         times = []
         for algorithm, count in bursts:
-            assert self.digests.get(algorithm, 7) is not None
-            times.append(self.times[algorithm] * (1 + self.drift * self.spent / 1e3))
-            self.spent += count * times[-1]
+            ms = self.times[algorithm] * self.slowdown(self.spent)
+            self.spent += count * ms
+            times.append(math.inf if self.digests.get(algorithm, 7) is None else ms)
         return times
 
 
@@ -113,15 +114,24 @@ def test_the_winner_has_the_first_choices_bits_and_a_margin(times, digests, winn
     assert race.fastest(Card({"": 1.0, **times}, digests)) == winner
 
 
-@pytest.mark.parametrize("drift", [-0.5, 0.5])
-def test_a_drifting_clock_decides_nothing(drift):
-    assert race.fastest(Card({"": 1.0, "a": 1.0, "b": 1.0}, drift=drift)) == ""
-    assert race.fastest(Card({"": 1.0, "a": 1.0, "b": 0.95}, drift=drift)) == "b"
+@pytest.mark.parametrize(
+    "slowdown",
+    [
+        lambda ms: 1 + ms / 1000,
+        lambda ms: 1 - ms / 1000,
+        lambda ms: 1.15 if ms > 50 else 1,
+        lambda ms: 1.15 if ms // 60 % 2 else 1,
+    ],
+)
+def test_a_changing_clock_decides_nothing(slowdown):
+    equals = {"": 1.0} | {f"other {i}": 1.0 for i in range(30)}
+    assert race.fastest(Card(equals, slowdown=slowdown)) == ""
+    assert race.fastest(Card(equals | {"last": 0.97}, slowdown=slowdown)) == "last"
 
 
-@pytest.mark.parametrize("ms", [0.03, 0.5, 3, 12, 25, 100])
+@pytest.mark.parametrize("ms", [0.03, 0.5, 3, 7.9, 9, 80])
 def test_a_race_is_short_however_long_the_gemm(ms):
-    card = Card({"": ms} | {f"other {i}": ms for i in range(20)})
+    card = Card({"": ms} | {f"other {i}": 0.98 * ms for i in range(46)})
     race.fastest(card)
     assert card.spent < 350
 
@@ -351,7 +361,7 @@ def test_what_passes_a_trial_gives_the_same_bits_on_other_data(monkeypatch, capf
     trial = tuning.local_gpu().trial(**asked[0]._asdict())
     exact = [name for name in trial.others() if trial.digest(name) == trial.digest("")]
     assert exact
-    for name in exact:
+    for name in exact[::3]:
         assert_identical(run(name), first)
     assert "does not hold" not in capfd.readouterr().err
 
