@@ -13,10 +13,12 @@ from te_plugin.rewrite.matches import Decision
 from te_plugin.runtime import resolver
 
 # From the break-even sizes in docs/performance.md. A fused norm or activation pays for its cast.
-_MIN_WIDTH = {True: 768, False: 1280}
-_MIN_TOKENS = 1024
+_MIN_WIDTH = {True: 608, False: 768}
+_MIN_TOKENS = 512
+_MIN_DENSE_FLOPS = 2**34
 # A GEMM with fewer columns than one tile waits on memory, and FP8's faster products are wasted.
 _MIN_COLUMNS = 128
+# For experts, which have a table of their own.
 MIN_FLOPS = 2**35
 
 ASKS_FOR_HIGHEST = "it asks for precision=HIGHEST; name it in a rule to quantize it"
@@ -36,7 +38,7 @@ def too_small(products: Sequence[Contraction], fused: bool) -> str | None:
     width = k * n // max(k + n, 1)
     if width < _MIN_WIDTH[fused]:
         return f"too narrow to gain (K*N/(K+N) is {width}, under {_MIN_WIDTH[fused]})"
-    if m < _MIN_TOKENS or 2 * m * k * n < MIN_FLOPS * len(products):
+    if m < _MIN_TOKENS or 2 * m * k * n < _MIN_DENSE_FLOPS * len(products):
         return f"{m} tokens are too few to gain at this width"
     if any(size % 16 for each in products for size in (each.m, each.k, each.n)):
         return "sizes that are not multiples of 16 would need padding"

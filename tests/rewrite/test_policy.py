@@ -84,3 +84,29 @@ def test_auto_takes_a_fused_mlp_at_a_width_where_a_lone_projection_would_lose():
         )
     assert "too narrow" in layers["layers_0"].reason
     assert layers["layers_1/block/up"].backend == layers["layers_1/block/down"].backend == "cuda"
+
+
+@pytest.mark.parametrize(
+    ("kind", "tokens", "width", "taken"),
+    [
+        ("lone", 16384, 1024, False),
+        ("lone", 16384, 1536, True),
+        ("lone", 1024, 2048, False),
+        ("lone", 256, 4096, False),
+        ("lone", 512, 4096, True),
+        ("mlp", 16384, 512, False),
+        ("mlp", 16384, 768, True),
+        ("mlp", 1024, 1024, False),
+        ("mlp", 2048, 1024, True),
+    ],
+)
+def test_autos_limits_lie_between_the_measured_sizes(kind, tokens, width, taken):
+    if kind == "mlp":
+        layers = choices(tokens, width, head=False)
+        backends = {layers[f"block/{name}"].backend for name in ("up", "down")}
+    else:
+        w, x = (jax.ShapeDtypeStruct((rows, width), jnp.bfloat16) for rows in (width, tokens))
+        model = te.swap_function(lambda p, x: jnp.tanh(x @ p["lone"]) @ p["out"])
+        with te.preview("h100"):
+            backends = {layers_of(model, {"lone": w, "out": w}, x)["lone"].backend}
+    assert backends == {"cuda" if taken else "stock"}
