@@ -52,7 +52,21 @@ class Route(NamedTuple):
         return jnp.zeros((len(self.picks), y.shape[-1]), y.dtype)
 
 
+def with_rules(backward, forward=lambda x, order: x[order], primal=lambda x, order: x[order]):
+    """A permutation of rows under a custom_vjp. Each rule gets rows and the order."""
+    permute = jax.custom_vjp(primal)
+    permute.defvjp(
+        lambda x, order: (forward(x, order), order), lambda order, dy: (backward(dy, order), None)
+    )
+    return permute
+
+
+permuted = with_rules(
+    lambda dy, order: permuted(dy, jnp.argsort(order)), lambda x, order: permuted(x, order)
+)
+
 DISPATCHES = {
+    "with its own gradient": lambda r, x: permuted(jnp.repeat(x, r.k, axis=0), r.order),
     "indexed": lambda r, x: x[r.token],
     "taken": lambda r, x: jnp.take(x, r.token, axis=0),
     "repeated": lambda r, x: jnp.repeat(x, r.k, axis=0)[r.order],
@@ -94,6 +108,7 @@ COMBINES = {
     "weighted first": lambda r, y: r.slots(jnp.take(y * r.weight, r.inverse, axis=0)).sum(1),
     "mean": lambda r, y: (r.weights[..., None] * r.slots(y[_inverse_by_scatter(r)])).mean(1) * 2.5,
     "by pick": _by_pick,
+    "ruled": lambda r, y: (r.slots(permuted(y, r.inverse)) * r.weights[..., None]).sum(1),
     "scattered": lambda r, y: (
         r.slots(jnp.zeros_like(y).at[r.order].set(y)) * r.weights[..., None]
     ).sum(1),

@@ -1,6 +1,8 @@
 """Gathers and scatters of whole rows, and what their indices are known to be."""
 
+import itertools
 import math
+import weakref
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -12,9 +14,12 @@ from jaxtyping import Array, Bool, Float, Int32
 from te_plugin.ops.arguments import as_index
 from te_plugin.quant.sources import FLOATS
 from te_plugin.rewrite import views
+from te_plugin.rewrite.custom_passes import both_passes
 from te_plugin.rewrite.graph import Node, Value
 
 _MODES = GatherScatterMode.CLIP, GatherScatterMode.FILL_OR_DROP, GatherScatterMode.PROMISE_IN_BOUNDS
+# Several rules ask about one custom_vjp, and each answer takes a trace.
+_proved = weakref.WeakKeyDictionary[Node, bool]()
 
 
 class Picks(NamedTuple):
@@ -29,7 +34,14 @@ class Picks(NamedTuple):
 
 
 class RowGather(NamedTuple):
+    """A gather, or a custom_vjp that is proved to be one in both passes."""
+
     node: Node
+
+    @property
+    def mode(self) -> GatherScatterMode:
+        plain = self.node.name == "gather"
+        return self.node.params["mode"] if plain else GatherScatterMode.PROMISE_IN_BOUNDS
 
     @property
     def table(self) -> Value:
@@ -42,7 +54,7 @@ class RowGather(NamedTuple):
     @property
     def fill(self) -> float | None:
         """What an index outside the table gives, or None if it is clamped."""
-        if self.node.params["mode"] != GatherScatterMode.FILL_OR_DROP:
+        if self.mode != GatherScatterMode.FILL_OR_DROP:
             return None
         given = self.node.params["fill_value"]
         return math.nan if given is None else float(given)
@@ -52,8 +64,9 @@ class RowGather(NamedTuple):
         return not self.fill or math.isnan(self.fill)
 
     def picks(self, indices: Array) -> Picks:
-        ids, rows = indices[..., 0].ravel(), self.table.shape[0]
-        returned = as_index(ids, rows, self.node.params["mode"] == GatherScatterMode.CLIP)
+        ids = indices[..., 0].ravel() if self.node.name == "gather" else indices
+        rows = self.table.shape[0]
+        returned = as_index(ids, rows, self.mode == GatherScatterMode.CLIP)
         read = as_index(ids, rows, self.fill is None)
         return Picks(read, returned, read < 0 if self.fill else None)
 
@@ -70,6 +83,8 @@ class RowGather(NamedTuple):
 
 def row_gather(node: Node | None) -> RowGather | None:
     """If it takes whole rows of a float matrix."""
+    if node and node.name == "custom_vjp_call":
+        return RowGather(node) if _permutes_rows(node) else None
     if node is None or node.name != "gather":
         return None
     numbers, (table, indices) = node.params["dimension_numbers"], node.inputs
@@ -136,3 +151,69 @@ def is_permutation(index: Value) -> bool:
     one_each = vector.shape == (size,) and places.size == size and places.shape[-1] == 1
     entries = vector if node.name == "gather" else node.inputs[2]
     return one_each and entries.size == size and is_permutation(places) and is_permutation(entries)
+
+
+def _same_vectors(index: Value) -> list[Value]:
+    """Those of `_same_integers` that also have them in the same order."""
+    found = []
+    for value in itertools.takewhile(
+        lambda v: v.size in v.shape, _same_integers(index, index.size)
+    ):
+        found.append(value)
+        if value.producer and value.producer.name == "rev":
+            break
+    return found
+
+
+def _inverts(index: Value, permutation: Value) -> bool:
+    """Whether it is the argsort of the permutation, or a count that is scattered by it."""
+    sources = _same_vectors(index)
+    if not sources or not (node := sources[-1].producer) or len(sources[-1].shape) != 1:
+        return False
+    if node.name == "sort" and node.outputs[1:] == sources[-1:]:
+        places, entries = node.inputs
+    elif node.name == "scatter" and node.inputs[1].shape == (index.size, 1):
+        places, entries = node.inputs[1:]
+    else:
+        return False
+    counts = any(
+        v.producer and v.producer.name == "iota" and len(v.shape) == 1
+        for v in _same_vectors(entries)
+    )
+    return counts and entries.shape == (index.size,) and permutation in _same_vectors(places)
+
+
+def _index_into(table: Value, rows: Value) -> Value | None:
+    """The index by which `rows` are taken from the table. Only values count here, not gradients."""
+    while (node := rows.producer) and node.name == "custom_vjp_call" and len(node.outputs) == 1:
+        rows = node.bodies[0].sink.inputs[0]
+    if not (gather := row_gather(node)) or gather.indices.shape != (table.shape[0], 1):
+        return None
+    source: Value | None = gather.table
+    while source and source is not table:
+        source = source.outer
+    return gather.indices if source else None
+
+
+def _has_the_rules_of_a_gather(node: Node) -> bool:
+    if not (passes := both_passes(node, 0)) or any(n.has_effects for n in passes.all_nodes()):
+        return False
+    (table, order, cotangent), (rows, gradient) = passes.inputs, passes.sink.inputs
+    forward, backward = _index_into(table, rows), _index_into(cotangent, gradient)
+    return bool(
+        forward and backward and order in _same_vectors(forward) and _inverts(backward, order)
+    )
+
+
+def _permutes_rows(node: Node) -> bool:
+    """Whether a custom_vjp is x[order] for a permutation, with dy[its inverse] as the gradient."""
+    if (len(node.inputs), len(node.outputs)) != (2, 1) or node.has_effects:
+        return False
+    (table, order), rows = node.inputs, node.outputs[0]
+    if len(table.shape) != 2 or order.shape != table.shape[:1] or rows.shape != table.shape:
+        return False
+    if node not in _proved:
+        index = _index_into(table, rows)
+        permutes = index and order in _same_vectors(index) and is_permutation(order)
+        _proved[node] = bool(permutes) and _has_the_rules_of_a_gather(node)
+    return _proved[node]

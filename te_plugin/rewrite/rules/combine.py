@@ -70,7 +70,7 @@ class Combine(RowMove):
     def _slot_of_each_row(self, indices: Array) -> Int32[Array, " rows"]:
         """The number of slots stands for none."""
         slots, rows = size_of(self.after.slots), size_of(self._rows)
-        if self.anchor.name != "gather":
+        if scatters_rows(self.anchor):
             clips = self.anchor.params["mode"] == GatherScatterMode.CLIP
             return as_index(indices.ravel(), slots, clips) % (slots + 1)
         places = jnp.full(rows, slots, jnp.int32).at[indices.ravel()]
@@ -188,7 +188,7 @@ def _before(
 def match(node: Node, weights: Weights) -> Combine | None:
     if not (row_gather(node) or scatters_rows(node)):
         return None
-    rows = node.inputs[0 if node.name == "gather" else 2]
+    rows = node.inputs[2 if scatters_rows(node) else 0]
     if not (experts := experts_near(rows, weights, onward=False)):
         return None
     try:
@@ -212,4 +212,4 @@ def match(node: Node, weights: Weights) -> Combine | None:
     )
 
 
-RULE = Rule({"gather", "scatter", "scatter-add"}, match)
+RULE = Rule({"custom_vjp_call", "gather", "scatter", "scatter-add"}, match)

@@ -123,4 +123,4 @@ def match(node: Node, weights: Weights) -> Dispatch | None:
     )
 
 
-RULE = Rule({"gather"}, match)
+RULE = Rule({"custom_vjp_call", "gather"}, match)

@@ -26,7 +26,7 @@ def _carries_rows(node: Node, weights: Weights) -> bool:
     if node.name == "add":
         lookups = (row_gather(views.behind(value).producer) for value in node.inputs)
         return any(lookup and weights.get(lookup.table) for lookup in lookups)
-    return node.name in _CARRIERS or views.step_of(node) is not None
+    return node.name in _CARRIERS or bool(views.step_of(node) or row_gather(node))
 
 
 def _neighbours(value: Value, onward: bool) -> Iterator[tuple[Node, list[Value]]]:

@@ -3,10 +3,9 @@
 import dataclasses
 from collections.abc import Hashable
 
-import jax
 import jax.numpy as jnp
-from jaxtyping import Array
 
+from te_plugin.rewrite.custom_passes import both_passes
 from te_plugin.rewrite.formulas import ZERO, Formula, NoFormulaError, atom
 from te_plugin.rewrite.graph import Graph, Node
 from te_plugin.rewrite.reader import TOLERANCE
@@ -26,33 +25,6 @@ from te_plugin.rewrite.views import View
 @dataclasses.dataclass(frozen=True)
 class _Cotangent:
     output: int
-
-
-def _both_passes(node: Node, side: int) -> Graph:
-    """From the operands and the cotangents to the forward rule's results and one gradient."""
-
-    def passes(*arrays: Array) -> list[Array]:
-        operands = [
-            x if value.number is None else jnp.full_like(x, value.number)
-            for value, x in zip(node.inputs, arrays, strict=False)
-        ]
-
-        def call(x: Array) -> list[Array]:
-            return list(node.run([*operands[:side], x, *operands[side + 1 :]], {}))
-
-        results, pull_back = jax.vjp(call, operands[side])
-        return [*results, *pull_back(list(arrays[len(operands) :]))]
-
-    # The node may come from inside a shard_map, whose axes are not bound here.
-    mesh = node.inputs[side].aval.sharding.mesh
-    axes = [(axis, mesh.shape[axis]) for axis in mesh.manual_axes]
-    avals = [value.aval for value in (*node.inputs, *node.outputs)]
-    try:
-        with jax.sharding.use_abstract_mesh(mesh):
-            return Graph(jax.make_jaxpr(passes, axis_env=axes)(*avals))
-    except Exception:
-        # A rule may refuse to be traced, in a model that is never differentiated.
-        raise NoFormulaError from None
 
 
 def _gradient(formula: Formula, unit: Hashable, factor: float) -> Formula:
@@ -84,7 +56,8 @@ def results_of(reader: LossReader, node: Node, logits: View, results: list[View]
         return [reader.read(View(value, like.layout)) for value, like in pairs]
 
     values = read(node.bodies[0], results)
-    passes = _both_passes(node, node.inputs.index(logits.value))
+    if not (passes := both_passes(node, node.inputs.index(logits.value))):
+        raise NoFormulaError
     for i, (value, like) in enumerate(zip(passes.inputs[len(node.inputs) :], results, strict=True)):
         reader.given[View(value, like.layout)] = atom(_Cotangent(i))
     *forward, rule = read(passes, [*results, logits])
