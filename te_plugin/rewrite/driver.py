@@ -16,6 +16,7 @@ from te_plugin.rewrite.entries import Entry
 from te_plugin.rewrite.frozen import Candidate, frozen_weights
 from te_plugin.rewrite.graph import Graph, Node, Value
 from te_plugin.rewrite.matches import Context, Match, Outcome, Refusal, leave
+from te_plugin.rewrite.moe.norms import feeding_norms
 from te_plugin.rewrite.moe.plan import plan_experts
 from te_plugin.rewrite.moe.splice import install_experts
 from te_plugin.rewrite.rules import RULES, cross_entropy
@@ -140,10 +141,13 @@ def _run_pass(
             [rule for match, rule in governed if rule and match.obeys(rule, context)],
         )
     heads = cross_entropy.heads_without_a_loss(found[0].matches, graph, weights)
+    norms = feeding_norms(((each.graph, each.matches) for each in found), weights)
+    trips = {match: each.trips for each in found for match in each.matches}
+    outcomes = {m: outcome for each in found for m, outcome in _rewrite(each, context).items()}
+    outcomes |= {each.norm: each.settle(outcomes, context) for each in norms}
     done = [
-        (match, _with_advice(match, outcome) if match in heads else outcome, each.trips)
-        for each in found
-        for match, outcome in _rewrite(each, context).items()
+        (match, _with_advice(match, outcome) if match in heads else outcome, trips[match])
+        for match, outcome in outcomes.items()
     ]
     return entries.listed(sorted(done, key=lambda item: order[item[0].anchor]))
 
