@@ -1,5 +1,6 @@
 """The rules that find mixtures of experts."""
 
+import contextlib
 import functools
 import itertools
 
@@ -13,10 +14,21 @@ from jax.experimental.pallas.ops.tpu import megablox
 import te_plugin as te
 from te_plugin.rewrite.graph import Graph
 from te_plugin.rewrite.lookups import is_permutation
+from te_plugin.runtime.probes import posing_as
 
 from differential.comparison import Identity, exact_h100
-from expert_layers import COMBINES, DISPATCHES, MLPS, by_capacity, routed
-from helpers import CURRENT, assert_close, assert_identical, layers_of, normal, with_gradients
+from expert_layers import COMBINES, DISPATCHES, MLPS, by_capacity, permuted, routed, with_rules
+from helpers import (
+    CURRENT,
+    assert_close,
+    assert_identical,
+    cuda_equations,
+    layers_of,
+    normal,
+    pulled_back,
+    with_gradients,
+)
+from machines import H100
 
 TOKENS, WIDTH, COUNT = 20, 16, 4
 USUAL = "indexed", "two weights", "einsum"
@@ -124,6 +136,187 @@ def test_what_is_proved_to_be_a_permutation(index, proved):
     assert (np.sort(index(x), None) == np.arange(200)).all() == proved
 
 
+def unsorted(dy, order):
+    return dy[jnp.argsort(order)]
+
+
+def noisily_unsorted(dy, order):
+    jax.debug.callback(lambda: None)
+    return unsorted(dy, order)
+
+
+def count_of(order):
+    return jnp.arange(order.size)
+
+
+TRANSPOSES = {
+    "argsort": with_rules(unsorted),
+    "nested": permuted,
+    "taken": with_rules(lambda dy, order: jnp.take(dy, jnp.argsort(order), axis=0)),
+    "scattered": with_rules(lambda dy, o: dy[jnp.zeros_like(o).at[o].set(count_of(o))]),
+}
+OTHER_RULES = {
+    "the order again": with_rules(lambda dy, order: dy[order]),
+    "descending": with_rules(lambda dy, order: dy[jnp.argsort(order, descending=True)]),
+    "reversed keys": with_rules(lambda dy, order: unsorted(dy, order[::-1])),
+    "reversed inverse": with_rules(lambda dy, order: dy[jnp.argsort(order)[::-1]]),
+    "transposed keys": with_rules(lambda dy, order: unsorted(dy, order.reshape(2, -1).T.ravel())),
+    "sorted": with_rules(lambda dy, order: dy[jnp.sort(order)]),
+    "other entries": with_rules(lambda dy, o: dy[lax.sort_key_val(o, count_of(o)[::-1])[1]]),
+    "gathered count": with_rules(lambda dy, o: dy[jnp.zeros_like(o).at[count_of(o)].set(o)]),
+    "halved": with_rules(lambda dy, order: unsorted(dy / 2, order)),
+    "rounded": with_rules(lambda dy, order: jnp.float32(jnp.bfloat16(unsorted(dy, order)))),
+    "with an effect": with_rules(noisily_unsorted),
+    "another forward rule": with_rules(unsorted, forward=unsorted),
+    "another primal": with_rules(unsorted, primal=unsorted),
+    "not a permutation": lambda x, order: with_rules(unsorted)(x, order // 2),
+}
+
+
+@pytest.mark.parametrize("name", TRANSPOSES | OTHER_RULES)
+def test_a_custom_vjp_is_read_through_only_if_its_rule_is_the_transpose(name):
+    permute = (TRANSPOSES | OTHER_RULES)[name]
+    layer = functools.partial(
+        spelled(*USUAL),
+        dispatch=lambda r, x: permute(jnp.repeat(x, r.k, axis=0), r.order),
+        combine=lambda r, y: (r.slots(permute(y, r.inverse)) * r.weights[..., None]).sum(1),
+    )
+    fused = {"dispatch", "combine"} & set(exactly_swapped(*model_of(layer))["w0"].fused_with)
+    assert len(fused) == 2 * (name in TRANSPOSES)
+
+
+def test_a_custom_vjp_keeps_its_rule_where_its_experts_are_left_alone():
+    model, args = model_of(spelled("with its own gradient", "two weights", "ruled"))
+
+    def both(params, x, weights):
+        return model(params, x @ params["dense"], weights)
+
+    args[0]["dense"] = normal(9, WIDTH, WIDTH)
+    swapped = te.swap_function(
+        both, {"recipe": CURRENT, "rules": [{"match": "w", "recipe": "none"}]}
+    )
+    assert layers_of(swapped, *args)["dense"].recipe == CURRENT
+    rows = f"f32[{PICKS.size},{WIDTH}] = scatter-add"
+    assert rows not in str(jax.make_jaxpr(pulled_back(swapped))(*args))
+    plain = model_of(spelled("repeated", "two weights", "product and sum"))[0]
+    assert rows in str(jax.make_jaxpr(pulled_back(plain))(*args))
+
+
+def rms_norm(param, x):
+    wide = jnp.float32(x)
+    unit = wide * lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + 1e-6)
+    return (unit * param(WIDTH)).astype(x.dtype)
+
+
+def einsum_norm(param, x):
+    """The product puts the width first."""
+    wide = jnp.float32(x)
+    unit = wide * lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + 1e-6)
+    return jnp.einsum("td,d->td", unit, param(WIDTH)).astype(x.dtype)
+
+
+def column_norm(param, x):
+    return x * lax.rsqrt(jnp.square(x).mean(0) + 1e-6) * param(TOKENS, 1)
+
+
+def layer_norm(param, x):
+    return jax.nn.standardize(x, algorithm="stable") * (1 + param(WIDTH)) + param(WIDTH)
+
+
+def block(param, x, picks, weights, count, norm=rms_norm, around=lambda f: f, shared=False):
+    """The router reads the norm, and its picks decide the experts' groups."""
+    h = norm(param, x)
+    weights, picks = lax.top_k(jax.nn.softmax(jnp.float32(h) @ param(WIDTH, count)), 2)
+    y = around(functools.partial(spelled(*USUAL), param, count=count))(h, picks, weights)
+    return x + y + (h @ param(WIDTH, WIDTH).astype(h.dtype) if shared else 0)
+
+
+def sharded(fn):
+    return jax.shard_map(fn, in_specs=P("e"), out_specs=P("e"))
+
+
+def the_norm(layers):
+    (norm,) = (layer for layer in layers.values() if layer.kind.endswith("norm"))
+    return norm
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"norm": einsum_norm},
+        {"norm": layer_norm},
+        {"around": jax.checkpoint},
+        {"around": sharded},
+    ],
+    ids=["rmsnorm", "einsum", "layernorm", "remat", "shard_map"],
+)
+def test_the_norm_before_experts_is_on_our_kernels(options):
+    mesh = jax.make_mesh((2,), ("e",), (jax.sharding.AxisType.Auto,))
+    with jax.set_mesh(mesh) if sharded in options.values() else contextlib.nullcontext():
+        layers = exactly_swapped(*model_of(functools.partial(block, **options)))
+    assert the_norm(layers).backend == "cuda" and "residual's gradient" in the_norm(layers).reason
+
+
+def test_a_norm_across_the_rows_of_experts_is_left_alone():
+    norm = the_norm(exactly_swapped(*model_of(functools.partial(block, norm=column_norm))))
+    assert norm.backend == "stock" and "not over the last axis" in norm.reason
+
+
+@pytest.mark.parametrize("norm", [rms_norm, einsum_norm])
+def test_the_norm_before_experts_runs_once_in_each_pass(norm):
+    model, args = model_of(functools.partial(block, norm=norm), jnp.bfloat16)
+    with posing_as(H100):
+        calls = cuda_equations(pulled_back(te.swap_function(model, CURRENT)), *args)
+    norms = [eqn for eqn in calls if "norm" in eqn.params["target_name"]]
+    assert [eqn.params["target_name"] for eqn in norms] == ["te_norm_forward", "te_norm_backward"]
+    assert "residual_grad" in str(norms[1].params)
+
+
+@pytest.mark.parametrize("mapped", ["x", "gain"])
+def test_the_norm_before_experts_under_vmap(mapped):
+    def dense_block(param, x, *_):
+        h = rms_norm(param, x).reshape(COUNT, -1, WIDTH)
+        return x + jnp.einsum("ecd,edf->ecf", h, param(COUNT, WIDTH, WIDTH)).reshape(x.shape)
+
+    model, (params, x, weights) = model_of(dense_block)
+    if mapped == "x":
+        axes, x = (None, 0, None), normal(3, 3, TOKENS, WIDTH)
+    else:
+        axes, params = ({"w0": 0, "w1": None}, None, None), params | {"w0": normal(3, 3, WIDTH)}
+    swapped = te.swap_function(model, Identity())
+    with exact_h100():
+        ours, theirs = (
+            with_gradients(
+                jax.vmap(functools.partial(lambda f, p, x: f(p, x, weights), f), axes[:2]),
+                params,
+                x,
+            )
+            for f in (swapped, model)
+        )
+        assert the_norm(layers_of(jax.vmap(swapped, axes), params, x, weights)).backend == "cuda"
+    assert_close(ours, theirs, 2e-5)
+
+
+def test_a_shared_experts_chain_keeps_the_norm():
+    layers = exactly_swapped(*model_of(functools.partial(block, shared=True)))
+    assert the_norm(layers).fused_with == ("w5",)
+
+
+@pytest.mark.parametrize(
+    ("config", "reason"),
+    [
+        ("BF16", "no quantized projection reads it"),
+        ({"recipe": CURRENT, "rules": [{"match": "w0", "recipe": "BF16"}]}, "exempts it"),
+    ],
+)
+def test_the_norm_before_experts_is_left_when_asked(config, reason):
+    model, args = model_of(block, jnp.bfloat16)
+    with te.preview("h100"):
+        norm = the_norm(layers_of(te.swap_function(model, config), *args))
+    assert norm.backend == "stock" and reason in norm.reason
+
+
 @pytest.mark.parametrize(("indexed", "biased"), [(False, True), (True, False)])
 def test_experts_with_a_capacity_are_one_grouped_gemm(indexed, biased):
     layer = functools.partial(by_capacity, indexed=indexed, biased=biased)
@@ -228,6 +421,7 @@ def test_maxtexts_gmm():
         spelled("repeated", "gpt-oss", "scatter-add", early=True),
         spelled("not unweighted", "not clamped after", "product and sum"),
         functools.partial(by_capacity, indexed=True, biased=True),
+        spelled("with its own gradient", "two weights", "ruled"),
     ],
 )
 def test_on_the_gpu_it_agrees_with_the_preview_and_repeats(recipe, layer):
@@ -238,3 +432,19 @@ def test_on_the_gpu_it_agrees_with_the_preview_and_repeats(recipe, layer):
     # Under BF16 a batched matmul is left to XLA, with the atomic adds around it.
     if recipe != "BF16" or layer.func is routed:
         assert_identical(actual, again)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("recipe", [CURRENT, "Float8BlockScaling"])
+def test_on_the_gpu_the_norm_before_experts_agrees_with_the_preview(recipe):
+    model, (params, x, weights) = model_of(block, jnp.bfloat16)
+
+    def gradients():
+        return with_gradients(te.swap_function(lambda *a: model(*a, weights), recipe), params, x)
+
+    assert (
+        the_norm(layers_of(te.swap_function(model, recipe), params, x, weights)).backend == "cuda"
+    )
+    actual = gradients()
+    with te.preview("h100"):
+        assert_close(actual, gradients(), 0.04)
