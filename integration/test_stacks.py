@@ -50,7 +50,6 @@ MAXTEXT = [
     "enable_checkpointing=False",
     "base_output_directory=out",
     "attention=dot_product",
-    "use_custom_sort_vjp=False",
     "megablox=False",
     "per_device_batch_size=8",
 ]
@@ -194,3 +193,15 @@ def test_the_published_model_is_taken(case, environment, python):
     # Routers and tied heads are exempt. Levanter's head is inside its own fused loss.
     assert left <= {"gate", "embedding", "input_embedding", "lm_head"}
     assert any(row[1:3] == ("cross_entropy", "cuda") for row in rows) != (stack == "levanter")
+    experts = [note for _, kind, _, note in rows if kind == "ragged_dot"]
+    assert all("dispatch" in note and "combine" in note for note in experts)
+    # No projection reads the norms of queries and keys, or Gemma's on the layers' results.
+    norms = [path for path, kind, backend, _ in rows if "norm" in kind and backend == "stock"]
+    others = r"(q|k|query|key|final|decoder|/)_?norm$" + "|post_" * ("gemma" in case.lower())
+    assert all(re.search(others, path) for path in norms)
+
+
+def test_levanters_loss_on_whole_logits_is_fused(environment, python):
+    command = *under("DelayedScaling"), HERE / "levanter_traced.py", "logits"
+    report = python(*command, interpreter=environment("levanter"), **OFFLINE).stderr
+    assert re.search("lm_head/loss +cross_entropy +DelayedScaling +cuda", report)

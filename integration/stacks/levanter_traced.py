@@ -1,4 +1,9 @@
-"""Traces the gradient of Levanter's Llama 3 8B from shapes, as its trainer takes it."""
+"""Traces the gradient of Levanter's Llama 3 8B from shapes, as its trainer takes it.
+
+With the argument `logits`, the loss is Levanter's other one, which takes the logits whole.
+"""
+
+import sys
 
 import equinox as eqx
 import haliax as hax
@@ -7,6 +12,7 @@ import jmp
 from levanter.layers.attention import AttentionBackend
 from levanter.models.llama import LlamaConfig
 from levanter.models.lm_model import LmExample
+from levanter.models.loss import next_token_loss
 
 config = LlamaConfig(
     max_seq_len=4096, intermediate_dim=14336, num_kv_heads=8, attn_backend=AttentionBackend.VANILLA
@@ -15,6 +21,10 @@ config = LlamaConfig(
 
 def loss(model, example):
     model = jmp.get_policy("p=f32,c=bfloat16").cast_to_compute(model)
+    if sys.argv[1:] == ["logits"]:
+        logits = model(example.tokens, example.attn_mask).astype("float32")
+        tokens, weight = example.tokens, example.loss_weight
+        return next_token_loss("position", model.Vocab, logits, tokens, weight).scalar()
     return model.compute_next_token_loss(example).scalar()
 
 
