@@ -47,7 +47,7 @@ def arguments(words: Sequence[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--model", choices=_MODELS, default="llama3.2-1b")
     kinds = "\n".join(f"{name}: {what}" for name, what in _ATTENTION.items())
     parser.add_argument("--attention", choices=_ATTENTION, default="plain", help=kinds)
-    parser.add_argument("--batch", type=int, default=4, help="rows in a batch")
+    parser.add_argument("--batch", type=int, default=8, help="rows in a batch")
     parser.add_argument("--length", type=int, default=2048, help="tokens in a row")
     parser.add_argument("--steps", type=int, default=16, help="how many are timed")
     parser.add_argument("--rehearse", action="store_true", help="a toy size, for a CPU")
