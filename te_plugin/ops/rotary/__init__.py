@@ -1,0 +1,1 @@
+"""Rotary positions, with or without an RMSNorm over each head before them."""
