@@ -29,6 +29,7 @@ nb::dict Handlers() {
   handlers["te_grouped_gemm"] = Stages(te::kGroupedGemm);
   handlers["te_softmax"] = Stages(te::kSoftmax);
   handlers["te_attention"] = Stages(te::kAttention);
+  handlers["te_rotary"] = Stages(te::kRotary);
   handlers["te_logit_statistics"] = Stages(te::kLogitStatistics);
   handlers["te_segment_sum"] = Stages(te::kSegmentSum);
   handlers["te_pack"] = Stages(te::kPack);
