@@ -3,10 +3,12 @@
 import jax
 import jax.numpy as jnp
 from jax import lax
+from rotations import NO_ROTATIONS, ROTATIONS
 
 from differential.layers import dense
 
-HEADS, HEAD_WIDTH = 4, 8
+# The kernel turns a part of a head only if that has enough columns.
+HEADS, HEAD_WIDTH, TURNED_WIDTH = 4, 8, 32
 
 
 def _causal(b, tokens):
@@ -147,6 +149,51 @@ def _weights(b, scores):
     )()
 
 
+def _unit(x, axes=-1):
+    return x * lax.rsqrt(jnp.square(x).mean(axes, keepdims=True) + 0.01)
+
+
+def _gain(b, *shape, offset=1.0):
+    return b.param(*shape, size=0.3, offset=offset)
+
+
+# Each takes [batch, tokens, heads, width]. The rotary kernel can compute the first four.
+HEAD_NORMS = {
+    "head norm": lambda b, x: _unit(x) * _gain(b, x.shape[-1]),
+    "head norm, 1 + gain": lambda b, x: (1 + _gain(b, x.shape[-1], offset=0.0)) * _unit(x),
+    "head norm, no gain": lambda b, x: _unit(x),
+    "head norm, annotated": lambda b, x: b.annotated(_unit(x) * _gain(b, x.shape[-1])),
+    "no head norm": lambda b, x: x,
+    "a gain for each head": lambda b, x: _unit(x) * _gain(b, *x.shape[2:]),
+    "a norm over all heads": lambda b, x: _unit(x, (2, 3)) * _gain(b, x.shape[-1]),
+    "a norm over tokens": lambda b, x: _unit(x, 1) * _gain(b, x.shape[-1]),
+    "a centered head norm": lambda b, x: _unit(x - x.mean(-1, keepdims=True)),
+    "a shifted head norm": lambda b, x: _unit(x) + _gain(b, x.shape[-1]),
+}
+
+
+def _angles(b, h):
+    """[batch or 1, tokens, 1, pairs]: from constants, from a parameter, or from the data."""
+    pairs, places = TURNED_WIDTH // 2, jnp.arange(h.shape[1])[None, :, None, None]
+    return b.pick(
+        lambda: places * 0.7 ** jnp.arange(pairs),
+        lambda: places * b.param(pairs, size=0.3),
+        lambda: places + h[:, :, None, :pairs],
+    )().astype(jnp.float32)
+
+
+def _turned(b, x, angles):
+    norm = b.one_of(HEAD_NORMS if b.maybe(0.4) else dict(list(HEAD_NORMS.items())[:4]))
+    spellings = ROTATIONS if b.maybe(0.8) else NO_ROTATIONS
+    if b.mesh == "explicit":
+        # `lax.select` needs its mask sharded as its cases are.
+        spellings = {name: fn for name, fn in spellings.items() if name != "selected by tile"}
+    turn, x = b.one_of(spellings), norm(b, x)
+    if b.maybe(0.3):
+        return turn(x.swapaxes(1, 2), angles.swapaxes(1, 2)).swapaxes(1, 2)
+    return turn(x, angles)
+
+
 def _folded(x):
     return lax.collapse(x.swapaxes(1, 2), 0, 2)
 
@@ -169,14 +216,19 @@ def attention(b, x, h):
 
 def _attention(b, h, masks):
     (batch, tokens, width), kv_heads = h.shape, b.pick(HEADS, 2, 1)
+    key_width = b.pick(HEAD_WIDTH, TURNED_WIDTH)
     q, k, v = (
-        dense(b, h, heads * HEAD_WIDTH).reshape(batch, tokens, heads, HEAD_WIDTH)
-        for heads in (HEADS, kv_heads, kv_heads)
+        dense(b, h, heads * each).reshape(batch, tokens, heads, each)
+        for heads, each in ((HEADS, key_width), (kv_heads, key_width), (kv_heads, HEAD_WIDTH))
     )
+    if key_width == TURNED_WIDTH:
+        b.features.add("rotary")
+        angles = _angles(b, h)
+        q, k = 0.5 * _turned(b, q, angles), _turned(b, k, angles)
     q, scale = b.pick(lambda: (q * 0.4, 1.0), lambda: (q, 0.4))()
     grouped = b.maybe()
     if grouped:
-        q = q.reshape(batch, tokens, kv_heads, -1, HEAD_WIDTH)
+        q = q.reshape(batch, tokens, kv_heads, -1, key_width)
         scores = jnp.einsum("bqhgd,bkhd->bhgqk", q, k).reshape(batch, HEADS, tokens, tokens)
     else:
         repeat = b.pick(jnp.repeat, lambda x, n, axis: jnp.tile(x, (1, 1, n, 1)))
