@@ -16,6 +16,7 @@ from te_plugin.rewrite.rules import (
     linear,
     matmul,
     norm,
+    rotary,
     softmax,
 )
 
@@ -24,6 +25,7 @@ RULES = (
     attention_kernels.RULE,
     cross_entropy.RULE,
     softmax.RULE,
+    rotary.RULE,
     norm.RULE,
     activation.RULE,
     combine.RULE,
