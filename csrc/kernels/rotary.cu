@@ -100,15 +100,14 @@ struct Rotation {
 
   // The whole warp must call this.
   __device__ void Apply(const Columns& columns, Floats& values) const {
-    Floats partners;
 #pragma unroll
-    for (int i = 0; i < kLanes; ++i) {
-      partners[i] =
-          kInterleaved ? values[i ^ 1] : __shfl_sync(kFullWarp, values[i], columns.partner);
+    for (int i = 0; i < kLanes; i += 2) {
+      const float even = values[i], odd = values[i + 1];
+      const float of_even = kInterleaved ? odd : __shfl_sync(kFullWarp, even, columns.partner);
+      const float of_odd = kInterleaved ? even : __shfl_sync(kFullWarp, odd, columns.partner);
+      values[i] = columns.turned ? even * cos[i] + of_even * sin[i] : even;
+      values[i + 1] = columns.turned ? odd * cos[i + 1] + of_odd * sin[i + 1] : odd;
     }
-    if (!columns.turned) return;
-#pragma unroll
-    for (int i = 0; i < kLanes; ++i) values[i] = values[i] * cos[i] + partners[i] * sin[i];
   }
 };
 
@@ -133,7 +132,7 @@ __device__ void LoadGain(const RotaryArgs& args, const Columns& columns, Floats&
 
 // The forward pass, and with no norm also the backward pass.
 template <class T, bool kInterleaved, bool kTransposed>
-__global__ void __launch_bounds__(kThreads) RotaryKernel(const RotaryArgs args) {
+__global__ void __launch_bounds__(kThreads, 4) RotaryKernel(const RotaryArgs args) {
   const Columns columns = ColumnsOf<kInterleaved>(args);
   const Task task = TaskOf<T>(args, int64_t{blockIdx.x} * blockDim.y + threadIdx.y, columns);
   Vec<T> heads[kHeads<T>];
