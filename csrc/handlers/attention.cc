@@ -56,8 +56,17 @@ ffi::Error Attention(cudaStream_t stream, ffi::RemainingArgs operands, ffi::Rema
                      Word buffers, float scale, float soft_cap, int32_t min_behind,
                      int32_t max_behind, int32_t relations) {
   Call call(buffers, operands, results);
-  const Buffer query = call.Required("query"), value = call.Required("value");
-  const auto q = query.dimensions(), v = value.dimensions();
+  // "joined" has the queries, keys and values side by side: [batch, tokens, 3, heads, width].
+  const Buffer joined = call.Optional("joined");
+  const bool is_joined = joined.dimensions().size() == 5;
+  const Buffer query = is_joined ? joined : call.Required("query");
+  const Buffer value = is_joined ? joined : call.Required("value");
+  const auto sizes_of = [&](const Buffer& buffer) {
+    Sizes sizes(buffer.dimensions().begin(), buffer.dimensions().end());
+    if (is_joined) sizes.erase(sizes.begin() + 2);
+    return sizes;
+  };
+  const Sizes q = sizes_of(query), v = sizes_of(value);
   const ffi::DataType type = query.element_type();
   if (q.size() != 4 || v.size() != 4 || !Data(query) || !Data(value) || q[2] % v[2] ||
       (q[3] | v[3]) % 8 || std::max(q[3], v[3]) > kMaxHeadWidth ||
@@ -83,6 +92,7 @@ ffi::Error Attention(cudaStream_t stream, ffi::RemainingArgs operands, ffi::Rema
       .max_behind = max_behind,
       .relations = relations,
       .query = Data(query),
+      .parts = is_joined ? 3 : 1,
   };
   const int queries = args.padded_queries, keys = args.padded_keys;
   const Sizes like_query = {q[0], q[1], q[2], q[3]}, like_out = {q[0], q[1], q[2], v[3]};
@@ -92,8 +102,14 @@ ffi::Error Attention(cudaStream_t stream, ffi::RemainingArgs operands, ffi::Rema
   const Sizes granules = {q[0], q[2], keys / kGranule, queries / kGranule};
 
   Reader reader = {call};
-  args.key = Data(reader.Read("key", true, type, like_key));
-  args.value = Data(reader.Read("value", true, type, like_value));
+  // The part `place` of the buffer `whole`, or else a buffer of its own.
+  const auto part = [&](Word whole, int place, Word own, const Sizes& sizes) -> void* {
+    if (!is_joined) return Data(reader.Read(own, true, type, sizes));
+    auto* data = Data<uint16_t>(reader.Read(whole, true, type, {q[0], q[1], 3, q[2], q[3]}));
+    return data ? data + place * q[2] * q[3] : nullptr;
+  };
+  args.key = part("joined", 1, "key", like_key);
+  args.value = part("joined", 2, "value", like_value);
   args.query_marks = reader.MarksOf("query", args, queries);
   args.key_marks = reader.MarksOf("key", args, keys);
   args.mask = reader.Broadcast<const uint32_t>("mask", false, ffi::U32, words, 2);
@@ -106,9 +122,9 @@ ffi::Error Attention(cudaStream_t stream, ffi::RemainingArgs operands, ffi::Rema
   args.out_grad = Data(reader.Read("out_grad", false, type, like_out));
   if (args.out_grad) {
     args.out_dot_grad = Data<float>(reader.Read("out_dot_grad", true, ffi::F32, rows));
-    args.query_grad = Data(reader.Read("query_grad", true, type, like_query));
-    args.key_grad = Data(reader.Read("key_grad", true, type, like_key));
-    args.value_grad = Data(reader.Read("value_grad", true, type, like_value));
+    args.query_grad = part("joined_grad", 0, "query_grad", like_query);
+    args.key_grad = part("joined_grad", 1, "key_grad", like_key);
+    args.value_grad = part("joined_grad", 2, "value_grad", like_value);
     if (args.bias.data) {
       args.scores_grad = reader.Broadcast<float>("scores_grad", false, ffi::F32, scores, 0);
     }

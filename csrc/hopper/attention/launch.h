@@ -48,6 +48,8 @@ struct AttentionArgs {
   const bool* bias_matters;
 
   const void *query, *key, *value;  // [batch, tokens, heads, width]
+  // 3 if those lie side by side in [batch, tokens, 3, heads, width], as their gradients then do.
+  int parts;
   void* out;
   float* log2_sum;  // [batch, heads, queries]: the log-sum-exp, to base 2
 

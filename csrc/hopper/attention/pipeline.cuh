@@ -241,18 +241,18 @@ __global__ void __launch_bounds__(kThreads, 1)
   }
 }
 
-// A [batch, tokens, heads, width] array.
+// A [batch, tokens, heads, width] array, or one of the `parts` that share each token's row.
 struct Tensor {
   const void* data;
-  int tokens, heads, width;
+  int tokens, heads, width, parts;
 };
 
 inline cudaError_t DescribeTensor(CUtensorMap& map, const Tensor& x, int batch, int tile_tokens) {
   const uint64_t width = x.width, heads = x.heads, tokens = x.tokens;
-  return EncodeTensorMap(map, CU_TENSOR_MAP_DATA_TYPE_UINT16, x.data,
-                         {width, heads, tokens, uint64_t(batch)},
-                         {2 * width, 2 * width * heads, 2 * width * heads * tokens},
-                         {kPanelWidth, 1, uint32_t(tile_tokens), 1});
+  const uint64_t row_bytes = 2 * width * heads * x.parts;
+  return EncodeTensorMap(
+      map, CU_TENSOR_MAP_DATA_TYPE_UINT16, x.data, {width, heads, tokens, uint64_t(batch)},
+      {2 * width, row_bytes, row_bytes * tokens}, {kPanelWidth, 1, uint32_t(tile_tokens), 1});
 }
 
 template <class P, template <class> class Compute>
@@ -263,10 +263,10 @@ cudaError_t Launch(const AttentionArgs& args, cudaStream_t stream) {
           kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Shared<P>))) {
     return error;
   }
-  const Tensor by_query[] = {{args.query, args.queries, args.heads, args.width},
-                             {args.out_grad, args.queries, args.heads, args.value_width}};
-  const Tensor by_key[] = {{args.key, args.keys, args.kv_heads, args.width},
-                           {args.value, args.keys, args.kv_heads, args.value_width}};
+  const Tensor by_query[] = {{args.query, args.queries, args.heads, args.width, args.parts},
+                             {args.out_grad, args.queries, args.heads, args.value_width, 1}};
+  const Tensor by_key[] = {{args.key, args.keys, args.kv_heads, args.width, args.parts},
+                           {args.value, args.keys, args.kv_heads, args.value_width, args.parts}};
   const Tensor* rows = P::kTransposed ? by_key : by_query;
   const Tensor* columns = P::kTransposed ? by_query : by_key;
   Tensor results[] = {rows[0], rows[1]};
