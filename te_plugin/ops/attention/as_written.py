@@ -18,8 +18,9 @@ from jaxtyping import Array, PyTree
 
 from te_plugin.ops.attention import bits, reference
 from te_plugin.ops.attention.blocks import Block, over_blocks
+from te_plugin.ops.attention.joined import attend_joined
 from te_plugin.ops.attention.op import attend
-from te_plugin.ops.attention.spec import AttentionSpec, Bias, Keys, Queries, Sinks
+from te_plugin.ops.attention.spec import AttentionSpec, Bias, Joined, Keys, Queries, Sinks
 from te_plugin.ops.attention.visibility import Mask, RowFlags, Visibility, by_query
 from te_plugin.quant.pytrees import static
 from te_plugin.runtime.resolver import Backend
@@ -263,3 +264,11 @@ def attend_as_written(
 
     # Otherwise every step would save zeros in place of what the rare branch needs.
     return jax.checkpoint(lambda out: lax.cond(irregular.any(), mended, lambda out: out, out))(out)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def attend_joined_as_written(backend: Backend, joined: Joined, written: Written) -> Queries:
+    """For masks under which every row is ordinary."""
+    spec, rows, _ = _plan(written, (joined.shape[1],) * 2)
+    assert all(flags is None for flags in rows)
+    return attend_joined(backend, joined, spec)

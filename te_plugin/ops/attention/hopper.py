@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from te_plugin.ops import ffi
@@ -13,6 +14,7 @@ from te_plugin.ops.attention.spec import (
     LOWEST_BIAS,
     AttentionSpec,
     Gradients,
+    Joined,
     Keys,
     LogSumExp,
     Queries,
@@ -20,11 +22,13 @@ from te_plugin.ops.attention.spec import (
 )
 from te_plugin.ops.attention.visibility import Visibility
 from te_plugin.runtime.probes import Capabilities
-from te_plugin.runtime.registry import CUDA, Call, Implementation, Requirements
+from te_plugin.runtime.registry import CUDA, Call, Check, Implementation, Requirements
 
 NAME = "te_plugin"
 # As in csrc/hopper/attention/launch.h.
 _TILE, _GRANULE = 128, bits.WORD
+# Up to here, reading a joined projection in place saves more than cuDNN's faster kernel does.
+_MAX_JOINED_TOKENS = 4096
 
 
 def _declines(call: Call, machine: Capabilities) -> str | None:
@@ -38,6 +42,15 @@ def _declines(call: Call, machine: Capabilities) -> str | None:
     if (plain or dense) and not cudnn.asks_for_determinism(machine):
         return None if cudnn.FORWARD.refusal(call, machine) else "cuDNN is as fast"
     return None
+
+
+def _declines_joined(call: Call, machine: Capabilities) -> str | None:
+    """The call is that of the three parts."""
+    if not set(call.features) <= {"causal", "window", "soft cap", "dropout"}:
+        return "its mask or bias needs the parts"
+    if call.operands[0].shape[1] > _MAX_JOINED_TOKENS:
+        return _declines(call, machine)
+    return cudnn.unfit_operands(call)
 
 
 def _padded(x: Array, sizes: Mapping[int, int], mode: str = "constant") -> Array:
@@ -73,26 +86,19 @@ def _mask(visible: Visibility, queries: int, keys: int) -> dict[str, Array]:
 
 
 def _call(
-    query: Queries,
-    key: Keys,
-    value: Keys,
-    spec: AttentionSpec,
-    saved: ffi.Operands,
-    results: ffi.Results,
+    arrays: ffi.Operands, spec: AttentionSpec, sizes: tuple[int, int, int], results: ffi.Results
 ) -> Mapping[str, Array]:
-    (batch, queries), keys = query.shape[:2], key.shape[1]
+    batch, queries, keys = sizes
     visible, bias, matters = spec.visible.fitted(queries, keys), spec.bias, None
     if bias is not None:
         # A mask that the model adds comes in as a bias, and has empty tiles like any other.
         shown = ~(bias <= LOWEST_BIAS)
         visible &= Visibility.where(shown)
         matters = (shown & (bias != 0)).any()[None] if results.get("scores_grad") is None else None
-        sizes = {3: keys} if bias.shape[2] == 1 else {2: queries, 3: keys}
-        bias = _padded(bias.astype(jnp.float32), sizes)
+        lengths = {3: keys} if bias.shape[2] == 1 else {2: queries, 3: keys}
+        bias = _padded(bias.astype(jnp.float32), lengths)
     operands = {
-        "query": query,
-        "key": key,
-        "value": value,
+        **arrays,
         **_marks("query", [order.query for order in visible.orders], batch, queries),
         **_marks("key", [order.key_marks(keys) for order in visible.orders], batch, keys),
         **_mask(visible, queries, keys),
@@ -103,7 +109,7 @@ def _call(
     far = queries + keys
     return ffi.call(
         "te_attention",
-        {**operands, **saved},
+        operands,
         results,
         scale=np.float32(spec.scale),
         soft_cap=np.float32(spec.soft_cap or 0),
@@ -113,16 +119,39 @@ def _call(
     )
 
 
+def _run_forward(
+    arrays: ffi.Operands, spec: AttentionSpec, shape: tuple[int, ...], keys: int, dtype: DTypeLike
+) -> tuple[Queries, LogSumExp]:
+    """`shape` is that of the output."""
+    batch, queries, heads, _ = shape
+    results = {
+        "out": ffi.result(shape, dtype),
+        "log2_sum": ffi.result((batch, heads, ffi.round_up(queries, _TILE)), jnp.float32),
+    }
+    found = _call(arrays, spec, (batch, queries, keys), results)
+    return found["out"], found["log2_sum"][..., :queries] * math.log(2)
+
+
 def _forward(
     query: Queries, key: Keys, value: Keys, spec: AttentionSpec
 ) -> tuple[Queries, LogSumExp]:
-    batch, queries, heads, _ = query.shape
-    results = {
-        "out": ffi.result((batch, queries, heads, value.shape[3]), query.dtype),
-        "log2_sum": ffi.result((batch, heads, ffi.round_up(queries, _TILE)), jnp.float32),
+    arrays, shape = {"query": query, "key": key, "value": value}, (*query.shape[:3], value.shape[3])
+    return _run_forward(arrays, spec, shape, key.shape[1], query.dtype)
+
+
+def _forward_joined(joined: Joined, spec: AttentionSpec) -> tuple[Queries, LogSumExp]:
+    shape = (*joined.shape[:2], *joined.shape[3:])
+    return _run_forward({"joined": joined}, spec, shape, shape[1], joined.dtype)
+
+
+def _saved(out: Queries, log_sum: LogSumExp, dy: Queries) -> dict[str, Array]:
+    queries = out.shape[1]
+    out_dot_grad = (out.astype(jnp.float32) * dy.astype(jnp.float32)).sum(-1).swapaxes(1, 2)
+    return {
+        "log2_sum": _padded(log_sum / math.log(2), {2: queries}),
+        "out_grad": dy,
+        "out_dot_grad": _padded(out_dot_grad, {2: queries}),
     }
-    found = _call(query, key, value, spec, {}, results)
-    return found["out"], found["log2_sum"][..., :queries] * math.log(2)
 
 
 def _backward(
@@ -137,12 +166,7 @@ def _backward(
     bias_grad: bool,
 ) -> Gradients:
     (batch, queries, heads, _), keys = query.shape, key.shape[1]
-    out_dot_grad = (out.astype(jnp.float32) * dy.astype(jnp.float32)).sum(-1).swapaxes(1, 2)
-    saved = {
-        "log2_sum": _padded(log_sum / math.log(2), {2: queries}),
-        "out_grad": dy,
-        "out_dot_grad": _padded(out_dot_grad, {2: queries}),
-    }
+    arrays = {"query": query, "key": key, "value": value, **_saved(out, log_sum, dy)}
     scores = batch, heads, ffi.round_up(queries, _TILE), ffi.round_up(keys, _TILE)
     results = {
         "query_grad": ffi.result(query.shape, query.dtype),
@@ -150,18 +174,28 @@ def _backward(
         "value_grad": ffi.result(value.shape, value.dtype),
         "scores_grad": ffi.result(scores, jnp.float32, bias_grad),
     }
-    found = _call(query, key, value, spec, saved, results)
+    found = _call(arrays, spec, (batch, queries, keys), results)
     grads = Gradients(found["query_grad"], found["key_grad"], found["value_grad"])
     if not bias_grad or spec.bias is None:
         return grads
     return grads._replace(bias=summed_to(found["scores_grad"][..., :queries, :keys], spec.bias))
 
 
-def _implementation(run: Callable[..., object]) -> Implementation:
+def _backward_joined(
+    joined: Joined, spec: AttentionSpec, out: Queries, log_sum: LogSumExp, dy: Queries
+) -> Joined:
+    arrays, (batch, tokens) = {"joined": joined, **_saved(out, log_sum, dy)}, joined.shape[:2]
+    results = {"joined_grad": ffi.result(joined.shape, joined.dtype)}
+    return _call(arrays, spec, (batch, tokens, tokens), results)["joined_grad"]
+
+
+def _implementation(run: Callable[..., object], declines: Check = _declines) -> Implementation:
     requires = Requirements(
         compute_capability=(9, 0), cuda=(12, 9), extension=True, only_that_generation=True
     )
-    return Implementation(NAME, CUDA, run, requires, _declines)
+    return Implementation(NAME, CUDA, run, requires, declines)
 
 
 FORWARD, BACKWARD = _implementation(_forward), _implementation(_backward)
+JOINED_FORWARD = _implementation(_forward_joined, _declines_joined)
+JOINED_BACKWARD = _implementation(_backward_joined, _declines_joined)

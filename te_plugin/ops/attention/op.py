@@ -28,10 +28,10 @@ from te_plugin.sharding import meshes
 from te_plugin.sharding.wrapper import DimNames
 
 # Only the batch and the heads are split. A sequence that is split is gathered.
-_BY_TOKEN, _BY_SCORE = "b _ h _", "b h _ _"
+BY_TOKEN, BY_SCORE = "b _ h _", "b h _ _"
 
 
-def _names(tree: PyTree, names: str) -> PyTree:
+def named(tree: PyTree, names: str) -> PyTree:
     def own(x: Array) -> str:
         return " ".join(
             n if size > 1 else "_" for n, size in zip(names.split(), x.shape, strict=False)
@@ -43,17 +43,17 @@ def _names(tree: PyTree, names: str) -> PyTree:
 def _operand_names(
     query: Queries, key: Keys, value: Keys, spec: AttentionSpec
 ) -> dict[str, PyTree]:
-    names = *_names((query, key, value), _BY_TOKEN), _names(spec, _BY_SCORE)
+    names = *named((query, key, value), BY_TOKEN), named(spec, BY_SCORE)
     return dict(zip(("query", "key", "value", "mask or bias"), names, strict=True))
 
 
 def _forward_names(results: tuple[Queries, LogSumExp], *arrays: PyTree) -> DimNames:
     out, log_sum = results
-    return DimNames(_operand_names(*arrays), (_names(out, _BY_TOKEN), _names(log_sum, _BY_SCORE)))
+    return DimNames(_operand_names(*arrays), (named(out, BY_TOKEN), named(log_sum, BY_SCORE)))
 
 
 def _backward_names(results: Gradients, *arrays: PyTree, names: Gradients) -> DimNames:
-    out, log_sum = _names(arrays[4], _BY_TOKEN), _names(arrays[5], _BY_SCORE)
+    out, log_sum = named(arrays[4], BY_TOKEN), named(arrays[5], BY_SCORE)
     saved = {"output": out, "log-sum-exp": log_sum, "gradient": out}
     return DimNames(_operand_names(*arrays[:4]) | saved, names)
 
@@ -163,9 +163,7 @@ def _attend_backward(backend: Backend, saved: PyTree, dy: Queries) -> tuple[PyTr
         return None, None
     (query, key, value, spec), out, log_sum, trains_bias = saved
     bias = spec.bias if trains_bias.shape[-1] else None
-    names = Gradients(
-        *_names((query, key, value), _BY_TOKEN), *_names((bias, spec.sinks), _BY_SCORE)
-    )
+    names = Gradients(*named((query, key, value), BY_TOKEN), *named((bias, spec.sinks), BY_SCORE))
     return BACKWARD.on(backend)(query, key, value, spec, out, log_sum, dy, names=names), None
 
 

@@ -14,6 +14,8 @@ from te_plugin.runtime.registry import Call
 
 Queries = Float[Array, "batch queries heads width"]
 Keys = Float[Array, "batch keys kv_heads width"]
+# The queries, the keys and the values.
+Joined = Float[Array, "batch tokens 3 heads width"]
 Bias = Float[Array, "#batch #heads #queries #keys"]
 Sinks = Float[Array, "#batch #heads #queries 1"]
 # Minus infinity in a row with no visible key.
