@@ -10,14 +10,21 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from te_plugin.ops.attention.as_written import ScoreOp, Written, attend_as_written, specs_of
+from te_plugin.ops.attention.as_written import (
+    ScoreOp,
+    Written,
+    attend_as_written,
+    attend_joined_as_written,
+    specs_of,
+)
+from te_plugin.ops.attention.joined import JOINED_FORWARD
 from te_plugin.ops.attention.op import FORWARD
 from te_plugin.ops.attention.spec import AttentionSpec, call_of
 from te_plugin.ops.attention.visibility import Visibility, by_query
 from te_plugin.recipe import BF16
-from te_plugin.rewrite import conditions
+from te_plugin.rewrite import conditions, thirds
 from te_plugin.rewrite.conditions import Arrays, Comparison, Condition, MaskArray, ScoreAxes
-from te_plugin.rewrite.graph import Steps
+from te_plugin.rewrite.graph import Steps, Value
 from te_plugin.rewrite.layouts import Layout, arranged, joined, relaid, size_of, split_like, without
 from te_plugin.rewrite.matches import Context, Decision, Replacement, leave
 from te_plugin.rewrite.views import View
@@ -108,6 +115,7 @@ class Flash:
         self._kv_heads = joined(axis for axis in shared if axis not in batch)
         heads = joined(self._kv_heads, (axis for axis in rest if axis not in shared))
         self._dims = ScoreAxes(joined(batch), heads, queries, keys)
+        self._whole = thirds.whole_of(self._operands)
         # Each raises now if it cuts across the axes, and not when the program runs.
         for view in self._views:
             split_like(view.layout, *self._dims, *self._widths)
@@ -193,6 +201,15 @@ class Flash:
         query, key, value = (aval(*operand) for operand in self._operands)
         return call_of(query, key, value, self._specs[1])  # type: ignore[arg-type]
 
+    def _joined(self, dtype: DTypeLike) -> Value | None:
+        """The array that its operands were cut from, if the kernel will read them there."""
+        if not self._whole or self._whole.dtype != dtype:
+            return None
+        call = dataclasses.replace(
+            self._call(dtype), features=self._specs[0].features(*self._lengths)
+        )
+        return None if JOINED_FORWARD.choose("auto", call).is_reference else self._whole
+
     def _gathering(self) -> str | None:
         tokens = joined(self._dims.queries, self._dims.keys)
         for view, _ in self._operands:
@@ -219,7 +236,10 @@ class Flash:
             return leave(narrowing if dtype == jnp.float32 else choice.refusal or "")
         spec, kernel = self._specs[0], FORWARD.pick(choice.backend, call).name
         sized = {"window": f"window of {(spec.visible.max_behind or 0) + 1}"}
-        features = (sized.get(name, name) for name in spec.features(*self._lengths))
+        features = [sized.get(name, name) for name in spec.features(*self._lengths)]
+        if self._joined(dtype):
+            kernel = JOINED_FORWARD.pick(choice.backend, call).name
+            features.append("q, k and v read in place")
         listed = ", ".join([f"{kernel} flash attention", *features])
         return Decision(
             BF16(), choice.backend, "; ".join(filter(None, [listed, self._gathering()]))
@@ -228,16 +248,24 @@ class Flash:
     def replacement(self, backend: Backend, context: Context) -> Replacement:
         inputs, weighting = list(dict.fromkeys(view.value for view in self._views)), self._weighting
         dtype = self._dtype(context)
+        if whole := self._joined(dtype):
+            inputs = list(dict.fromkeys([whole, *(view.value for view in self._views[3:])]))
 
-        def compute(given: Sequence[Array], _: Steps) -> list[Array]:
-            arrays = dict(zip(inputs, given, strict=True))
+        def attended(arrays: Arrays) -> Array:
+            if whole:
+                batch, tokens, *head = map(size_of, self._operands[0][1])
+                parts = arrays[whole].reshape(batch, tokens, 3, *head)
+                return attend_joined_as_written(backend, parts, self._written(arrays))
             query, key, value = (
                 jnp.broadcast_to(
                     arranged(arrays[v.value].astype(dtype), v.layout, dims), [*map(size_of, dims)]
                 )
                 for v, dims in self._operands
             )
-            out = attend_as_written(backend, query, key, value, self._written(arrays))
+            return attend_as_written(backend, query, key, value, self._written(arrays))
+
+        def compute(given: Sequence[Array], _: Steps) -> list[Array]:
+            out = attended(arrays := dict(zip(inputs, given, strict=True)))
             out = out if weighting.factor == 1 else out * weighting.factor
             for view in weighting.row_factors:
                 out *= by_query(arranged(arrays[view.value], view.layout, self._dims)).astype(dtype)
