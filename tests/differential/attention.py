@@ -194,6 +194,20 @@ def _turned(b, x, angles):
     return turn(x, angles)
 
 
+def _in_heads(x, *shape):
+    return x.reshape(*x.shape[:2], *shape or (-1, HEAD_WIDTH))
+
+
+# Each cuts one projection into queries, keys and values. The first three leave them side by side.
+CUTS = {
+    "qkv split by heads": lambda x: jnp.split(_in_heads(x), 3, 2),
+    "qkv split by features": lambda x: map(_in_heads, jnp.split(x, 3, -1)),
+    "qkv unstacked": lambda x: jnp.unstack(_in_heads(x, 3, HEADS, -1), axis=2),
+    "vkq": lambda x: jnp.split(_in_heads(x), 3, 2)[::-1],
+    "qkv within each head": lambda x: jnp.split(_in_heads(x, HEADS, -1), 3, -1),
+}
+
+
 def _folded(x):
     return lax.collapse(x.swapaxes(1, 2), 0, 2)
 
@@ -217,10 +231,13 @@ def attention(b, x, h):
 def _attention(b, h, masks):
     (batch, tokens, width), kv_heads = h.shape, b.pick(HEADS, 2, 1)
     key_width = b.pick(HEAD_WIDTH, TURNED_WIDTH)
-    q, k, v = (
-        dense(b, h, heads * each).reshape(batch, tokens, heads, each)
-        for heads, each in ((HEADS, key_width), (kv_heads, key_width), (kv_heads, HEAD_WIDTH))
-    )
+    if (kv_heads, key_width) == (HEADS, HEAD_WIDTH) and b.maybe(0.7):
+        q, k, v = b.one_of(CUTS)(dense(b, h, 3 * HEADS * HEAD_WIDTH))
+    else:
+        q, k, v = (
+            dense(b, h, heads * each).reshape(batch, tokens, heads, each)
+            for heads, each in ((HEADS, key_width), (kv_heads, key_width), (kv_heads, HEAD_WIDTH))
+        )
     if key_width == TURNED_WIDTH:
         b.features.add("rotary")
         angles = _angles(b, h)
