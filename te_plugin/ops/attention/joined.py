@@ -8,7 +8,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, PyTree
+from jaxtyping import PyTree
 
 from te_plugin.ops.attention import hopper, reference
 from te_plugin.ops.attention.op import BY_SCORE, BY_TOKEN, named
@@ -27,8 +27,11 @@ def _plain_forward(joined: Joined, spec: AttentionSpec) -> tuple[Queries, LogSum
     return reference.forward(query, key, value, spec)
 
 
-def _plain_backward(joined: Joined, spec: AttentionSpec, *saved: Array) -> Joined:
-    grads = reference.backward(*jnp.unstack(joined, axis=2), spec, *saved, bias_grad=False)  # type: ignore[call-arg, arg-type]
+def _plain_backward(
+    joined: Joined, spec: AttentionSpec, out: Queries, log_sum: LogSumExp, dy: Queries
+) -> Joined:
+    query, key, value = jnp.unstack(joined, axis=2)
+    grads = reference.backward(query, key, value, spec, out, log_sum, dy, bias_grad=False)
     return jnp.stack([grads.query, grads.key, grads.value], 2)
 
 
