@@ -59,6 +59,23 @@ def _attention(options: PyTree, backend: str, *qkv: Array) -> Array:
     return te.ops.attention(*qkv, causal=True, backend=backend, **options)
 
 
+def _joined_attention(backend: str, qkv: Array) -> Array:
+    def layer(_: Array, qkv: Array) -> Array:
+        return jax.nn.dot_product_attention(*jnp.split(qkv, 3, 2), is_causal=True)
+
+    return te.swap_function(layer, {"recipe": "BF16", "backend": backend})(jnp.zeros(1), qkv)
+
+
+def _rotary(backend: str, gain: Array, x: Array, cos: Array, sin: Array) -> Array:
+    def layer(gain: Array, x: Array) -> Array:
+        wide = x.astype(jnp.float32)
+        unit = wide * jax.lax.rsqrt((wide * wide).mean(-1, keepdims=True) + 1e-6)
+        a, b = jnp.split(unit * gain, 2, -1)
+        return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1).astype(x.dtype)
+
+    return te.swap_function(layer, {"recipe": "BF16", "backend": backend})(gain, x)
+
+
 def _loss(backend: str, x: Array, kernel: Array) -> Array:
     labels = np.arange(_TOKENS) * 7 % _WORDS
     return te.ops.linear_cross_entropy(x / 16, kernel, labels, backend=backend)  # type: ignore[arg-type]
@@ -89,6 +106,10 @@ def _checks() -> Iterator[Check]:
         heads = [(1, _TOKENS, count, 128) for count in (4, 2, 2)]
         run = functools.partial(_attention, options)
         yield Check(f"attention, {name}", run, heads, _BF16, by_rule("the attention modules"))
+    qkv, avoidance = [(2, _TOKENS, 9, 72)], by_rule("the attention modules")
+    yield Check("attention, on one projection", _joined_attention, qkv, _BF16, avoidance)
+    turned = (96,), (_TOKENS, 5, 96), *[(_TOKENS, 1, 48)] * 2
+    yield Check("head norm and rotary positions", _rotary, turned, _BF16, by_rule("the norms"))
     shapes_of_head = rows, (_WIDTH, _WORDS)
     yield Check("fused loss", _loss, shapes_of_head, _BF16, "swap the model, and not its loss")
     yield Check("embedding gradient", _embedding, [(_WORDS, _WIDTH)], _BF16, by_rule("the table"))
