@@ -102,7 +102,7 @@ def test_nothing_is_copied_apart_or_together():
     ]
 
 
-@pytest.mark.parametrize(("machine", "tokens"), [(A100, 128), (H100, 16384)])
+@pytest.mark.parametrize(("machine", "tokens"), [(A100, 128), (H100, 2048)])
 def test_cudnn_keeps_other_gpus_and_long_rows(machine, tokens):
     x = jax.ShapeDtypeStruct((1, tokens, X.shape[-1]), X.dtype)
     with posing_as(machine):

@@ -6,7 +6,7 @@ import pytest
 from flax import linen as nn
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
-from rotations import NO_ROTATIONS, ROTATIONS, rotate_half, split_halves, widened
+from rotations import NO_ROTATIONS, ROTATIONS, rotate_half, split_halves, strided, widened
 
 import te_plugin as te
 from te_plugin.runtime.probes import posing_as
@@ -74,6 +74,18 @@ def test_look_alikes_are_left(h100, name):
     assert {layer.backend for layer in layers} == {"stock"}
 
 
+@pytest.mark.parametrize("name", ["every two", "matrices", "selected", "leading part"])
+def test_interleaved_and_partial_ones_are_taken_with_no_norm(flash, name):
+    (layer,) = compared(model_of(ROTATIONS[name], lambda p, x: x + p["gain"]), *operands())
+    assert (layer.path, layer.kind, layer.backend) == ("gain/rotary", "rotary", "cuda")
+
+
+def test_a_norm_that_the_kernel_lacks_stays_before_it(flash):
+    model = model_of(strided, lambda p, x: rms(p, x - x.mean(-1, keepdims=True)))
+    found = [(layer.kind, layer.backend) for layer in compared(model, *operands())]
+    assert found == [("layernorm", "stock"), ("rotary", "cuda")]
+
+
 def flax_norm(params, x):
     return nn.RMSNorm(dtype=x.dtype).apply({"params": {"scale": params["gain"]}}, x)
 
@@ -137,6 +149,7 @@ def shared_half(params, x, angles):
 
 LEFT = {
     "no norm comes just before it": model_of(norm=lambda p, x: x * p["gain"]),
+    "with the split before it": model_of(strided, lambda p, x: (x * p["gain"])[:, :, 1:]),
     "no RMSNorm over each head": model_of(norm=lambda p, x: unit(x, (2, 3)) * p["gain"]),
     "is no RMSNorm": model_of(norm=lambda p, x: rms(p, x - x.mean(-1, keepdims=True))),
     "is no RMS": model_of(norm=lambda p, x: rms(p, x) + p["gain"]),
@@ -202,6 +215,17 @@ def test_remat_repeats_the_forward_kernel_only_for_a_reader(policy, forward_call
     with posing_as(H100):
         step = jax.value_and_grad(te.swap_function(loss, "BF16"), (0, 1))
         assert len(cuda_calls(step, *operands())) == forward_calls + 1
+
+
+def test_with_no_norm_a_loop_saves_no_heads(h100):
+    def model(params, x, angles):
+        def layer(x, _):
+            return strided(x + params["gain"], angles), None
+
+        return lax.scan(layer, x, length=7)[0].sum()
+
+    step = jax.jit(jax.grad(te.swap_function(model, "BF16"), (0, 1)))
+    assert f"7x{BATCH}x{TOKENS}x{HEADS}x" not in step.lower(*operands()).as_text()
 
 
 def test_only_the_input_and_small_arrays_are_saved(h100):

@@ -27,8 +27,8 @@ from te_plugin.runtime.registry import CUDA, Call, Check, Implementation, Requir
 NAME = "te_plugin"
 # As in csrc/hopper/attention/launch.h.
 _TILE, _GRANULE = 128, bits.WORD
-# Up to here, reading a joined projection in place saves more than cuDNN's faster kernel does.
-_MAX_JOINED_TOKENS = 4096
+# While a query sees this many keys on average, the copies cost more than cuDNN's speed saves.
+_MAX_JOINED_KEYS = 1024
 
 
 def _declines(call: Call, machine: Capabilities) -> str | None:
@@ -48,7 +48,7 @@ def _declines_joined(call: Call, machine: Capabilities) -> str | None:
     """The call is that of the three parts."""
     if not set(call.features) <= {"causal", "window", "soft cap", "dropout"}:
         return "its mask or bias needs the parts"
-    if call.operands[0].shape[1] > _MAX_JOINED_TOKENS:
+    if call.operands[0].shape[1] > _MAX_JOINED_KEYS * (1 + ("causal" in call.features)):
         return _declines(call, machine)
     return cudnn.unfit_operands(call)
 

@@ -44,6 +44,8 @@ ROTARY = "rotary"
 # Wider rows are no heads, and following each of their columns would slow the pass.
 _MAX_WIDTH = 512
 _MAX_DEPTH = 32
+_FUSED = "in one kernel with the rotary positions"
+_CUTS = frozenset({"slice", "split", "unstack"})
 
 
 class HeadNorm(NamedTuple):
@@ -87,6 +89,18 @@ class Rotary(Match):
         epsilon = self.before.norm.epsilon if self.before else None
         return RotarySpec(self.rotation.interleaved, self.rotation.start, epsilon)
 
+    @property
+    def _width(self) -> int:
+        return size_of(columns_of(self.x.layout))
+
+    def _no_gain_alone(self) -> str | None:
+        """With no norm, the kernel gains only on interleaved pairs, or on a part of a head."""
+        if not self.rotation.interleaved and 2 * self.rotation.pairs == self._width:
+            return "XLA turns the halves of a whole head about as fast as the kernel"
+        if (maker := self.x.source.value.producer) and maker.name in _CUTS:
+            return "XLA fuses it with the split before it"
+        return None
+
     def _obstacle(self, context: Context) -> str | None:
         inner = [v for node in self.nodes for v in node.outputs if v is not self.output.value]
         # Trainers return every intermediate beside the loss, and XLA drops those that go unread.
@@ -109,16 +123,18 @@ class Rotary(Match):
         rule = context.settings.rule_for(self.path)
         if rule and self.before and self.before.norm.obeys(rule, context):
             return leave(f"the rule {rule.match!r} exempts it", as_asked=True)
-        if not self.before:
-            return leave(f"{self.why_alone}, and XLA runs a lone rotation near the speed of memory")
+        if not self.before and (no_gain := self._no_gain_alone()):
+            return leave(f"{self.why_alone}, and {no_gain}")
         obstacle = self._obstacle(context)
         if not obstacle:
-            aval, width = self.x.value.aval, size_of(columns_of(self.x.layout))
-            head = aval.update(shape=(width,), sharding=aval.sharding.update(spec=jax.P()))
+            aval = self.x.value.aval
+            head = aval.update(shape=(self._width,), sharding=aval.sharding.update(spec=jax.P()))
             choice = ROTARY_FORWARD.choose("auto", call_of(head, self.rotation.pairs, self._spec))
             if not (obstacle := choice.refusal):
-                return Decision(BF16(), choice.backend, "in one kernel with the rotary positions")
-        return leave(f"not fused with the rotary positions, as {obstacle}")
+                alone = f"on the rotary kernel; {self.why_alone}"
+                return Decision(BF16(), choice.backend, _FUSED if self.before else alone)
+        left = "not fused with the rotary positions" if self.before else "left to XLA"
+        return leave(f"{left}, as {obstacle}")
 
     def replacement(self, decision: Decision, context: Context) -> Replacement | None:
         if not (backend := decision.backend):
@@ -253,7 +269,7 @@ def _rotary(anchor: Node, rank: int, weights: Weights) -> Rotary | None:
         anchor=anchor,
         nodes=columns.nodes_before(output) | (before.nodes if before else set()),
         kind=before.norm.kind if before else ROTARY,
-        path=(before and before.norm.path) or path,
+        path=path if not before or before.norm.path is None else before.norm.path,
         x=source,
         output=columns.view(output),
         rows=_in_stored_order(source),
@@ -273,4 +289,4 @@ def match(anchor: Node, weights: Weights) -> Rotary | None:
         return None
 
 
-RULE = Rule({"rev", "slice", "split", "unstack"}, match)
+RULE = Rule(_CUTS | {"rev"}, match)
