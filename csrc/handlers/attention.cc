@@ -52,9 +52,28 @@ struct Reader {
   }
 };
 
+void ReadTotals(Reader& reader, AttentionArgs& args) {
+  const auto read = [&](Word name, bool required, int heads, int tokens) {
+    const Sizes sizes = {args.batch, heads, tokens, TotalWidth(args)};
+    return Data<float>(reader.Read(name, required, ffi::F32, sizes));
+  };
+  if (!(args.totals.query = read("query_total", false, args.heads, args.padded_queries))) return;
+  const int group = args.heads / args.kv_heads, each = args.heads_per_block;
+  reader.call.Require(each > 0 && group % each == 0 && args.sets_together > 0 &&
+                          args.batch * args.heads / each % args.sets_together == 0,
+                      "attention's sets of heads must be whole");
+  reader.call.Require(std::max(args.width, args.value_width) <= TotalWidth(args) &&
+                          !args.soft_cap && !args.bias.data && !args.kept.data,
+                      "attention in one pass has narrow heads, and no cap, bias or dropout");
+  if (each == group) return;
+  args.totals.key = read("key_total", true, args.kv_heads, args.padded_keys);
+  args.totals.value = read("value_total", true, args.kv_heads, args.padded_keys);
+}
+
 ffi::Error Attention(cudaStream_t stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
                      Word buffers, float scale, float soft_cap, int32_t min_behind,
-                     int32_t max_behind, int32_t relations) {
+                     int32_t max_behind, int32_t relations, int32_t heads_per_block,
+                     int32_t sets_together) {
   Call call(buffers, operands, results);
   // "joined" has the queries, keys and values side by side: [batch, tokens, 3, heads, width].
   const Buffer joined = call.Optional("joined");
@@ -93,6 +112,8 @@ ffi::Error Attention(cudaStream_t stream, ffi::RemainingArgs operands, ffi::Rema
       .relations = relations,
       .query = Data(query),
       .parts = is_joined ? 3 : 1,
+      .heads_per_block = heads_per_block,
+      .sets_together = sets_together,
   };
   const int queries = args.padded_queries, keys = args.padded_keys;
   const Sizes like_query = {q[0], q[1], q[2], q[3]}, like_out = {q[0], q[1], q[2], v[3]};
@@ -125,6 +146,10 @@ ffi::Error Attention(cudaStream_t stream, ffi::RemainingArgs operands, ffi::Rema
     args.query_grad = part("joined_grad", 0, "query_grad", like_query);
     args.key_grad = part("joined_grad", 1, "key_grad", like_key);
     args.value_grad = part("joined_grad", 2, "value_grad", like_value);
+    args.query_grad = Data(reader.Read("query_grad", true, type, like_query));
+    args.key_grad = Data(reader.Read("key_grad", true, type, like_key));
+    args.value_grad = Data(reader.Read("value_grad", true, type, like_value));
+    ReadTotals(reader, args);
     if (args.bias.data) {
       args.scores_grad = reader.Broadcast<float>("scores_grad", false, ffi::F32, scores, 0);
     }
@@ -134,7 +159,9 @@ ffi::Error Attention(cudaStream_t stream, ffi::RemainingArgs operands, ffi::Rema
   call.Require(!args.bias_matters || (args.bias.data && !args.scores_grad.data),
                "attention's 'bias_matters' is for a bias that needs no gradient");
   if (const ffi::Error mistake = call.Check(); mistake.failure()) return mistake;
-  const auto launch = args.out_grad ? LaunchAttentionBackward : LaunchAttentionForward;
+  const auto launch = args.totals.query ? LaunchAttentionInOnePass
+                      : args.out_grad   ? LaunchAttentionBackward
+                                        : LaunchAttentionForward;
   cudaError_t error = launch(args, stream);
   if (args.bias_matters && !error) {
     args.bias = {};
@@ -151,6 +178,8 @@ TE_DEFINE_HANDLER(kAttention, Attention,
                       .Attr<float>("soft_cap")
                       .Attr<int32_t>("min_behind")
                       .Attr<int32_t>("max_behind")
-                      .Attr<int32_t>("relations"));
+                      .Attr<int32_t>("relations")
+                      .Attr<int32_t>("heads_per_block")
+                      .Attr<int32_t>("sets_together"));
 
 }  // namespace te

@@ -184,6 +184,8 @@ class GroupedGemms:
             [self._operand(pair[side], role, which) for pair in pairs]  # type: ignore[arg-type]
             for side, role in enumerate(site.roles)
         )
+        # One expert may get all the rows.
+        depth = lhs[0][0].shape[which != "wgrad"]
         moved = which == "wgrad" and self.quantizer.block_length > 1
         return GROUPED_MATMUL.on(self.quantizer.backend, site)(
             [operand for operand, _ in lhs],
@@ -193,7 +195,7 @@ class GroupedGemms:
             bias,
             which=which,
             out_dtype=self.dtype,
-            fast_accumulation=self.quantizer.accumulates_fast(which),
+            fast_accumulation=self.quantizer.accumulates_fast(which, depth),
         )
 
     def _summed(

@@ -54,7 +54,7 @@ class Quantizer:
     def block_length(self) -> int:
         return max((rule.block_length for rule in self.recipe.casts or ()), default=1)
 
-    def accumulates_fast(self, gemm: Gemm, depth: int = 0) -> bool:
+    def accumulates_fast(self, gemm: Gemm, depth: int) -> bool:
         return self.recipe.fast_accumulation.holds_for(gemm, depth)
 
     def splitting(self, inputs: Sequence[Array], kernels: Sequence[Array]) -> "Quantizer":

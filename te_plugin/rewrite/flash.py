@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
+from te_plugin.ops.attention import hopper
 from te_plugin.ops.attention.as_written import (
     ScoreOp,
     Written,
@@ -18,7 +19,7 @@ from te_plugin.ops.attention.as_written import (
     specs_of,
 )
 from te_plugin.ops.attention.joined import JOINED_FORWARD
-from te_plugin.ops.attention.op import FORWARD
+from te_plugin.ops.attention.op import BACKWARD, FORWARD
 from te_plugin.ops.attention.spec import AttentionSpec, call_of
 from te_plugin.ops.attention.visibility import Visibility, by_query
 from te_plugin.recipe import BF16
@@ -240,10 +241,10 @@ class Flash:
         if self._joined(dtype):
             kernel = JOINED_FORWARD.pick(choice.backend, call).name
             features.append("q, k and v read in place")
-        listed = ", ".join([f"{kernel} flash attention", *features])
-        return Decision(
-            BF16(), choice.backend, "; ".join(filter(None, [listed, self._gathering()]))
-        )
+        notes = [", ".join([f"{kernel} flash attention", *features]), self._gathering()]
+        if kernel != hopper.NAME and BACKWARD.pick(choice.backend, call).name == hopper.NAME:
+            notes.insert(1, f"{hopper.NAME}'s backward pass")
+        return Decision(BF16(), choice.backend, "; ".join(filter(None, notes)))
 
     def replacement(self, backend: Backend, context: Context) -> Replacement:
         inputs, weighting = list(dict.fromkeys(view.value for view in self._views)), self._weighting

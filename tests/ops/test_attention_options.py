@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import te_plugin as te
-from te_plugin.ops.attention import cudnn, reference
+from te_plugin.ops.attention import cudnn, one_pass, reference
 from te_plugin.ops.attention.visibility import Order, Visibility
 from te_plugin.runtime.probes import posing_as
 
@@ -267,3 +267,23 @@ def test_a_visibility_means_the_same_in_every_form(seed):
     same(False if blind is None else blind, ~expected.any(-1, keepdims=True))
     rows = rng.random((2, 1, queries, 1)) < 0.3
     same(visible.opened(rows, queries, keys).dense(queries, keys), expected | rows)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("many_blocks", [0, 10**6], ids=["a group a block", "a head a block"])
+@pytest.mark.parametrize("shape", [(), ("heads of 128", "float16"), ("window", "odd", "sinks")])
+def test_cudnns_forward_pass_with_our_one_walk_backward(monkeypatch, many_blocks, shape):
+    monkeypatch.setattr(one_pass, "_MANY_BLOCKS", many_blocks)
+    # A length of its own keeps each case out of JAX's caches.
+    check("causal", "grouped", *shape, tokens=600 + 2 * bool(many_blocks))
+
+
+@pytest.mark.gpu
+def test_padded_keys_add_nothing_under_very_low_scores():
+    query = jnp.full((1, 130, 1, 64), 4, jnp.bfloat16)
+    key, value = (
+        -query + normal(0, *query.shape, dtype=query.dtype, scale=0.1),
+        normal(1, 1, 130, 1, 64),
+    )
+    arrays = query, key, value.astype(query.dtype)
+    assert all(jnp.isfinite(x).all() for x in with_gradients(te.ops.attention, *arrays)[1])

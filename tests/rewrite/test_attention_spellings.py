@@ -297,7 +297,19 @@ def test_a_row_that_cudnn_hides_all_from_averages_what_its_own_mask_leaves(flash
         assert_close(actual, jax.jit(stock)(SINKS, IDS, *QKV), 0.01)
 
 
-@pytest.mark.parametrize(("machine", "mask_of"), [(H100, None), (A100, same)])
+@pytest.mark.parametrize(
+    "options", [{}, {"is_causal": True}, {"is_causal": True, "local_window_size": (9, 0)}]
+)
+def test_a_plain_call_of_cudnn_gets_our_backward_pass(flash, options):
+    with cudnn_can_be_traced():
+        stock = on_cudnn(None, scale=0.3, **options)
+        reason = reason_of(stock, SINKS, IDS, *QKV)
+        actual = results(te.swap_function(stock, "BF16"))
+    assert reason.endswith("te_plugin's backward pass; in place of cuDNN's kernel")
+    assert_close(actual, results(on_cudnn(None, "xla", scale=0.3, **options)), 0.02)
+
+
+@pytest.mark.parametrize(("machine", "mask_of"), [(A100, None), (A100, same)])
 def test_cudnn_stays_where_it_is_as_fast(machine, mask_of):
     with cudnn_can_be_traced(), posing_as(machine):
         reason = reason_of(on_cudnn(mask_of, is_causal=True), SINKS, IDS, *QKV)

@@ -58,9 +58,23 @@ struct AttentionArgs {
   const float* out_dot_grad;  // [batch, heads, queries]
   void *query_grad, *key_grad, *value_grad;
   Strided<float> scores_grad;  // [batch, heads, queries, keys], if a bias wants it
+
+  // The backward pass in one walk adds up gradients in these: [batch, heads, tokens, TotalWidth].
+  // Those of the keys and values are null if each block serves a whole group of heads.
+  struct {
+    float *query, *key, *value;
+  } totals;
+  // How many query heads a block serves, and how many such sets are walked side by side.
+  int heads_per_block, sets_together;
 };
+
+inline int TotalWidth(const AttentionArgs& args) {
+  return args.width <= 64 && args.value_width <= 64 ? 64 : 128;
+}
 
 cudaError_t LaunchAttentionForward(const AttentionArgs& args, cudaStream_t stream);
 cudaError_t LaunchAttentionBackward(const AttentionArgs& args, cudaStream_t stream);
+// For heads up to 128 wide, with no soft cap, bias or dropout.
+cudaError_t LaunchAttentionInOnePass(const AttentionArgs& args, cudaStream_t stream);
 
 }  // namespace te

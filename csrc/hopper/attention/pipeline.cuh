@@ -23,7 +23,7 @@ constexpr int kThreads = (kGroups + 1) * 128;
 constexpr int kMaxSharedBytes = 227 * 1024;
 
 // What a kernel writes. The keys' and values' gradients walk the transposed scores.
-enum Results { kOut = 1, kQueryGrad = 2, kKeyGrad = 4, kValueGrad = 8 };
+enum Results { kOut = 1, kQueryGrad = 2, kKeyGrad = 4, kValueGrad = 8, kAllGrads = 14 };
 
 // What the kernels are compiled for. A narrower head is padded with zeros as it is loaded.
 // Only the general ones take a bias or dropout, which would cost the others registers.
@@ -40,6 +40,7 @@ struct Plan : V {
   static constexpr int kWidth = V::kWidth, kValueWidth = V::kValueWidth;
   static constexpr bool kTransposed = kResults & (kKeyGrad | kValueGrad);
   static constexpr bool kHasSecondDots = kResults & (kQueryGrad | kKeyGrad);
+  static constexpr bool kOnePass = kResults == kAllGrads;
   using Walk = TileWalk<kColumns, kTransposed>;
 
   static constexpr int kRowBytes = kAttentionTile * (kWidth + kHasSecondDots * kValueWidth) * 2;
@@ -85,6 +86,7 @@ struct alignas(1024) Shared {
   uint8_t rows[kGroups][P::kRowBytes / kGroups];
   uint8_t first[P::kStages][P::kColumns * P::kWidth * 2];
   uint8_t second[P::kStages][P::kColumns * P::kValueWidth * 2];
+  uint8_t score_grads[2][P::kOnePass ? kAttentionTile * P::kColumns * 2 : 8];
   // Where columns are queries, these come with the first operand.
   float log2_sum[P::kStages][P::kTransposed ? P::kColumns : 4];
   float out_dot_grad[P::kStages][P::kTransposed ? P::kColumns : 4];
@@ -105,6 +107,16 @@ struct Share {
   // Under a causal mask, the blocks with the most work start first.
   __device__ explicit Share(const AttentionArgs& args) {
     const int group = args.heads / args.kv_heads;
+    if constexpr (P::kOnePass) {
+      const int together = args.sets_together, tiles = args.padded_keys / kAttentionTile;
+      const int set = blockIdx.x / (together * tiles) * together + blockIdx.x % together;
+      batch = set * args.heads_per_block / args.heads;
+      first_head = set * args.heads_per_block % args.heads;
+      end_head = first_head + args.heads_per_block;
+      row_head = column_head = first_head / group;
+      first_row = blockIdx.x / together % tiles * kAttentionTile;
+      return;
+    }
     const int heads = P::kTransposed ? args.kv_heads : args.heads;
     const int tiles = (P::kTransposed ? args.padded_keys : args.padded_queries) / kAttentionTile;
     const int tile = blockIdx.x / heads % tiles;
@@ -286,7 +298,8 @@ cudaError_t Launch(const AttentionArgs& args, cudaStream_t stream) {
   if (error) return error;
 
   const int tiles = (P::kTransposed ? args.padded_keys : args.padded_queries) / kAttentionTile;
-  kernel<<<args.batch * tiles * rows[0].heads, kThreads, sizeof(Shared<P>), stream>>>(args, maps);
+  const int sets = P::kOnePass ? args.heads / args.heads_per_block : rows[0].heads;
+  kernel<<<args.batch * tiles * sets, kThreads, sizeof(Shared<P>), stream>>>(args, maps);
   return cudaGetLastError();
 }
 

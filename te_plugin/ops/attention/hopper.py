@@ -10,6 +10,7 @@ from jaxtyping import Array
 
 from te_plugin.ops import ffi
 from te_plugin.ops.attention import bits, cudnn
+from te_plugin.ops.attention.one_pass import TILE, TWICE, Walk, walk_of
 from te_plugin.ops.attention.spec import (
     LOWEST_BIAS,
     AttentionSpec,
@@ -21,12 +22,12 @@ from te_plugin.ops.attention.spec import (
     summed_to,
 )
 from te_plugin.ops.attention.visibility import Visibility
+from te_plugin.runtime import probes
 from te_plugin.runtime.probes import Capabilities
 from te_plugin.runtime.registry import CUDA, Call, Check, Implementation, Requirements
 
 NAME = "te_plugin"
-# As in csrc/hopper/attention/launch.h.
-_TILE, _GRANULE = 128, bits.WORD
+_GRANULE = bits.WORD
 # While a query sees this many keys on average, the copies cost more than cuDNN's speed saves.
 _MAX_JOINED_KEYS = 1024
 
@@ -44,6 +45,16 @@ def _declines(call: Call, machine: Capabilities) -> str | None:
     return None
 
 
+def walks_once(call: Call, machine: Capabilities) -> bool:
+    query, _, value = (x.shape for x in call.operands[:3])
+    return walk_of(query, value, call.features, machine) is not TWICE
+
+
+def _declines_backward(call: Call, machine: Capabilities) -> str | None:
+    unfit = cudnn.unfit_operands(call)
+    return unfit or (None if walks_once(call, machine) else _declines(call, machine))
+
+
 def _declines_joined(call: Call, machine: Capabilities) -> str | None:
     """The call is that of the three parts."""
     if not set(call.features) <= {"causal", "window", "soft cap", "dropout"}:
@@ -56,7 +67,7 @@ def _declines_joined(call: Call, machine: Capabilities) -> str | None:
 def _padded(x: Array, sizes: Mapping[int, int], mode: str = "constant") -> Array:
     """Broadcast to `sizes` along those axes, and padded to whole tiles."""
     x = jnp.broadcast_to(x, [sizes.get(axis, size) for axis, size in enumerate(x.shape)])
-    return jnp.pad(x, [(0, -sizes.get(axis, 0) % _TILE) for axis in range(x.ndim)], mode)
+    return jnp.pad(x, [(0, -sizes.get(axis, 0) % TILE) for axis in range(x.ndim)], mode)
 
 
 def _marks(side: str, marks: list[Array], batch: int, tokens: int) -> dict[str, Array]:
@@ -73,7 +84,7 @@ def _marks(side: str, marks: list[Array], batch: int, tokens: int) -> dict[str, 
 def _words(packed: bits.Bits, queries: int) -> Array:
     """[batch, heads, key granules, queries]."""
     words = _padded(packed, {2: queries}).swapaxes(2, 3)
-    return jnp.pad(words, [(0, 0), (0, 0), (0, -words.shape[2] % (_TILE // _GRANULE)), (0, 0)])
+    return jnp.pad(words, [(0, 0), (0, 0), (0, -words.shape[2] % (TILE // _GRANULE)), (0, 0)])
 
 
 def _mask(visible: Visibility, queries: int, keys: int) -> dict[str, Array]:
@@ -86,7 +97,11 @@ def _mask(visible: Visibility, queries: int, keys: int) -> dict[str, Array]:
 
 
 def _call(
-    arrays: ffi.Operands, spec: AttentionSpec, sizes: tuple[int, int, int], results: ffi.Results
+    arrays: ffi.Operands,
+    spec: AttentionSpec,
+    sizes: tuple[int, int, int],
+    results: ffi.Results,
+    walk: Walk = TWICE,
 ) -> Mapping[str, Array]:
     batch, queries, keys = sizes
     visible, bias, matters = spec.visible.fitted(queries, keys), spec.bias, None
@@ -110,12 +125,14 @@ def _call(
     return ffi.call(
         "te_attention",
         operands,
-        results,
+        {**results, **walk.totals},
         scale=np.float32(spec.scale),
         soft_cap=np.float32(spec.soft_cap or 0),
         min_behind=np.int32(-far if visible.min_behind is None else visible.min_behind),
         max_behind=np.int32(far if visible.max_behind is None else visible.max_behind),
         relations=np.int32(len(visible.orders)),
+        heads_per_block=np.int32(walk.heads_per_block),
+        sets_together=np.int32(walk.sets_together),
     )
 
 
@@ -126,7 +143,7 @@ def _run_forward(
     batch, queries, heads, _ = shape
     results = {
         "out": ffi.result(shape, dtype),
-        "log2_sum": ffi.result((batch, heads, ffi.round_up(queries, _TILE)), jnp.float32),
+        "log2_sum": ffi.result((batch, heads, ffi.round_up(queries, TILE)), jnp.float32),
     }
     found = _call(arrays, spec, (batch, queries, keys), results)
     return found["out"], found["log2_sum"][..., :queries] * math.log(2)
@@ -167,14 +184,15 @@ def _backward(
 ) -> Gradients:
     (batch, queries, heads, _), keys = query.shape, key.shape[1]
     arrays = {"query": query, "key": key, "value": value, **_saved(out, log_sum, dy)}
-    scores = batch, heads, ffi.round_up(queries, _TILE), ffi.round_up(keys, _TILE)
+    scores = batch, heads, ffi.round_up(queries, TILE), ffi.round_up(keys, TILE)
     results = {
         "query_grad": ffi.result(query.shape, query.dtype),
         "key_grad": ffi.result(key.shape, key.dtype),
         "value_grad": ffi.result(value.shape, value.dtype),
         "scores_grad": ffi.result(scores, jnp.float32, bias_grad),
     }
-    found = _call(arrays, spec, (batch, queries, keys), results)
+    walk = walk_of(query.shape, value.shape, spec.features(queries, keys), probes.capabilities())
+    found = _call(arrays, spec, (batch, queries, keys), results, walk)
     grads = Gradients(found["query_grad"], found["key_grad"], found["value_grad"])
     if not bias_grad or spec.bias is None:
         return grads
@@ -186,7 +204,8 @@ def _backward_joined(
 ) -> Joined:
     arrays, (batch, tokens) = {"joined": joined, **_saved(out, log_sum, dy)}, joined.shape[:2]
     results = {"joined_grad": ffi.result(joined.shape, joined.dtype)}
-    return _call(arrays, spec, (batch, tokens, tokens), results)["joined_grad"]
+    walk = walk_of(out.shape, out.shape, spec.features(tokens, tokens), probes.capabilities())
+    return _call(arrays, spec, (batch, tokens, tokens), results, walk)["joined_grad"]
 
 
 def _implementation(run: Callable[..., object], declines: Check = _declines) -> Implementation:
@@ -196,6 +215,7 @@ def _implementation(run: Callable[..., object], declines: Check = _declines) -> 
     return Implementation(NAME, CUDA, run, requires, declines)
 
 
-FORWARD, BACKWARD = _implementation(_forward), _implementation(_backward)
+FORWARD = _implementation(_forward)
+BACKWARD = _implementation(_backward, _declines_backward)
 JOINED_FORWARD = _implementation(_forward_joined, _declines_joined)
 JOINED_BACKWARD = _implementation(_backward_joined, _declines_joined)

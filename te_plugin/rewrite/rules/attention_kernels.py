@@ -42,8 +42,8 @@ class KernelAttention(Match):
         if exempt := exemption(self.path, context):
             return exempt
         decision = self.flash.decide(context) if self.flash else leave("")
-        # Ours is ahead of cuDNN only by the tiles that it skips.
-        if decision.backend and (self.maker != _CUDNN or decision.reason.startswith(hopper.NAME)):
+        # Unless a kernel of ours runs one of the passes, it would be the same cuDNN.
+        if decision.backend and (self.maker != _CUDNN or hopper.NAME in decision.reason):
             reason = f"{decision.reason}; in place of {self.maker} kernel"
             return dataclasses.replace(decision, reason=reason)
         return leave(f"it is {self.maker} flash attention already")
@@ -93,19 +93,21 @@ class _Operands:
         )
 
 
-def _masked_cudnn(node: Node, kernel: Node) -> Flash | None:
-    """A call whose mask reaches cuDNN as a bias."""
+def _cudnn(node: Node, kernel: Node) -> Flash | None:
+    """A call with no bias, or whose bias is a mask."""
     options = private.cudnn_options(kernel.eqn)
     query, key, value, bias = (each.outer for each in kernel.inputs[:4])
-    if not (options and query and key and value and bias and len(bias.shape) == 4):
+    if not (options and query and key and value):
         return None
     if node.bodies[0].sink.inputs != kernel.outputs[:1]:
         return None
-    operands = _Operands(query, key, value, options.heads_first)
-    if not (steps := as_masks(ScoreStep(jnp.float32, bias=operands.like_scores(bias)), 1.0)):
+    operands, steps = _Operands(query, key, value, options.heads_first), None
+    if bias and len(bias.shape) == 4:
+        steps = as_masks(ScoreStep(jnp.float32, bias=operands.like_scores(bias)), 1.0)
+    if kernel.inputs[3].size and not steps:
         return None
     # The gradient that cuDNN gives a row with no visible key is wrong, so such a row gets none.
-    selected = [step._replace(adds_fill=False) for step in steps]
+    selected = [step._replace(adds_fill=False) for step in steps or ()]
     last = options.window and options.window - 1
     limit = conditions.behind(operands.queries, operands.keys, 0, last) if options.causal else None
     return operands.flash(
@@ -140,7 +142,7 @@ def match(node: Node, weights: Weights) -> KernelAttention | None:
         if pallas and plain:
             flash = _pallas(node, *pallas)
         elif kernel and plain:
-            flash = _masked_cudnn(node, kernel)
+            flash = _cudnn(node, kernel)
     return KernelAttention(
         anchor=node,
         kind="attention",

@@ -127,7 +127,8 @@ class RaggedExperts(Experts):
             return Decision(BF16(), choice.backend, "grouped GEMM", as_asked=True)
         if self.count < 2 or self.count * self.flops < _MIN_STOCK_FLOPS:
             return leave(f"auto: too small to gain; {policy.NAME_A_RECIPE}")
-        return Decision(settings.auto_recipe, choice.backend, "auto: large enough to gain", True)
+        chosen = settings.quantizing_for(recipe)
+        return Decision(chosen, choice.backend, "auto: large enough to gain", True)
 
 
 def _ragged(node: Node, weight: Weight, contracted: int) -> RaggedExperts:
