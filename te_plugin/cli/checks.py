@@ -36,7 +36,7 @@ def _dense(recipe: str, backend: str, x: Array, kernel: Array, bias: Array) -> A
     return te.ops.dense(x, kernel, bias, recipe=recipe, name="dense", backend=backend)
 
 
-def _mlp(backend: str, x: Array, *weights: Array) -> Array:
+def _mlp(recipe: str, backend: str, x: Array, *weights: Array) -> Array:
     def layer(params: Sequence[Array], x: Array) -> Array:
         (gain, gate, up, down), wide = params, x.astype(jnp.float32)
         h = (wide * jax.lax.rsqrt((wide * wide).mean(-1, keepdims=True) + 1e-6) * gain).astype(
@@ -44,9 +44,8 @@ def _mlp(backend: str, x: Array, *weights: Array) -> Array:
         )
         return x + (jax.nn.silu(h @ gate) * (h @ up)) @ down / _HIDDEN
 
-    return te.swap_function(layer, {"recipe": "Float8CurrentScaling", "backend": backend})(
-        weights, x
-    )
+    config = {"recipe": recipe, recipe: {"accumulation": "fast"}, "backend": backend}
+    return te.swap_function(layer, config)(weights, x)
 
 
 def _conditioned(backend: str, x: Array, vectors: Array, *weights: Array) -> Array:
@@ -108,8 +107,13 @@ def _checks() -> Iterator[Check]:
             limit, avoidance = _FP4 if "FP4" in name else _FP8, "use a recipe that passes, or BF16"
             run = functools.partial(_dense, name)
             yield Check(f"casts and GEMMs, {name}", run, (rows, up, up[1:]), limit, avoidance)
-    shapes = rows, rows[1:], up, up, down
-    yield Check("fused norm and activation", _mlp, shapes, _FP8_IN_A_ROW, "use the recipe BF16")
+    shapes, run = (rows, rows[1:], up, up, down), functools.partial(_mlp, "Float8CurrentScaling")
+    yield Check("fused norm and activation", run, shapes, _FP8_IN_A_ROW, "use the recipe BF16")
+    # Our own GEMM takes multiples of 32.
+    wider = [tuple(size + 16 for size in shape) for shape in shapes]
+    for name in ("Float8CurrentScaling", "DelayedScaling"):
+        run, avoidance = functools.partial(_mlp, name), "set the recipe's accumulation to split"
+        yield Check(f"GEMM epilogues, {name}", run, wider, _FP8_IN_A_ROW, avoidance)
     # The cast finds a gate's gradient only for examples that are whole tiles.
     blocks = (3, 128, _WIDTH), (3, 3, 1, _WIDTH), (_WIDTH, _WIDTH), (_WIDTH, _WIDTH)
     yield Check("modulation and gates", _conditioned, blocks, _FP8_IN_A_ROW, "use the recipe BF16")
