@@ -31,7 +31,7 @@ def test_a_kernel_that_is_made_wrong_fails(cli, registries, monkeypatch, factor,
 def test_each_check_passes_on_what_stands_in_for_its_kernel(check, monkeypatch):
     monkeypatch.setattr(jax, "local_devices", lambda: jax.devices()[:1])
     with te.preview("h100"):
-        verdict, why = checks._verdict(check)
+        verdict, why = checks._compiled(check)()
     assert verdict != "FAIL", why
 
 

@@ -146,9 +146,6 @@ ffi::Error Attention(cudaStream_t stream, ffi::RemainingArgs operands, ffi::Rema
     args.query_grad = part("joined_grad", 0, "query_grad", like_query);
     args.key_grad = part("joined_grad", 1, "key_grad", like_key);
     args.value_grad = part("joined_grad", 2, "value_grad", like_value);
-    args.query_grad = Data(reader.Read("query_grad", true, type, like_query));
-    args.key_grad = Data(reader.Read("key_grad", true, type, like_key));
-    args.value_grad = Data(reader.Read("value_grad", true, type, like_value));
     ReadTotals(reader, args);
     if (args.bias.data) {
       args.scores_grad = reader.Broadcast<float>("scores_grad", false, ffi::F32, scores, 0);

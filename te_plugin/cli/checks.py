@@ -20,6 +20,8 @@ _TOKENS, _WIDTH, _HIDDEN, _EXPERTS, _WORDS = 400, 272, 528, 5, 1000
 # Relative errors. One rounding that falls the other way changes all that is cast after it, so
 # layers in a row differ by more than one does. A wrong kernel differs by far more.
 _BF16, _FP8, _FP8_IN_A_ROW, _FP4 = 0.02, 0.03, 0.1, 0.3
+# A word, and the reason for it.
+Verdict = tuple[str, str]
 
 
 class Check(NamedTuple):
@@ -145,13 +147,14 @@ def _checks() -> Iterator[Check]:
         yield Check(f"te.ops.{op.__name__}", run, operands, _BF16, avoidance)
 
 
-def _program(check: Check, backend: str) -> Callable[..., list[Array]]:
+def _program(check: Check, backend: str) -> jax.stages.Wrapped:
     """The result and all its gradients. The second step has the first one's delayed scales."""
 
     def step(*arrays: Array) -> list[Array]:
         y, pull_back = jax.vjp(functools.partial(check.run, backend), *arrays)
         cotangent = np.random.default_rng(1).standard_normal(y.shape).astype(y.dtype)
-        return [y, *pull_back(cotangent)]
+        # Or XLA would compute the backward casts while it compiles, which takes seconds.
+        return [y, *pull_back(jax.lax.optimization_barrier(cotangent))]
 
     @jax.jit
     def steps(*arrays: Array) -> list[Array]:
@@ -169,22 +172,37 @@ def _error(actual: Sequence[Array], desired: Sequence[Array]) -> float:
     return np.max([np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in pairs])
 
 
-def _verdict(check: Check) -> tuple[str, str]:
+def _failure(check: Check, what: str | Exception) -> Verdict:
+    if isinstance(what, Exception):
+        what = f"{type(what).__name__}: {' '.join(str(what).split())[:200]}"
+    return "FAIL", f"{what}. To avoid this kernel, {check.avoidance}."
+
+
+def _compiled(check: Check) -> Callable[[], Verdict]:
+    """Compiles the check, and gives what runs it. A kernel that cannot do either has failed too."""
     rng = np.random.default_rng(0)
     arrays = [rng.standard_normal(shape).astype(jnp.bfloat16) for shape in check.shapes]
     ours, plain = (_program(check, backend) for backend in ("auto", "reference"))
-    avoid = f"To avoid this kernel, {check.avoidance}."
     try:
-        if ours.lower(*arrays).as_text() == plain.lower(*arrays).as_text():  # type: ignore[attr-defined]
-            return "not used", "plain JAX runs here"
-        desired = plain(*arrays)
-        errors = {d: _error(ours(*jax.device_put(arrays, d)), desired) for d in jax.local_devices()}
-    except Exception as error:  # A kernel that cannot run has failed too.
-        return "FAIL", f"{type(error).__name__}: {' '.join(str(error).split())[:200]}. {avoid}"
-    wrong = [f"{error:.3f} on {d}" for d, error in errors.items() if not error <= check.tolerance]
-    if wrong:
-        return "FAIL", f"the relative error is {', '.join(wrong)}, over {check.tolerance}. {avoid}"
-    return "pass", f"the relative error is {max(errors.values()):.4f}"
+        if ours.lower(*arrays).as_text() == (lowered := plain.lower(*arrays)).as_text():
+            return lambda: ("not used", "plain JAX runs here")
+        reference = lowered.compile()
+        kernels = {d: ours.lower(*jax.device_put(arrays, d)).compile() for d in jax.local_devices()}
+    except Exception as error:
+        return functools.partial(_failure, check, error)
+
+    def verdict() -> Verdict:
+        try:
+            desired = reference(*arrays)
+            errors = {d: _error(run(*arrays), desired) for d, run in kernels.items()}
+        except Exception as error:
+            return _failure(check, error)
+        limit = check.tolerance
+        if wrong := [f"{error:.3f} on {d}" for d, error in errors.items() if not error <= limit]:
+            return _failure(check, f"the relative error is {', '.join(wrong)}, over {limit}")
+        return "pass", f"the relative error is {max(errors.values()):.4f}"
+
+    return verdict
 
 
 def check_kernels() -> None:
@@ -196,8 +214,11 @@ def check_kernels() -> None:
         warnings.catch_warnings(action="ignore", category=FallbackWarning),
         concurrent.futures.ThreadPoolExecutor() as pool,
     ):
-        for check, (verdict, why) in zip(checks, pool.map(_verdict, checks), strict=True):
-            print(f"{verdict:9} {check.name}: {why}", flush=True)
-            failed |= verdict == "FAIL"
+        runs = list(pool.map(_compiled, checks))
+    # One at a time, since any other thread's CUDA call can break cuDNN's recording of a graph.
+    for check, run in zip(checks, runs, strict=True):
+        verdict, why = run()
+        print(f"{verdict:9} {check.name}: {why}", flush=True)
+        failed |= verdict == "FAIL"
     if failed:
         raise SystemExit(1)

@@ -170,7 +170,7 @@ def test_each_accumulation_setting_reaches_its_gemm(which):
     def results(accumulation):
         recipe = te.recipe.Float8CurrentScaling(accumulation=accumulation)
         dense = functools.partial(te.ops.dense, recipe=recipe, backend="cuda")
-        y, gradients = with_gradients(dense, *operands(2048, 2048, 2048, jnp.float32)[:2])
+        y, gradients = with_gradients(dense, *operands(1024, 1024, 1024, jnp.float32)[:2])
         return y, *gradients
 
     fast = results(["fast" if i == which else "split" for i in range(3)])

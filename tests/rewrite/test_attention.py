@@ -31,6 +31,7 @@ BIAS = {"bias": normal(3, 1, HEADS, TOKENS, TOKENS)}
 PADDING = jnp.asarray(np.arange(TOKENS) >= np.array([[0], [5]]))[:, None, None, :]
 LOWEST = float(jnp.finfo(BF16).min)
 FLASH = "flash attention"
+OUR_BACKWARD = "; te_plugin's backward pass"
 
 
 def tril():
@@ -164,7 +165,8 @@ def test_attention_becomes_flash_attention_with_the_same_answers(flash, name):
     swapped = te.swap_function(stock, "BF16")
     (layer,) = te.explain(swapped, BIAS, *QKV).layers
     assert (layer.kind, layer.backend) == ("attention", "cuda")
-    assert layer.reason.partition(" ")[2] == ", ".join(filter(None, [FLASH, features]))
+    kernel = layer.reason.removesuffix(OUR_BACKWARD)
+    assert kernel.partition(" ")[2] == ", ".join(filter(None, [FLASH, features]))
     actual, expected = (with_gradients(fn, BIAS, *QKV) for fn in (swapped, stock))
     assert actual[0].dtype == expected[0].dtype
     first = 0 if "bias" in features else 1
@@ -219,7 +221,7 @@ def test_a_softmax_with_a_stopped_gradient_is_no_softmax(flash):
 def test_float32_is_narrowed_when_the_config_asks(flash):
     stock = LEFT["te.attention_dtype"]
     swapped = te.swap_function(stock, {"recipe": "BF16", "attention_dtype": "float16"})
-    assert layers_of(swapped, BIAS, *QKV)["attention"].reason.endswith(FLASH)
+    assert layers_of(swapped, BIAS, *QKV)["attention"].reason.endswith(FLASH + OUR_BACKWARD)
     actual, expected = (
         with_gradients(functools.partial(fn, BIAS), *QKV) for fn in (swapped, stock)
     )
@@ -256,7 +258,7 @@ def test_an_nnx_module(flash):
     module = te.swap(
         nnx.MultiHeadAttention(HEADS, 64, dtype=BF16, decode=False, rngs=nnx.Rngs(0)), "BF16"
     )
-    assert layers_of(module, x)["attention"].reason.endswith(FLASH)
+    assert layers_of(module, x)["attention"].reason.endswith(FLASH + OUR_BACKWARD)
 
 
 def test_the_last_determinism_flag_decides():

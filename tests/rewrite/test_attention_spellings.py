@@ -326,7 +326,7 @@ def test_jaxs_pallas_attention_is_replaced(flash, with_ids):
     def stock(_, ids, *qkv):
         return pallas.mha(*qkv, ids if with_ids else None, 0.2, causal=True, interpret=True)
 
-    features = "causal, ids" if with_ids else "causal"
+    features = "causal, ids" if with_ids else "causal; te_plugin's backward pass"
     assert reason_of(stock, SINKS, ids, *qkv).endswith(
         f"{features}; in place of JAX's Pallas kernel"
     )
