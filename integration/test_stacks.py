@@ -30,7 +30,13 @@ PINS = {
     "maxtext": ["maxtext==0.2.7", "jax==0.12.1", "flax==0.12.12"],
     "tunix": ["google-tunix==0.1.8", "jax==0.11.0", "flax==0.12.8", "qwix==0.1.10"],
     "levanter": ["marin-levanter==0.2.227.dev40316220070", "jax==0.11.2", "equinox==0.13.8"],
-    "gemma": ["gemma==4.0.1", "kauldron==1.4.4", "jax==0.12.1", "sentencepiece==0.2.1"],
+    "gemma": [
+        "gemma==4.0.1",
+        "kauldron==1.4.4",
+        "jax==0.12.1",
+        "sentencepiece==0.2.1",
+        "numpy<2.6",
+    ],
 }
 OFFLINE = {
     "DECOUPLE_GCLOUD": "TRUE",
