@@ -388,6 +388,15 @@ def test_on_a_mesh(split, model):
     assert "modulation" in layers["down"].fused_with
 
 
+@needs_eight
+def test_on_an_explicit_mesh():
+    params, x, c = arguments()
+    with jax.set_mesh(jax.make_mesh((2,), ("d",), (AxisType.Explicit,))):
+        placed = jax.device_put((params, x, c), (P(), P("d"), P("d")))
+        layers = check_exactly(dit, placed, lambda fn: lambda *args: jnp.sin(fn(*args)).sum(0))
+    assert "its norm adds up the gated residual" in layers["up"].reason
+
+
 def by_shard(specs):
     mesh = jax.make_mesh((2,), ("d",), (AxisType.Auto,))
     return lambda fn: jax.shard_map(fn, mesh=mesh, in_specs=specs, out_specs=P("d"))
