@@ -9,7 +9,8 @@ namespace {
 
 constexpr int kBlockThreads = 256;
 constexpr int kMaxThreads = 512;
-// Registers hold too few rows to keep memory busy, so the rows this many turns on are sent to L2.
+// The backward kernel sends the rows this many turns on to L2. On an H200 it is a fifth slower if
+// compiled without that step, though the distance matters little. The forward kernel gains nothing.
 constexpr int kTurnsAhead = 2;
 constexpr int kMaxVectors = kMaxNormWidth / kLanes / kMaxThreads;
 
