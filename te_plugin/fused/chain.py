@@ -249,7 +249,7 @@ def _backward(
 
     wgrads: list[WgradOperands] = []
     pending: Activated | list[CastRows] | None = None
-    dfactor, dends = None, dict[tuple[int, int], branch_ends.EndVectors[Array]]()
+    dfactor, dends = None, dict[tuple[int, int], PyTree]()
     for s in reversed(range(len(chain.stages))):
         (source, saved, ends), needs = kept[s], facts.needs[s]
         backend = chain.stages[s].quantizer.backend
