@@ -67,9 +67,12 @@ def _attend_forward(backend: Backend, joined: Joined, spec: AttentionSpec) -> Py
     return out, (joined, spec, out, log_sum)
 
 
-_attend.defvjp(
-    _attend_forward, lambda backend, saved, dy: (JOINED_BACKWARD.on(backend)(*saved, dy), None)
-)
+def _attend_backward(backend: Backend, saved: PyTree, dy: Queries) -> tuple[Joined, None]:
+    joined, spec, out, log_sum = saved
+    return JOINED_BACKWARD.on(backend)(joined, spec, out, log_sum, dy), None
+
+
+_attend.defvjp(_attend_forward, _attend_backward)
 
 
 @jax.named_scope(SCOPE)
