@@ -14,7 +14,7 @@ Profiled = dict[str, Callable[[], object]]
 # A kernel is of the first kind that its name matches. Only weights are cast from float32.
 _KINDS = {
     "attention": "cudnn|sdpa|fmha|AttentionKernel",
-    "GEMMs": "nvjet|cutlass|cublas|xmma|GroupedGemm",
+    "GEMMs": "nvjet|cutlass|cublas|xmma|GroupedGemm|FusedGemm",
     "amax passes": "MeasureKernel",
     "weight casts": r"CastKernel<.*Unchanged<float>",
     "activation casts": "CastKernel<.*Activated",
@@ -23,6 +23,7 @@ _KINDS = {
     "activations": "ActivationKernel",
     "segment sums": "SegmentsKernel",
     "norms": "Norm(Forward|Backward)Kernel",
+    "rotary": "Rotary",
     "copies": "(?i)memcpy",
     "rest": "",
 }

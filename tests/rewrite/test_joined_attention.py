@@ -107,7 +107,7 @@ def test_cudnn_keeps_other_gpus_and_long_rows(machine, tokens):
     x = jax.ShapeDtypeStruct((1, tokens, X.shape[-1]), X.dtype)
     with posing_as(machine):
         reason = layers_of(te.swap_function(model_of(), "BF16"), PARAMS, x)["attention"].reason
-    assert reason.startswith("cuDNN flash attention;")
+    assert reason.partition(";")[0] == "cuDNN flash attention"
 
 
 @needs_eight

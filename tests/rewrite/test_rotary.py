@@ -199,7 +199,7 @@ def test_attention_and_projections_read_the_kernel_and_no_stock_copy_runs():
     with posing_as(H100):
         model = te.swap_function(layer, "Float8CurrentScaling")
         calls, text = cuda_calls(model, *args), str(jax.make_jaxpr(model)(*args))
-    assert (calls.count("te_rotary"), calls.count("te_gemm")) == (2, 3)
+    assert (calls.count("te_rotary"), calls.count("te_gemms")) == (2, 1)
     assert "rsqrt" not in text
 
 

@@ -108,7 +108,8 @@ def cast_local(
     device: Device, source: Source, scales: Scales, *, rule: Cast, wanted: Requests
 ) -> Results:
     axes = _reduction_axes(device, source).every
-    if axes and not rule.blocks:
+    # Amaxes that are given have been pooled already.
+    if axes and not rule.blocks and scales[0].amaxes[0] is None:
         amaxes = _measure_local(device, source, scales, rule=rule, wanted=wanted)
         scales = _with_amaxes(scales, amaxes)
     encode = CAST.alone(device.backend)
