@@ -4,7 +4,7 @@ The forward and the backward half of a call each run under `with_scales`, inside
 """
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -44,8 +44,8 @@ _SPARE_RESIDUALS = 32
 Arrays = Sequence[jax.Array]
 # None stands for a constant that is not differentiated.
 _Varied = Sequence[jax.Array | None]
-# The pull-back, and the states that the forward half left.
-_Residuals = tuple[Callable[..., tuple[_Varied]], dict[str, State]]
+# The pull-back, and the states before and after the forward half.
+_Residuals = tuple[Callable[..., tuple[_Varied]], dict[str, State], dict[str, State]]
 T = TypeVar("T")
 
 
@@ -121,6 +121,14 @@ def _is_float(x: Any) -> bool:
     return jnp.issubdtype(x.dtype, jnp.floating)
 
 
+def _with_grads_of(source: dict[str, State], others: dict[str, State]) -> dict[str, State]:
+    """The gradients' entries from `source`, and the inputs' and kernels' from `others`."""
+    return {
+        path: {role: (source if role == "grad" else others)[path][role] for role in state}
+        for path, state in others.items()
+    }
+
+
 def _with_state_as_gradient(
     settings: Settings, jaxpr: Jaxpr
 ) -> Callable[[dict[str, State], Arrays], Arrays]:
@@ -131,6 +139,9 @@ def _with_state_as_gradient(
     def as_scales(states: dict[str, State]) -> Scales:
         read = (gradient_state.read(_delayed_casts(settings, p), s) for p, s in states.items())
         return {name: dict(zip((path or "." for path in states), read, strict=True))}
+
+    def by_path(scales: Scales, paths: Iterable[str]) -> dict[str, State]:
+        return {path: scales[name][path or "."] for path in paths}
 
     @jax.custom_vjp
     def call(states: dict[str, State], constants: Arrays) -> Arrays:
@@ -146,8 +157,9 @@ def _with_state_as_gradient(
 
         varied = [c.value if c.perturbed and _is_float(c.value) else None for c in constants]
         half = with_scales(lambda: jax.vjp(outputs, varied, has_aux=True)[1:])
-        (pull_back, results), scales = half(as_scales(jax.tree.map(lambda s: s.value, states)))
-        saved: _Residuals = pull_back, {path: scales[name][path or "."] for path in states}
+        before = as_scales(jax.tree.map(lambda s: s.value, states))
+        (pull_back, results), after = half(before)
+        saved: _Residuals = pull_back, by_path(before, states), by_path(after, states)
         frozen = any(_is_float(c.value) and not c.perturbed for c in constants)
         spare = (_SPARE_RESIDUALS + len(jax.tree.leaves(pull_back))) * frozen
         inputs = jax.tree.map(lambda primal: primal.value, (states, constants))
@@ -156,14 +168,16 @@ def _with_state_as_gradient(
     def backward(
         packed: list[jax.Array], cotangents: Sequence[jax.Array | SymbolicZero]
     ) -> tuple[dict[str, State], _Varied]:
-        pull_back, states = packer.unpack(packed)
+        pull_back, before, after = packer.unpack(packed)
         given = [cotangents[i] for i in floats]
         given = [zeros_like_aval(ct.aval) if isinstance(ct, SymbolicZero) else ct for ct in given]
         half = with_scales(lambda: pull_back(given)[0])
+        # What is cast again needs the scale that it had, and is in its history already.
+        states = _with_grads_of(after, before)
         grads, scales = half({name: {path or ".": state for path, state in states.items()}})
         following = {
-            path: gradient_state.written(_delayed_casts(settings, path), scales[name][path or "."])
-            for path in states
+            path: gradient_state.written(_delayed_casts(settings, path), state)
+            for path, state in _with_grads_of(by_path(scales, states), after).items()
         }
         return following, grads
 

@@ -172,6 +172,30 @@ def test_the_gradient_of_fp8_metas_is_the_state_that_with_scales_would_keep(back
     assert error(forward, peaking_at(100).clip(-1, 1) @ np.asarray(DENSE_PARAMS["kernel"])) < 0.05
 
 
+class Recomputed(tf.LayerNormMLP):
+    def __call__(self, x):
+        return nn.remat(tf.LayerNormMLP.__call__)(self, x)
+
+
+@pytest.mark.parametrize("layer", [tf.LayerNormMLP, Recomputed])
+def test_what_the_backward_pass_casts_again_has_this_steps_scale_and_is_recorded_once(layer):
+    model = layer(32, return_layernorm_output=False)
+    with te.autocast(True, DELAYED):
+        variables = variables_of(model, X)
+        state, params = variables["fp8_metas"], {"params": variables["params"]}
+        step = jax.jit(pulled_back(model.apply))
+        scales, scaled = te.init_scales(step, params, X), jax.jit(te.with_scales(step))
+        for seed in range(4):
+            x = normal(seed, *X.shape) ** (1 + seed % 3)
+            y, (grads, dx) = step({**params, "fp8_metas": state}, x)
+            expected, scales = scaled(scales, params, x)
+            state = grads.pop("fp8_metas")
+            assert_close((y, (grads, dx)), expected, 1e-5)
+            for ours, weight in (("x_0", "wi_kernel"), ("x_1", "wo_kernel")):
+                kept = scales["default"][weight]["input"]["amax_history"]
+                np.testing.assert_allclose(state[f"{ours}_amax_history"][1:], kept[1:], 1e-5)
+
+
 def test_states_that_jax_has_summed_do_not_saturate_the_casts():
     x = np.stack([peaking_at(2)] * 8)
     with te.autocast(True, DELAYED):
