@@ -95,13 +95,13 @@ def in_the_sum(params, scores):
     return weights / (weights.sum(-1, keepdims=True) + jnp.exp(sinks - peak))
 
 
-def divided_last(params, ids, q, k, v):
+def divided_last(params, ids, q, k, v, then=lambda weights: weights):
     scores = jnp.where(padded(ids), scores_of(q, k), -1e30)
     sinks = jnp.broadcast_to(params["sinks"][:, None, None], (*scores.shape[:3], 1))
     joint = jnp.concatenate([scores, sinks], -1)
     weights = jnp.exp(joint - joint.max(-1, keepdims=True))
     total = jnp.moveaxis(weights.sum(-1, keepdims=True), 1, 2)
-    return (values_of(weights[..., :-1], v) / total).astype(BF16)
+    return (values_of(then(weights[..., :-1]), v) / total).astype(BF16)
 
 
 def folded(_, ids, q, k, v):
@@ -176,6 +176,10 @@ SPELLINGS = {
     ),
     "sinks in the sum": (masked(padded, in_the_sum), "causal, padding, ids, sinks"),
     "sinks, divided last": (divided_last, "causal, padding, ids, sinks"),
+    "sinks, scaled and divided last": (
+        functools.partial(divided_last, then=lambda weights: weights / 0.8),
+        "causal, padding, ids, sinks",
+    ),
 }
 
 

@@ -198,9 +198,9 @@ def _flash(softmax: Softmax, members: set[Node]) -> Flash:
     rounded = softmax.weights.value.dtype if softmax.by_logsumexp else None
     found, weights = Weighting(softmax.sinks, logsumexp_dtype=rounded), softmax.weights
     # Exponentials may reach their sum and their matmul through the same views.
-    while (
-        softmax.total and (shared := weights.value.only_user) and (later := weights.ahead(shared))
-    ):
+    while softmax.total and (shared := weights.value.only_user):
+        if not (later := weights.ahead(shared)) or later.factor != 1:
+            break
         weights = later
         members.add(shared)
     while not views.contracts(user := _only_user(weights, members)):
