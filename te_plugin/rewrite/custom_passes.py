@@ -1,14 +1,35 @@
 """Traces the two rules of a custom_vjp, so that what they compute can be proved."""
 
+from collections.abc import Callable, Sequence
+
 import jax
 import jax.numpy as jnp
+from jax.extend.core import ClosedJaxpr
 from jaxtyping import Array
 
-from te_plugin.rewrite.graph import Graph, Node
+from te_plugin.rewrite.graph import Graph, Node, Value
+from te_plugin.runtime import private
+from te_plugin.sharding import meshes
 
 
-def both_passes(node: Node, side: int) -> Graph | None:
-    """From the operands and the cotangents to the forward rule's results and one gradient."""
+def traced_beside(
+    node: Node, fn: Callable[..., list[Array]], like: Sequence[Value]
+) -> ClosedJaxpr | None:
+    """`fn` on arrays of these types, as if it were called where the node is."""
+    # The node may come from inside a shard_map, whose axes are not bound here.
+    mesh = meshes.mesh_of(*(value.aval for value in node.inputs))
+    axes = [(axis, mesh.shape[axis]) for axis in mesh.manual_axes]
+    typed = any(value.aval.manual_axis_type.varying for value in like)
+    try:
+        with jax.sharding.use_abstract_mesh(mesh), private.tracking_varying_axes(typed):
+            return jax.make_jaxpr(fn, axis_env=axes)(*(value.aval for value in like))
+    except Exception:
+        # A rule may refuse to be traced, in a model that is never differentiated.
+        return None
+
+
+def both_passes(node: Node, *sides: int) -> Graph | None:
+    """From the operands and the cotangents to the forward rule's results and those gradients."""
 
     def passes(*arrays: Array) -> list[Array]:
         operands = [
@@ -16,19 +37,12 @@ def both_passes(node: Node, side: int) -> Graph | None:
             for value, x in zip(node.inputs, arrays, strict=False)
         ]
 
-        def call(x: Array) -> list[Array]:
-            return list(node.run([*operands[:side], x, *operands[side + 1 :]], {}))
+        def call(*varied: Array) -> list[Array]:
+            given = dict(zip(sides, varied, strict=True))
+            return list(node.run([given.get(i, x) for i, x in enumerate(operands)], {}))
 
-        results, pull_back = jax.vjp(call, operands[side])
+        results, pull_back = jax.vjp(call, *(operands[side] for side in sides))
         return [*results, *pull_back(list(arrays[len(operands) :]))]
 
-    # The node may come from inside a shard_map, whose axes are not bound here.
-    mesh = node.inputs[side].aval.sharding.mesh
-    axes = [(axis, mesh.shape[axis]) for axis in mesh.manual_axes]
-    avals = [value.aval for value in (*node.inputs, *node.outputs)]
-    try:
-        with jax.sharding.use_abstract_mesh(mesh):
-            return Graph(jax.make_jaxpr(passes, axis_env=axes)(*avals))
-    except Exception:
-        # A rule may refuse to be traced, in a model that is never differentiated.
-        return None
+    program = traced_beside(node, passes, [*node.inputs, *node.outputs])
+    return Graph(program) if program else None

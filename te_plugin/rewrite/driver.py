@@ -21,6 +21,7 @@ from te_plugin.rewrite.moe.plan import plan_experts
 from te_plugin.rewrite.moe.splice import install_experts
 from te_plugin.rewrite.rules import RULES, cross_entropy
 from te_plugin.rewrite.rules.linear import Linear
+from te_plugin.rewrite.tiles.untile import TiledLosses
 from te_plugin.rewrite.weights import Weights
 from te_plugin.runtime import control_flow
 from te_plugin.runtime.contexts import tracing_for
@@ -123,16 +124,31 @@ def _with_advice(match: Match, outcome: Outcome) -> Outcome:
     return outcome._replace(decision=dataclasses.replace(outcome.decision, reason=reason))
 
 
+def _survey(graph: Graph, paths: Mapping[Value, str], swap: Swap) -> tuple[list[_Found], Context]:
+    """The graph's typed nodes, with each tiled loss that will be fused in its plain form."""
+    losses = TiledLosses(graph)
+    while True:
+        weights = Weights(graph, paths)
+        found = list(_recognise(graph, weights))
+        matches = [match for each in found for match in each.matches]
+        followed = policy.followed_values(
+            graph, {match.anchor for match in matches if isinstance(match, Linear)}
+        )
+        context = Context(
+            swap.settings, swap.owner, weights, followed, routers.find(graph), swap.is_loss
+        )
+        if not losses.withdraw_unfused(matches, context):
+            break
+    for each in found:
+        each.matches.extend(losses.refusals(each.graph, context))
+    return found, context
+
+
 def _run_pass(
     graph: Graph, paths: Mapping[Value, str], swap: Swap, rules: audit.RuleAudit | None
 ) -> list[Entry]:
-    weights, order = Weights(graph, paths), {node: i for i, node in enumerate(graph.all_nodes())}
-    found = list(_recognise(graph, weights))
-    projections = {m.anchor for each in found for m in each.matches if isinstance(m, Linear)}
-    followed = policy.followed_values(graph, projections)
-    context = Context(
-        swap.settings, swap.owner, weights, followed, routers.find(graph), swap.is_loss
-    )
+    found, context = _survey(graph, paths, swap)
+    weights, order = context.weights, {node: i for i, node in enumerate(graph.all_nodes())}
     if rules and swap.settings.rules:
         named = [m for each in found if not each.sealed for m in each.matches if m.path is not None]
         governed = ((m, swap.settings.rule_for(m.path or "")) for m in named)

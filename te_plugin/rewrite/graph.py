@@ -282,6 +282,28 @@ class Graph:
             value.producer = new
         self._edited = True
 
+    def expand(self, node: Node, jaxpr: Program) -> Callable[[], None]:
+        """Inlines a program in place of a node, and gives the function that undoes this.
+
+        Each of its results must come from an equation of its own, and be read by no other.
+        """
+        slots, edited = self._slots, self._edited
+        self._slots = slots[: node.position]
+        results = self._inline(jaxpr, node.inputs, (*node.callers, node.eqn))
+        for result, output in zip(results, node.outputs, strict=True):
+            assert result.producer
+            output.producer, result.producer.outputs = result.producer, [output]
+        self._slots, self._edited = self._slots + slots[node.position + 1 :], True
+        self.prune()
+
+        def undo() -> None:
+            self._slots, self._edited = slots, edited
+            for output in node.outputs:
+                output.producer = node
+            self.prune()
+
+        return undo
+
     def capture(self, value: Value) -> None:
         if value.is_captured and value not in self.captures and self._caller and value.outer:
             self.captures.append(value)

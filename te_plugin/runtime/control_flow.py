@@ -40,7 +40,7 @@ def _shape(atom: Var | Literal) -> tuple[int, ...]:
     return getattr(atom.aval, "shape", ())
 
 
-def _scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
+def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
     """How many operands are constants and carries. Scanned ones have one more axis outside."""
     body = _open(eqn.params["jaxpr"])
 
@@ -60,7 +60,7 @@ def bodies(eqn: JaxprEqn) -> list[Body]:
     if name == "cond":
         return [Body(branch, every[1:]) for branch in params["branches"]]
     if name == "scan":
-        consts, carries = _scan_counts(eqn)
+        consts, carries = scan_counts(eqn)
         operands = [*every[:consts], *[None] * carries, *every[consts + carries :]]
         return [Body(params["jaxpr"], operands)]
     if name == "while":
@@ -113,7 +113,7 @@ def _constrain(x: Array, sharding: NamedSharding) -> Array:
 
 
 def _scan(eqn: JaxprEqn, args: Sequence[Array], run: RunBody, state: PyTree) -> Emitted:
-    consts, carries = _scan_counts(eqn)
+    consts, carries = scan_counts(eqn)
     options = {key: eqn.params[key] for key in ("length", "reverse", "unroll")}
 
     def body(carry: PyTree, sliced: PyTree) -> PyTree:

@@ -15,7 +15,7 @@ from flax import linen as nn
 from flax.core import lift
 from flax.linen import module as linen_module
 from flax.linen import transforms
-from jax._src import distributed
+from jax._src import config, distributed
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
 from jax._src.interpreters import partial_eval
 from jax._src.interpreters.mlir import register_attribute_handler
@@ -57,6 +57,11 @@ def context_of(eqn: JaxprEqn, callers: Sequence[JaxprEqn] = ()) -> Iterator[None
         yield
 
 
+def tracking_varying_axes(enabled: bool) -> contextlib.AbstractContextManager[None]:
+    """Traces as the body of a shard_map with that `check_vma` is traced."""
+    return config._check_vma(enabled)
+
+
 def hide_jaxprs_from_hijax(primitive: Primitive) -> None:
     """For a primitive that lowers its jaxprs with `mlir.lower_fun`, which expands them itself.
 
@@ -80,6 +85,11 @@ def has_softmax_rule(eqn: JaxprEqn) -> bool:
 def is_plain_logsumexp(eqn: JaxprEqn) -> bool:
     """From JAX 0.12 on it is a custom_jvp. With no mask, its rule is its body's derivative."""
     return len(eqn.invars) == 1 and _has_jvp_rule(eqn, "_logsumexp_impl_jvp", "jax/_src/")
+
+
+def is_logaddexp(eqn: JaxprEqn) -> bool:
+    """Whether this is the custom_jvp that jnp.logaddexp is, and no user's."""
+    return _has_jvp_rule(eqn, "_logaddexp_jvp", "jax/_src/")
 
 
 def has_weighted_log_softmax_rule(eqn: JaxprEqn) -> bool:

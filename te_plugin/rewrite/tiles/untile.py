@@ -1,0 +1,193 @@
+"""Puts a proved loss into the graph in its plain form, and takes it out again unless it is fused."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+
+import jax.numpy as jnp
+
+from te_plugin.config import Rule as ConfigRule
+from te_plugin.quant.sources import FLOATS
+from te_plugin.rewrite import policy, views
+from te_plugin.rewrite.custom_passes import both_passes, traced_beside
+from te_plugin.rewrite.formulas import Formula, NoFormulaError
+from te_plugin.rewrite.graph import Graph, Node, Value
+from te_plugin.rewrite.matches import Context, Match, Refusal, scope_path, type_obstacle
+from te_plugin.rewrite.rules.cross_entropy import KIND, CrossEntropy
+from te_plugin.rewrite.rules.linear import Linear
+from te_plugin.rewrite.tiles.algebra import kinds_of
+from te_plugin.rewrite.tiles.interpreter import Interpreter
+from te_plugin.rewrite.tiles.operands import Roles, guesses
+from te_plugin.rewrite.tiles.pieces import Tiled, UnprovedError
+from te_plugin.rewrite.tiles.plain import Matmul, whole_loss
+from te_plugin.rewrite.tiles.proof import Prover
+from te_plugin.rewrite.tiles.statistics import NO_LOSS
+from te_plugin.runtime import control_flow
+from te_plugin.runtime.control_flow import Program
+
+_MAX_GUESSES = 8
+
+
+def _matmul(matmuls: dict[Node, Sequence[Tiled]]) -> Matmul:
+    """The first that multiplied the input by the weight."""
+
+    def kinds(array: Tiled) -> set[str]:
+        values = (each.value for each in array.pieces if isinstance(each.value, Formula))
+        return set().union(*map(kinds_of, values))
+
+    for (node, arrays), side in itertools.product(matmuls.items(), (0, 1)):
+        if (kinds(arrays[side]), kinds(arrays[1 - side])) == ({"x"}, {"kernel"}):
+            result, user = node.outputs[0], node.outputs[0].only_user
+            rounded = user.outputs[0] if user and user.name == "convert_element_type" else result
+            precision = next(filter(policy.asks_for_highest, matmuls), node).params["precision"]
+            values = node.inputs[side], node.inputs[1 - side], result, rounded
+            return Matmul(*(value.dtype for value in values), precision)  # type: ignore[call-arg]
+    raise UnprovedError(NO_LOSS)
+
+
+def _passes(node: Node) -> Graph:
+    if node.params["symbolic_zeros"]:
+        raise UnprovedError("with symbolic_zeros, its rules may differ from one use to the next")
+    if any(value.dtype not in FLOATS for value in node.outputs):
+        raise UnprovedError("one of its results is no float; compute that outside it")
+    # The proof is given the operands that are known, and the labels must not be one of them.
+    unknown = dataclasses.replace(node, inputs=[Value(value.aval) for value in node.inputs])
+    floats = [i for i, value in enumerate(node.inputs) if jnp.issubdtype(value.dtype, jnp.inexact)]
+    if any(node.inputs[i].dtype not in FLOATS for i in floats):
+        raise UnprovedError("an operand is not in bfloat16, float16 or float32")
+    if not (passes := both_passes(unknown, *floats)):
+        raise UnprovedError("its rules could not be traced")
+    if obstacle := type_obstacle([node]):
+        raise UnprovedError(obstacle)
+    return passes
+
+
+def _plain(prover: Prover, roles: Roles) -> Program:
+    node = prover.node
+    if node.inputs[roles.labels].dtype.itemsize > 4:
+        raise UnprovedError("its labels have 64 bits; cast them to int32")
+    # JAX would add up over devices the gradient of one that does not, and the rule has not.
+    trained = (node.inputs[i] for i in (roles.x, roles.kernel, roles.bias) if i is not None)
+    varying = frozenset().union(*(value.aval.manual_axis_type.varying for value in node.inputs))
+    if any(value.aval.manual_axis_type.varying != varying for value in trained):
+        raise UnprovedError("its operands vary along different mesh axes; pcast them before it")
+    prover.interpreter.matmuls.clear()
+    try:
+        loss = prover.prove(roles)
+    except NoFormulaError:
+        raise UnprovedError(NO_LOSS) from None
+    plain = functools.partial(whole_loss, loss, _matmul(prover.interpreter.matmuls), node.outputs)
+    program = traced_beside(node, plain, node.inputs)
+    types = [(v.aval.manual_axis_type for v in node.outputs)] if program else []
+    if not program or [a.manual_axis_type for a in program.out_avals] != list(*types):
+        raise UnprovedError("its arrays are sharded in a way that its plain form cannot keep")
+    return program
+
+
+@dataclasses.dataclass(eq=False)
+class _Call:
+    """With no `plain` form, it stays as it is for that `reason`. `undo` puts it back."""
+
+    graph: Graph
+    node: Node
+    kernel: Value
+    plain: Program | None = None
+    reason: str = ""
+    is_proved: bool = False
+    undo: Callable[[], None] = lambda: None
+    nodes: frozenset[Node] = frozenset()
+
+
+def _proved(graph: Graph, node: Node, candidates: Sequence[Roles]) -> _Call:
+    failures = []
+    try:
+        prover = Prover(node, _passes(node), Interpreter())
+        prover.interpreter.expect(node.bodies[0], prover.passes)
+        for roles in candidates:
+            try:
+                plain = _plain(prover, roles)
+                return _Call(graph, node, node.inputs[roles.kernel], plain, is_proved=True)
+            except UnprovedError as error:
+                failures.append(error)
+    except UnprovedError as error:
+        failures.append(error)
+    reason = f"its custom_vjp keeps its rule, as {failures[0]}"
+    return _Call(graph, node, node.inputs[candidates[0].kernel], reason=reason)
+
+
+def _calls(graph: Graph) -> Iterator[_Call]:
+    for node in graph.nodes:
+        if node.name == "custom_vjp_call":
+            candidates = list(itertools.islice(guesses(node), _MAX_GUESSES))
+            inner = list(node.bodies[0].all_nodes()) if candidates else []
+            if any(map(views.contracts, inner)) and any(each.name == "exp" for each in inner):
+                yield _proved(graph, node, candidates)
+        elif node.name != "custom_jvp_call" and node.bodies and control_flow.bodies(node.eqn):
+            for body in node.bodies:
+                yield from _calls(body)
+
+
+@dataclasses.dataclass(eq=False, kw_only=True)
+class _Left(Refusal):
+    is_proved: bool
+
+    def obeys(self, rule: ConfigRule, context: Context) -> bool:
+        return self.is_proved and policy.is_switched_by(rule, context.settings)
+
+
+class TiledLosses:
+    """The custom_vjps in a graph that look like a head with its loss. It expands the proved ones."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._calls = list(_calls(graph))
+        self._expand()
+
+    def _expand(self) -> None:
+        for call in self._calls:
+            if call.plain:
+                before = set(call.graph.nodes)
+                call.undo = call.graph.expand(call.node, call.plain)
+                call.nodes = frozenset(call.graph.nodes) - before
+
+    def withdraw_unfused(self, matches: Sequence[Match], context: Context) -> bool:
+        """Whole logits must never be computed where the model had none. True if the graph changed."""
+        expanded = [call for call in self._calls if call.plain]
+        for call in expanded:
+            own = [match for match in matches if match.anchor in call.nodes]
+            for match in own:
+                if isinstance(head := getattr(match, "linear", match), Linear):
+                    # Earlier releases left this head alone, so their scales have no entry for it.
+                    head.weight = dataclasses.replace(head.weight, optional=True)
+            loss = next((match for match in own if match.kind == KIND), None)
+            decision = loss.decide(context) if loss else None
+            if isinstance(loss, CrossEntropy) and decision and loss.absorbed(decision):
+                continue
+            call.plain, call.reason = None, decision.reason if decision else _unmatched(own)
+        if all(call.plain for call in expanded):
+            return False
+        for call in reversed(expanded):
+            call.undo()
+        self._expand()
+        return True
+
+    def refusals(self, graph: Graph, context: Context) -> Iterator[Match]:
+        for call in self._calls:
+            if call.graph is graph and not call.plain:
+                weight = context.weights.get(call.kernel)
+                path = (
+                    f"{weight.path}/loss".lstrip("/") if weight else scope_path(call.node, "loss")
+                )
+                yield _Left(
+                    anchor=call.node,
+                    kind=KIND,
+                    path=path,
+                    reason=call.reason,
+                    is_proved=call.is_proved,
+                )
+
+
+def _unmatched(matches: Sequence[Match]) -> str:
+    if any(isinstance(match, Linear) for match in matches):
+        return f"its custom_vjp keeps its rule, as {NO_LOSS}"
+    return "its head's weight is no parameter; pass it among the parameters"
