@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
+from jax.dtypes import float0
 from jax.extend.core import JaxprEqn
 
 _SCALAR_OPS: dict[str, Callable[..., object]] = {
@@ -41,7 +42,7 @@ _FILLING = frozenset(
 
 
 def is_real(dtype: object) -> bool:
-    return isinstance(dtype, np.dtype) and dtype.kind != "c"
+    return isinstance(dtype, np.dtype) and dtype.kind != "c" and dtype != float0
 
 
 def is_scalar_op(name: str) -> bool:

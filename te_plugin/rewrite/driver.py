@@ -76,17 +76,21 @@ def _seal(node: Node) -> str | None:
 
 
 def _recognise(
-    graph: Graph, weights: Weights, trips: int = 1, sealed: str | None = None
+    graph: Graph,
+    weights: Weights,
+    reasons: Mapping[Node, str],
+    trips: int = 1,
+    sealed: str | None = None,
 ) -> Iterator[_Found]:
+    """`reasons` say why some custom_vjps keep their rules."""
     matches = _matches(graph, weights)
     yield _Found(graph, matches, trips, sealed)
     # A function with its own derivative, such as JAX's softmax, is matched as a whole.
     claimed = {node for match in matches for node in (match.anchor, *match.nodes)}
     for node in graph.nodes:
         for body in () if node in claimed else node.bodies:
-            yield from _recognise(
-                body, weights, trips * control_flow.trips(node.eqn), sealed or _seal(node)
-            )
+            why = sealed or reasons.get(node) or _seal(node)
+            yield from _recognise(body, weights, reasons, trips * control_flow.trips(node.eqn), why)
 
 
 def _rewrite(found: _Found, context: Context) -> dict[Match, Outcome]:
@@ -124,12 +128,13 @@ def _with_advice(match: Match, outcome: Outcome) -> Outcome:
     return outcome._replace(decision=dataclasses.replace(outcome.decision, reason=reason))
 
 
-def _survey(graph: Graph, paths: Mapping[Value, str], swap: Swap) -> tuple[list[_Found], Context]:
+def _survey(
+    graph: Graph, losses: TiledLosses, paths: Mapping[Value, str], swap: Swap
+) -> tuple[list[_Found], Context]:
     """The graph's typed nodes, with each tiled loss that will be fused in its plain form."""
-    losses = TiledLosses(graph)
     while True:
         weights = Weights(graph, paths)
-        found = list(_recognise(graph, weights))
+        found = list(_recognise(graph, weights, losses.reasons))
         matches = [match for each in found for match in each.matches]
         followed = policy.followed_values(
             graph, {match.anchor for match in matches if isinstance(match, Linear)}
@@ -140,17 +145,19 @@ def _survey(graph: Graph, paths: Mapping[Value, str], swap: Swap) -> tuple[list[
         if not losses.withdraw_unfused(matches, context):
             break
     for each in found:
-        each.matches.extend(losses.refusals(each.graph, context))
+        each.matches.extend(losses.refusals(each.graph, matches, weights))
     return found, context
 
 
 def _run_pass(
     graph: Graph, paths: Mapping[Value, str], swap: Swap, rules: audit.RuleAudit | None
 ) -> list[Entry]:
-    found, context = _survey(graph, paths, swap)
+    losses = TiledLosses(graph)
+    found, context = _survey(graph, losses, paths, swap)
     weights, order = context.weights, {node: i for i, node in enumerate(graph.all_nodes())}
     if rules and swap.settings.rules:
-        named = [m for each in found if not each.sealed for m in each.matches if m.path is not None]
+        free = [m for each in found if not each.sealed for m in each.matches]
+        named = [m for m in (*free, *losses.withdrawn) if m.path is not None]
         governed = ((m, swap.settings.rule_for(m.path or "")) for m in named)
         rules.record(
             [path for value, path in paths.items() if value.users],
@@ -239,7 +246,7 @@ def outside_swaps(program: Program) -> list[Entry]:
             return Outcome(leave(match.reason))
         return Outcome(leave("it is outside every swapped call; swap the function that holds it"))
 
-    found = _recognise(graph, Weights(graph, {}))
+    found = _recognise(graph, Weights(graph, {}), {})
     return entries.listed(
         [
             (match, outcome(match), each.trips)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 # Adding and subtracting a number this large is a way to round, and not a way to write zero.
 _ROUNDING_TRICK = 16.0
-_MAX_TERMS = 32
+_MAX_TERMS = 64
 # Each rises from 0 to 1, and has gate(-z) = 1 - gate(z). "cdf" is (1 + erf(z)) / 2.
 _GATES: dict[str, Callable[[float], float]] = {
     "logistic": lambda z: 0.5 + math.tanh(z / 2) / 2,

@@ -94,6 +94,13 @@ def exp(exponent: Formula) -> Formula:
     return constant(math.exp(number))
 
 
+def is_positive(formula: Formula) -> bool:
+    each, number = lone_atom(formula)
+    if each and each.kind == "max":
+        return number > 0 and any(map(is_positive, each.args))
+    return number > 0 and each.kind == "exp" if each else (formula.number or 0) > 0
+
+
 def log(formula: Formula) -> Formula:
     each, number = lone_atom(formula)
     if each and each.kind == "exp" and number > 0:
@@ -104,10 +111,11 @@ def log(formula: Formula) -> Formula:
 
 
 def reciprocal(formula: Formula) -> Formula:
+    """It is a "pole" if the divisor may be 0."""
     each, number = lone_atom(formula)
     if each and each.kind == "exp":
         return exp(each.args[0] * -1) * (1 / number)
-    return symbol("reciprocal", formula)
+    return symbol("reciprocal" if is_positive(formula) else "pole", formula)
 
 
 def monomial(factors: Iterable[tuple[Atom, int]], number: float = 1.0) -> Formula:

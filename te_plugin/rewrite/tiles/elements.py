@@ -113,19 +113,21 @@ def _of_formulas(name: str, *formulas: Formula) -> Formula:
             return algebra.log(a)
         case "logaddexp":
             return algebra.log(plus(algebra.exp(a), algebra.exp(b)))
-        case "abs" if (found := lone_atom(a))[0] and found[0].kind == "exp" and found[1] > 0:
+        case "abs" if algebra.is_positive(a):
             return a
         case "is_finite" if _is_a_peak(a):
             return ONE
+        case "gt" | "eq" if ZERO in formulas and algebra.is_positive(a + b):
+            return ONE if name == "gt" and b == ZERO else ZERO
         case "tanh" | "max" | "min" | "gt" | "eq":
             return symbol(name, *formulas)
         case "lt":
-            return symbol("gt", b, a)
+            return _of_formulas("gt", b, a)
         case "ge" | "le" | "ne":
             return ONE - _of_formulas({"ge": "lt", "le": "gt", "ne": "eq"}[name], a, b)
         # A product with 0 would not hide a division by 0, as a selection does.
         case "select_n" if len(formulas) == 3 and not any(
-            kinds_of(each) & {"reciprocal", "nonfinite"} for each in formulas
+            kinds_of(each) & {"pole", "nonfinite"} for each in formulas
         ):
             return plus(times(a, b), times(ONE - a, formulas[1]))
     raise NoFormulaError

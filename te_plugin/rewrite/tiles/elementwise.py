@@ -125,11 +125,14 @@ def _converted(value: Element, before: np.dtype, after: np.dtype) -> Element:
 
 
 def _is_exact(name: str, values: Sequence[Element], dtype: np.dtype) -> bool:
-    """Whether an op on integers that are no indices, such as a count, is that on real numbers."""
-    small = [abs(known) < 2**20 for known in map(number_of, values) if known is not None]
-    if name in ("add", "max"):
-        return dtype == INT32 and all(small)
-    return name in COMPARISONS and small == [True]
+    """Whether an op on integers that are no indices, as on a one-hot, is that on real numbers."""
+    sides = [side for v in values for side in ((v.on, v.off) if isinstance(v, Hot) else [v])]
+    known = [abs(n) for n in map(number_of, sides) if n is not None]
+    if dtype != INT32 or max(known, default=0) >= 2**15:
+        return False
+    if len(known) == len(sides):
+        return name in ("add", "sub", "mul", "neg", "max", "min", *COMPARISONS)
+    return name == "add" or (name in ("max", *COMPARISONS) and bool(known))
 
 
 def _cell(

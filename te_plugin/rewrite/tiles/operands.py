@@ -81,5 +81,6 @@ def guesses(node: Node) -> Iterator[Roles]:
         for transposed in (t for t in (False, True) if matrix[t] == rows[-1]):
             words = matrix[not transposed]
             biases = [i for i in floats if values[i].shape == (words,)]
-            for bias in (*biases, None):
+            # With as many tokens as words, it could be the tokens' weights.
+            for bias in (*biases, *[None] * (not biases or words == tokens)):
                 yield Roles(x, kernel, labels, bias, transposed, (tokens, words, rows[-1]))

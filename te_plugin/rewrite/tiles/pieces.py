@@ -68,11 +68,12 @@ class Affine(NamedTuple):
 
 
 def fixed(number: int, dims: int) -> Affine:
-    return Affine(number, (0,) * dims)
+    return Affine(int(number), (0,) * dims)
 
 
 def along(dim: int, dims: int, offset: int = 0, stride: int = 1) -> Affine:
-    return Affine(offset, tuple(stride * (d == dim) for d in range(dims)))
+    # An equation's parameters may be NumPy's integers, which overflow.
+    return Affine(int(offset), tuple(int(stride) if d == dim else 0 for d in range(dims)))
 
 
 class Unknown(NamedTuple):

@@ -18,7 +18,7 @@ from te_plugin.rewrite.tiles.proof import Loss, Result
 from te_plugin.sharding import meshes
 
 _FUNCTIONS = {"eq": jnp.equal, "exp": jnp.exp, "gt": jnp.greater, "max": jnp.maximum}
-_FUNCTIONS |= {"min": jnp.minimum, "reciprocal": jnp.reciprocal}
+_FUNCTIONS |= {"min": jnp.minimum, "pole": jnp.reciprocal, "reciprocal": jnp.reciprocal}
 
 
 class Matmul(NamedTuple):
@@ -78,10 +78,12 @@ class _Values:
 
     def result(self, result: Result, rows: Array) -> Array:
         """Its value with the rule's gradient, which may differ for a label that is no word."""
-        if result.slopes is None:
+        if result.slopes is None and kinds_of(result.value) <= {"statistic"}:
             return self.of(result.value)
-        # Another token's statistics could overflow a slope, and make its gradient NaN.
+        # A factor may be infinite for the other tokens, and would make their gradients NaN.
         own = [jnp.where(rows, each, 0) for each in self.statistics]
+        if result.slopes is None:
+            return dataclasses.replace(self, statistics=own).of(result.value)
         fixed = dataclasses.replace(self, statistics=lax.stop_gradient(own))
         pairs = [pair for pair in zip(result.slopes, own, strict=True) if pair[0] != ZERO]
         # An infinity hides what is added to it, and then the loss stays linear in the statistics.

@@ -56,9 +56,20 @@ def _check_known(arrays: Sequence[Tiled]) -> None:
             raise UnprovedError(f"the proof cannot follow its use of {each.value.cause}")
 
 
+def _without_lone_sums(formula: Formula) -> Formula:
+    """A scatter gives a sum over one word where a gather gives that word's element."""
+
+    def change(each: algebra.Atom) -> Formula:
+        if each.kind != "sum" or each.args[1] != WORD or each.args[2].bit_count() > 1:
+            return atom(each)
+        return algebra.at_word(each.args[0], Word(0, each.args[2].bit_length() - 1))
+
+    return algebra.replaced(formula, change)
+
+
 def _is_close(a: Element, b: Element) -> bool:
     if isinstance(a, Formula) and isinstance(b, Formula):
-        return a.is_close(b, TOLERANCE)
+        return _without_lone_sums(a).is_close(_without_lone_sums(b), TOLERANCE)
     return isinstance(a, float) and (a,) == (b,)
 
 
@@ -124,12 +135,11 @@ def _guessed_slopes(logits: Logits, dx: Formula, word: Word) -> Slopes:
 
     by_softmax = factor(times(KERNEL, algebra.exp(logits.formula)), 0)
     by_sum = factor(KERNEL, logits.roles.sizes[WORD] // 2)
-    if word.slope:
-        by_picked = dx.split(*algebra.at_word(KERNEL, word).atoms)[0]  # type: ignore[arg-type]
-        if logits.scale is not None:
-            by_picked = by_picked.split(logits.picked(word), 2)[1]
-    else:
-        by_picked = factor(KERNEL, word.offset) - by_sum
+    by_picked = dx.split(*algebra.at_word(KERNEL, word).atoms)[0]  # type: ignore[arg-type]
+    if logits.scale is not None:
+        by_picked = by_picked.split(logits.picked(word), 2)[1]
+    if not word.slope:
+        by_picked += factor(KERNEL, word.offset) - by_sum
     slopes = times(by_softmax, algebra.exp(logits.logsumexp)), by_picked, by_sum
     return tuple(each * (1 / logits.steepest) for each in slopes)
 
@@ -235,7 +245,7 @@ class Prover:
                 start = cases.pop().labels.start
             cases.append(Case(range(start, stop), word, found))
         _check_true(cases, words)
-        _check_gradients(roles, pieces.tiled((tokens, words), parts), gradients)
+        _check_gradients(logits.roles, pieces.tiled((tokens, words), parts), gradients)
         return Loss(logits, cases, [totals.get(i, (ZERO, ZERO))[1] for i in range(len(results))])
 
 

@@ -25,7 +25,7 @@ from te_plugin.rewrite.tiles.pieces import UnprovedError
 # Of one token's logits: their log-sum-exp, the label's, and their sum.
 STATISTICS = tuple(symbol("statistic", i, axes=[TOKEN]) for i in range(3))
 # What can be computed from the other operands and the labels, with no logits.
-_PLAIN = FLAGS | {"given", "max", "min", "reciprocal", "sum"}
+_PLAIN = FLAGS | {"given", "max", "min", "pole", "reciprocal", "sum"}
 NO_LOSS = "what it returns could not be shown to be a cross-entropy"
 
 
@@ -48,6 +48,8 @@ class Logits:
 
     @classmethod
     def behind(cls, roles: Roles, formula: Formula) -> "Logits":
+        if "bias" not in algebra.kinds_of(formula):
+            roles = dataclasses.replace(roles, bias=None)
         products = cls(roles).formula
         capped, factor = lone_atom(formula)
         inner = capped.args[0] if capped and capped.kind == "tanh" else formula

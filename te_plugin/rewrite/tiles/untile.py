@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Sequence
 
 import jax.numpy as jnp
 
-from te_plugin.config import Rule as ConfigRule
 from te_plugin.quant.sources import FLOATS
 from te_plugin.rewrite import policy, views
 from te_plugin.rewrite.custom_passes import both_passes, traced_beside
@@ -23,6 +22,7 @@ from te_plugin.rewrite.tiles.pieces import Tiled, UnprovedError
 from te_plugin.rewrite.tiles.plain import Matmul, whole_loss
 from te_plugin.rewrite.tiles.proof import Prover
 from te_plugin.rewrite.tiles.statistics import NO_LOSS
+from te_plugin.rewrite.weights import Weights
 from te_plugin.runtime import control_flow
 from te_plugin.runtime.control_flow import Program
 
@@ -94,7 +94,6 @@ class _Call:
     kernel: Value
     plain: Program | None = None
     reason: str = ""
-    is_proved: bool = False
     undo: Callable[[], None] = lambda: None
     nodes: frozenset[Node] = frozenset()
 
@@ -107,7 +106,7 @@ def _proved(graph: Graph, node: Node, candidates: Sequence[Roles]) -> _Call:
         for roles in candidates:
             try:
                 plain = _plain(prover, roles)
-                return _Call(graph, node, node.inputs[roles.kernel], plain, is_proved=True)
+                return _Call(graph, node, node.inputs[roles.kernel], plain)
             except UnprovedError as error:
                 failures.append(error)
     except UnprovedError as error:
@@ -128,19 +127,14 @@ def _calls(graph: Graph) -> Iterator[_Call]:
                 yield from _calls(body)
 
 
-@dataclasses.dataclass(eq=False, kw_only=True)
-class _Left(Refusal):
-    is_proved: bool
-
-    def obeys(self, rule: ConfigRule, context: Context) -> bool:
-        return self.is_proved and policy.is_switched_by(rule, context.settings)
-
-
 class TiledLosses:
-    """The custom_vjps in a graph that look like a head with its loss. It expands the proved ones."""
+    """The custom_vjps in a graph that look like a head with its loss. It expands the proved ones.
+
+    `withdrawn` has the typed nodes of those that were put back, which a config rule may have caused.
+    """
 
     def __init__(self, graph: Graph) -> None:
-        self._calls = list(_calls(graph))
+        self._calls, self.withdrawn = list(_calls(graph)), list[Match]()
         self._expand()
 
     def _expand(self) -> None:
@@ -164,6 +158,7 @@ class TiledLosses:
             if isinstance(loss, CrossEntropy) and decision and loss.absorbed(decision):
                 continue
             call.plain, call.reason = None, decision.reason if decision else _unmatched(own)
+            self.withdrawn += own
         if all(call.plain for call in expanded):
             return False
         for call in reversed(expanded):
@@ -171,20 +166,19 @@ class TiledLosses:
         self._expand()
         return True
 
-    def refusals(self, graph: Graph, context: Context) -> Iterator[Match]:
-        for call in self._calls:
-            if call.graph is graph and not call.plain:
-                weight = context.weights.get(call.kernel)
-                path = (
-                    f"{weight.path}/loss".lstrip("/") if weight else scope_path(call.node, "loss")
-                )
-                yield _Left(
-                    anchor=call.node,
-                    kind=KIND,
-                    path=path,
-                    reason=call.reason,
-                    is_proved=call.is_proved,
-                )
+    @property
+    def reasons(self) -> dict[Node, str]:
+        """For the calls that stay as they are."""
+        return {call.node: call.reason for call in self._calls if not call.plain}
+
+    def refusals(self, graph: Graph, matches: Sequence[Match], weights: Weights) -> Iterator[Match]:
+        """One for each of those in this graph, unless a loss inside it is in the report already."""
+        listed = {match.anchor for match in matches if match.kind == KIND}
+        for call in (call for call in self._calls if call.graph is graph and not call.plain):
+            if listed.isdisjoint(call.node.bodies[0].all_nodes()):
+                head = weights.get(call.kernel)
+                path = f"{head.path}/loss".lstrip("/") if head else scope_path(call.node, "loss")
+                yield Refusal(anchor=call.node, kind=KIND, path=path, reason=call.reason)
 
 
 def _unmatched(matches: Sequence[Match]) -> str:
