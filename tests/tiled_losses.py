@@ -261,6 +261,72 @@ def by_both(x, w, labels, bias, weights, rows=20, tile=24):
     return ruled(forward, backward)(x, w, labels, bias, weights > 0.3)
 
 
+def overlapping(flaw=None, tile=32):
+    """The last tile is moved back to fit, and masks what the one before it had. A weighted mean."""
+
+    def block(x, w, i):
+        start = jnp.minimum(i * tile, w.shape[1] - tile)
+        columns, ids = lax.dynamic_slice_in_dim(w, start, tile, 1), start + jnp.arange(tile)
+        fresh = (ids >= i * tile) | (flaw == "the overlap counts twice")
+        return columns, ids, fresh, jnp.where(fresh, x @ columns, jnp.finfo(jnp.float32).min)
+
+    def forward(x, w, labels, bias, weights):
+        def step(i, state):
+            peak, total, picked = state
+            _, ids, fresh, z = block(x, w, i)
+            new = jnp.maximum(peak, z.max(1))
+            total *= jnp.where(jnp.isfinite(peak), jnp.exp(peak - new), 0)
+            own = jnp.where(fresh & (ids == labels[:, None]), z, -jnp.inf).max(1)
+            return new, total + jnp.exp(z - new[:, None]).sum(1), jnp.maximum(picked, own)
+
+        zeros = jnp.zeros(len(x))
+        state = zeros - jnp.inf, zeros, zeros - jnp.inf
+        peak, total, picked = lax.fori_loop(0, -(-w.shape[1] // tile), step, state)
+        return ((peak + jnp.log(total) - picked) * weights).mean(), (peak, total)
+
+    def backward(x, w, labels, bias, weights, saved, g):
+        def step(i, state):
+            columns, ids, fresh, z = block(x, w, i)
+            d = jnp.exp(z - saved[0][:, None]) / saved[1][:, None] - (ids == labels[:, None])
+            d = jnp.where(fresh, d, 0) * (g * weights / len(x))[:, None]
+            return state[0] + d @ columns.T, state[1].at[:, ids].add(x.T @ d)
+
+        state = jnp.zeros_like(x), jnp.zeros_like(w)
+        return dict(zip("xw", lax.fori_loop(0, -(-w.shape[1] // tile), step, state), strict=True))
+
+    return ruled(forward, backward)
+
+
+def chunked(of_logits):
+    """Any loss of a chunk's logits, labels and weights."""
+
+    def losses(x, w, labels, weights):
+        arrays = [a.reshape(5, -1, *a.shape[1:]) for a in (x, labels, weights)]
+        return lax.map(lambda c: of_logits(c[0] @ w, *c[1:]), arrays).ravel()
+
+    def backward(x, w, labels, bias, weights, _, g):
+        pull_back = jax.vjp(lambda x, w: losses(x, w, labels, weights), x, w)[1]
+        return dict(zip("xw", pull_back(g), strict=True))
+
+    return ruled(lambda x, w, labels, _, weights: (losses(x, w, labels, weights), None), backward)
+
+
+def plain(z, labels):
+    return optax.softmax_cross_entropy_with_integer_labels(z, labels)
+
+
+# Each has its true gradient, and differs from a cross-entropy only where samples rarely are.
+LOOK_ALIKES = {
+    "clamped logits": lambda z, y, _: plain(jnp.minimum(z, 50.0), y),
+    "a clamped loss": lambda z, y, _: jnp.minimum(plain(z, y), 50.0),
+    "NaN becomes 0": lambda z, y, _: jnp.nan_to_num(plain(z, jnp.clip(y, 0, 5))),
+    "one word is masked": lambda z, y, _: plain(z.at[:, 9].set(-jnp.inf), y),
+    "rows are masked": lambda z, y, w: plain(jnp.where(w[:, None] > 0, z, -1e30), y),
+    "the first token's weight": lambda z, y, w: plain(z, y) * w[0],
+    "a mean in each chunk": lambda z, y, w: plain(z, y) * w / w.sum(),
+    "a guarded division": lambda z, y, w: jnp.where(w > 0, plain(z, jnp.clip(y, 0, 5)) / w, 0),
+}
+
 FUSED = {
     "by words": by_words(),
     "soft cap": by_words(cap=3.0),
@@ -275,6 +341,11 @@ FUSED = {
     "autodiff": by_autodiff,
     "smoothed": functools.partial(by_autodiff, smoothing=0.1),
     "by both": by_both,
+    "overlapping": overlapping(),
+    "a mask hides NaN": chunked(lambda z, y, w: jnp.where(w > 0.3, plain(z, y), 0)),
+    "log of a softmax": chunked(
+        lambda z, y, _: -jnp.log(jax.vmap(lambda row, i: row[i])(jax.nn.softmax(z), y))
+    ),
 }
 
 _OF_WORDS = [
@@ -295,4 +366,6 @@ FLAWED = (
     {flaw: by_words(flaw, cap=3.0) for flaw in _OF_WORDS}
     | {flaw: by_tokens(flaw) for flaw in _OF_TOKENS}
     | {flaw: early_gradients(flaw) for flaw in _OF_EARLY}
+    | {flaw: overlapping(flaw) for flaw in ["the overlap counts twice"]}
+    | {name: chunked(loss) for name, loss in LOOK_ALIKES.items()}
 )

@@ -1,7 +1,6 @@
 """A head and a loss that a custom_vjp computes in tiles."""
 
 import functools
-import re
 
 import jax
 import jax.numpy as jnp
@@ -15,9 +14,9 @@ from te_plugin.ops.cross_entropy import chunks
 from te_plugin.runtime.probes import posing_as
 
 from eight_devices import mesh_of, needs_eight, placed
-from helpers import CURRENT, assert_close, cuda_calls, layers_of, normal, random_like
+from helpers import CURRENT, assert_close, cuda_calls, each_slow, layers_of, normal, random_like
 from machines import H100
-from tiled_losses import FLAWED, FUSED, by_tokens, by_words, ruled
+from tiled_losses import FLAWED, FUSED, by_tokens, by_words, chunked, plain, ruled
 
 TOKENS, WIDTH, WORDS = 50, 32, 83
 PARAMS = {"head": normal(0, WIDTH, WORDS, scale=0.3), "bias": normal(1, WORDS)}
@@ -71,10 +70,15 @@ def with_labels(*labels):
 
 
 @pytest.mark.parametrize("name", FUSED)
-def test_each_spelling_is_fused_and_gives_what_stock_gives_for_any_label(name):
-    entry = entry_of(stock := model(FUSED[name]))
+def test_each_spelling_is_fused(name):
+    entry = entry_of(model(FUSED[name]))
     assert (entry.kind, entry.fused_with) == ("cross_entropy", ("head",)), entry.reason
-    assert_like_stock(stock, ARGS, *map(with_labels, STRAYS))
+
+
+@pytest.mark.parametrize("name", FUSED)
+@pytest.mark.sampled
+def test_each_gives_what_stock_gives_for_any_label(name):
+    assert_like_stock(model(FUSED[name]), ARGS, *map(with_labels, STRAYS))
 
 
 @pytest.mark.parametrize("flaw", FLAWED)
@@ -83,20 +87,25 @@ def test_a_flaw_keeps_the_stock_code(flaw):
     assert entry.backend == "stock" and "its custom_vjp keeps its rule, as" in entry.reason
 
 
+def test_a_rule_that_failed_its_proof_still_runs():
+    assert_like_stock(model(FLAWED["dw is decayed"]), ARGS)
+
+
 def test_a_result_whose_cotangent_is_dropped_gets_no_gradient():
     stock = model(by_words("lse's cotangent is dropped"))
     assert entry_of(stock).backend != "stock"
     assert_like_stock(stock, ARGS)
 
 
-@pytest.mark.parametrize("dtype", [np.uint8, np.int16, np.uint32])
+@pytest.mark.parametrize("dtype", [np.uint32, *each_slow(np.uint8, np.int16)])
 def test_labels_of_other_types(dtype):
-    stock = model(lambda x, w, labels, *rest: ruled_on(dtype)(x, w, labels.astype(dtype), *rest))
+    stock = model(lambda x, w, labels, *rest: widening()(x, w, labels.astype(dtype), *rest))
     assert entry_of(stock).backend != "stock"
     assert_like_stock(stock, with_labels(*STRAYS))
 
 
-def ruled_on(dtype):
+def widening():
+    """Its labels become int32 inside the custom_vjp."""
     inner = by_words()
 
     def call(x, w, labels, *rest):
@@ -181,6 +190,27 @@ def test_a_side_effect_is_kept():
     assert "side effects" in entry_of(model(call)).reason
 
 
+def test_symbolic_zeros_are_refused():
+    inner = by_words()
+
+    def forward(*primals):
+        return jax.vjp(inner, *(each.value for each in primals))
+
+    call = jax.custom_vjp(inner)
+    call.defvjp(forward, lambda back, g: back(g), symbolic_zeros=True)
+    assert "symbolic_zeros" in entry_of(model(call)).reason
+
+
+@pytest.mark.parametrize(("platform", "fused"), [("tpu", True), ("cuda", False)])
+def test_a_branch_for_another_platform_counts_if_it_could_run(platform, fused):
+    def loss(z, labels, _):
+        return plain(
+            jax.lax.platform_dependent(z, default=lambda z: z, **{platform: jnp.sin}), labels
+        )
+
+    assert (entry_of(model(chunked(loss))).backend != "stock") == fused
+
+
 def test_in_a_scan_under_remat():
     def stock(params, *arrays):
         one = jax.checkpoint(lambda chunk: model(by_words())(params, *chunk))
@@ -200,6 +230,25 @@ def test_scales_that_were_stored_without_the_head_still_load(registries):
     assert_close(grads, jax.grad(lambda p: model(by_tokens())(p, *ARGS[1:]).mean())(PARAMS), 0.1)
 
 
+def explicitly_sharded(*args):
+    def halves(w):
+        return enumerate([w[:, :40], w[:, 40:]])
+
+    def hot(labels, i, columns):
+        return labels[:, None] == 40 * i + jnp.arange(columns.shape[1])
+
+    def forward(x, w, labels, *_):
+        lse = jnp.logaddexp(*(jax.nn.logsumexp(x @ own, 1) for _, own in halves(w)))
+        return lse - sum((hot(labels, i, own) * (x @ own)).sum(1) for i, own in halves(w)), lse
+
+    def backward(x, w, labels, bias, weights, lse, g):
+        parts = [jnp.exp(x @ own - lse[:, None]) - hot(labels, i, own) for i, own in halves(w)]
+        d = jnp.concatenate(parts, 1) * g[:, None]
+        return {"x": d @ w.T, "w": jnp.dot(x.T, d, out_sharding=jax.P())}
+
+    return ruled(forward, backward)(*args)
+
+
 @needs_eight
 @pytest.mark.parametrize("how", ["auto", "explicit", "manual", "manual and typed"])
 def test_on_a_mesh(how):
@@ -207,6 +256,8 @@ def test_on_a_mesh(how):
     rows, typed = jax.P(("dp", "fsdp")), "typed" in how
     specs = jax.P(), rows, rows, rows
     stock = inner = model(by_words(cap=3.0))
+    if how == "explicit":
+        stock = model(explicitly_sharded)
 
     def shard(params, *rest):
         return inner(jax.lax.pcast(params, rows[0], to="varying") if typed else params, *rest)
@@ -216,7 +267,6 @@ def test_on_a_mesh(how):
     params, *arrays = with_labels(*STRAYS)
     with jax.set_mesh(mesh):
         args = placed(mesh, specs, (params, *(a[2:] for a in arrays)))
-        if how == "explicit":
-            args = placed(mesh, (jax.P(),) * 4, args)
-        assert entry_of(stock, *args).backend != "stock", entry_of(stock, *args).reason
+        entry = entry_of(stock, *args)
+        assert entry.backend != "stock", entry.reason
         assert_like_stock(stock, args)

@@ -10,6 +10,7 @@ import pytest
 from flax import linen as nn
 
 import te_plugin
+from te_plugin.rewrite.graph import Graph
 from te_plugin.runtime import control_flow, private
 
 
@@ -54,6 +55,26 @@ def test_an_equation_runs_again_under_its_names():
 def test_the_primitives_that_hold_programs_are_known(fn, operands):
     eqn = jax.make_jaxpr(fn)(jnp.float32(1)).eqns[-1]
     assert [list(body.operands) for body in control_flow.bodies(eqn)] == operands
+
+
+def test_only_jaxs_own_logaddexp_is_trusted():
+    def trusted(fn):
+        return any(private.is_logaddexp(n.eqn) for n in Graph(jax.make_jaxpr(fn)(1.0, 2.0)).nodes)
+
+    def _logaddexp_jvp(primals, tangents):
+        return jnp.maximum(*primals), tangents[0]
+
+    mine = jax.custom_jvp(lambda a, b: jnp.maximum(a, b))
+    mine.defjvp(_logaddexp_jvp)
+    assert trusted(jnp.logaddexp) and not trusted(mine) and not trusted(jnp.logaddexp2)
+
+
+@pytest.mark.parametrize("enabled", [False, True])
+def test_varying_axes_can_be_tracked_outside_a_shard_map(enabled):
+    mesh = jax.sharding.AbstractMesh((2,), ("data",), (jax.sharding.AxisType.Manual,))
+    with jax.sharding.use_abstract_mesh(mesh), private.tracking_varying_axes(enabled):
+        traced = jax.make_jaxpr(lambda: jax.lax.axis_index("data"), axis_env=[("data", 2)])()
+    assert bool(traced.out_avals[0].manual_axis_type.varying) == enabled
 
 
 def test_only_jaxs_own_softmax_rule_is_trusted():

@@ -18,8 +18,9 @@ from te_plugin.rewrite.formulas import ONE, ZERO, Formula, NoFormulaError, Term,
 TOKEN, WORD, WIDTH = range(3)
 # Each of these is 0 or 1.
 FLAGS = frozenset({"flag", "below", "gt", "eq"})
-# A constant this low masks a logit as -inf does: its exponential is 0 at any usual shift.
-_MASKED = -1e9
+# A constant this low masks a logit as -inf does, beside terms that are of the logits' size.
+_MASKED, _MODEST = -1e9, 1e3
+_OF_LOGITS = frozenset({"x", "kernel", "bias", "at", "sum", "tanh", "peak", "max", "logsumexp"})
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -84,9 +85,15 @@ def lone_atom(formula: Formula) -> tuple[Atom | None, float]:
     return None, 0.0
 
 
+def offset_of(formula: Formula) -> float:
+    return dict(formula.terms).get(frozenset(), 0.0)
+
+
 def exp(exponent: Formula) -> Formula:
-    if dict(exponent.terms).get(frozenset(), 0.0) <= _MASKED:
-        return ZERO
+    if offset_of(exponent) <= _MASKED:
+        modest = all(abs(number) < _MODEST for term, number in exponent.terms if term)
+        if modest and kinds_of(exponent) <= _OF_LOGITS:
+            return ZERO
     if (number := exponent.number) is None:
         return symbol("exp", exponent)
     if number > 80:
@@ -97,7 +104,7 @@ def exp(exponent: Formula) -> Formula:
 def is_positive(formula: Formula) -> bool:
     each, number = lone_atom(formula)
     if each and each.kind == "max":
-        return number > 0 and any(map(is_positive, each.args))
+        return number > 0 and any((arg.number or 0) > 0 for arg in each.args)
     return number > 0 and each.kind == "exp" if each else (formula.number or 0) > 0
 
 
@@ -241,6 +248,6 @@ def at_word(formula: Formula, word: Word) -> Formula:
         if not any(isinstance(arg, Formula) for arg in each.args):
             return symbol("at", atom(each), word, axes=axes)
         args = (at_word(arg, word) if isinstance(arg, Formula) else arg for arg in each.args)
-        return symbol(each.kind, *args, axes=axes)
+        return exp(*args) if each.kind == "exp" else symbol(each.kind, *args, axes=axes)
 
     return replaced(formula, change)

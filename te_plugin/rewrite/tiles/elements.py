@@ -8,7 +8,7 @@ import numpy as np
 
 from te_plugin.rewrite.formulas import ONE, ZERO, Formula, NoFormulaError, constant
 from te_plugin.rewrite.tiles import algebra
-from te_plugin.rewrite.tiles.algebra import kinds_of, lone_atom, plus, symbol, times
+from te_plugin.rewrite.tiles.algebra import TOKEN, kinds_of, lone_atom, plus, symbol, times
 from te_plugin.rewrite.tiles.pieces import Element, Hot, Index, Unknown, hot, number
 
 COMPARISONS = {name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
@@ -46,9 +46,16 @@ def number_of(value: Element) -> float | None:
     )
 
 
+def as_formula(value: Element) -> Formula:
+    """An infinity or a NaN becomes an atom, which may only be added to and scaled."""
+    if not isinstance(value, Formula | float):
+        raise NoFormulaError
+    return value if isinstance(value, Formula) else symbol("nonfinite", str(value), axes=[TOKEN])
+
+
 def applied(name: str, *values: Element) -> Element:
-    if name == "select_n" and (which := number_of(values[0])) is not None:
-        return values[1 + int(which)]
+    if name == "select_n" and (which := number_of(values[0])) in range(len(values) - 1):
+        return values[1 + int(which or 0)]
     if unknown := [each for each in values if isinstance(each, Unknown)]:
         return unknown[0]
     if shifts := {each.shift for each in values if isinstance(each, Hot)}:
@@ -71,8 +78,18 @@ def applied(name: str, *values: Element) -> Element:
     if len(formulas) == len(values):
         return _of_formulas(name, *formulas)
     if name == "select_n":
-        raise NoFormulaError
+        return _masked(*values)
     return _with_nonfinite(name, formulas[0], *values)
+
+
+def _masked(which: Element, *cases: Element) -> Formula:
+    """A token's mask may hide the NaN that its label gives."""
+    if len(cases) != 2 or ZERO not in cases or not isinstance(which, Formula):
+        raise NoFormulaError
+    shown, value = (which, cases[1]) if cases[0] == ZERO else (ONE - which, cases[0])
+    if algebra.axes_of(shown) != {TOKEN}:
+        raise NoFormulaError
+    return symbol("nonfinite", str(value), shown)
 
 
 def _is_a_peak(formula: Formula) -> bool:
@@ -92,11 +109,24 @@ def _with_nonfinite(name: str, formula: Formula, a: Element, b: Element) -> Elem
         return other
     if name in ("max", "logaddexp") and other == -math.inf:
         return formula
+    if name == "mul" and len(formula.terms) == 1 and algebra.axes_of(formula) <= {TOKEN}:
+        return times(formula, as_formula(other))
     raise NoFormulaError
+
+
+def _is_tame(formula: Formula) -> bool:
+    """A selection becomes a sum of products with 0 and 1, which hide no 1 / 0 or huge number."""
+    return "pole" not in kinds_of(formula) and abs(algebra.offset_of(formula)) <= 16
 
 
 def _of_formulas(name: str, *formulas: Formula) -> Formula:
     a, b = formulas[0], formulas[-1]
+    if any("nonfinite" in kinds_of(each) for each in formulas):
+        scales = (name == "mul" and ZERO not in formulas) or (
+            name == "div" and "nonfinite" not in kinds_of(b)
+        )
+        if name != "add" and not scales:
+            raise NoFormulaError
     match name:
         case "add":
             return plus(a, b)
@@ -119,15 +149,13 @@ def _of_formulas(name: str, *formulas: Formula) -> Formula:
             return ONE
         case "gt" | "eq" if ZERO in formulas and algebra.is_positive(a + b):
             return ONE if name == "gt" and b == ZERO else ZERO
-        case "tanh" | "max" | "min" | "gt" | "eq":
+        # To compare a value with itself is to test for NaN.
+        case "tanh" | "max" | "min" | "gt" | "eq" if name != "eq" or a != b:
             return symbol(name, *formulas)
         case "lt":
             return _of_formulas("gt", b, a)
         case "ge" | "le" | "ne":
             return ONE - _of_formulas({"ge": "lt", "le": "gt", "ne": "eq"}[name], a, b)
-        # A product with 0 would not hide a division by 0, as a selection does.
-        case "select_n" if len(formulas) == 3 and not any(
-            kinds_of(each) & {"pole", "nonfinite"} for each in formulas
-        ):
+        case "select_n" if len(formulas) == 3 and times(a, a) == a and all(map(_is_tame, formulas)):
             return plus(times(a, b), times(ONE - a, formulas[1]))
     raise NoFormulaError

@@ -34,8 +34,9 @@ from te_plugin.rewrite.tiles.pieces import (
     with_axis,
 )
 
-INT32, BOOL, FLOAT32 = map(np.dtype, ("int32", "bool", "float32"))
+INT32, INT64, BOOL, FLOAT32 = map(np.dtype, ("int32", "int64", "bool", "float32"))
 _FAR = 2**80
+_LOGICAL = ("and", "or", "not", "eq", "ne")
 _ON_INTEGERS = {
     "div": lambda a, b: abs(a) // abs(b) * int(np.sign(a * b)),
     "rem": lambda a, b: abs(a) % abs(b) * int(np.sign(a)),
@@ -139,8 +140,8 @@ def _cell(
     name: str, box: Box, found: Sequence[Piece], token: Axes, before: np.dtype, after: np.dtype
 ) -> list[Piece]:
     values = [each.value for each in found]
-    if name == "select_n" and (which := number_of(values[0])) is not None:
-        chosen = found[1 + int(which)]
+    if name == "select_n" and (which := number_of(values[0])) in range(len(values) - 1):
+        chosen = found[1 + int(which or 0)]
         return [piece(box, with_axis(chosen.axes, TOKEN, token[TOKEN]), chosen.value)]
     if unknown := [each for each in values if isinstance(each, Unknown)]:
         return [piece(box, token, unknown[0])]
@@ -150,9 +151,7 @@ def _cell(
             return list(_of_counts(name, box, token, counts, after))
         if name != "convert" and not _is_exact(name, values, before):
             raise NoFormulaError
-    elif before not in (*FLOATS, BOOL) and not jnp.issubdtype(before, jnp.integer):
-        raise NoFormulaError
-    elif before == BOOL and name not in ("and", "or", "not", "select_n", "convert", "eq", "ne"):
+    elif name not in ("select_n", "convert", *_LOGICAL * (before == BOOL)) and before not in FLOATS:
         raise NoFormulaError
     value = _converted(values[0], before, after) if name == "convert" else applied(name, *values)
     own = [each.axes for each in found]

@@ -9,7 +9,7 @@ from te_plugin.rewrite.formulas import ONE, ZERO, Formula, NoFormulaError, const
 from te_plugin.rewrite.graph import Node
 from te_plugin.rewrite.tiles import moves
 from te_plugin.rewrite.tiles.algebra import TOKEN, WIDTH, WORD, Word, at_word
-from te_plugin.rewrite.tiles.elementwise import BOOL, INT32, apply, count_of
+from te_plugin.rewrite.tiles.elementwise import BOOL, INT64, apply, count_of
 from te_plugin.rewrite.tiles.pieces import (
     NO_AXES,
     Affine,
@@ -40,8 +40,8 @@ def _columns(indices: Tiled, shape: Shape, dims: Sequence[int]) -> list[Tiled]:
 
 
 def _clipped(column: Tiled, last: int) -> Tiled:
-    low = apply("max", column, filled((), ZERO), dtype=INT32)
-    return apply("min", low, filled((), constant(last)), dtype=INT32)
+    low = apply("max", column, filled((), ZERO), dtype=INT64)
+    return apply("min", low, filled((), constant(last)), dtype=INT64)
 
 
 def _taken(old: Piece, box: Box, positions: Sequence[Affine], token: Axes) -> Piece:
@@ -73,6 +73,7 @@ def gather(node: Node, operand: Tiled, indices: Tiled) -> Tiled:
     dims = dict(
         zip((d for d in range(len(sizes)) if d not in gone), numbers.offset_dims, strict=True)
     )
+    dims = {d: own for d, own in dims.items() if sizes[d] > 1}
     pairs = zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True)
     dims |= {d: batch[own] for d, own in pairs} | {len(sizes): rank - 1}
     within = [along(dims[d], rank) if d in dims else fixed(0, rank) for d in range(len(sizes) + 1)]
@@ -81,7 +82,7 @@ def gather(node: Node, operand: Tiled, indices: Tiled) -> Tiled:
     columns, inside, pieces = [], filled(shape, ONE), []
     for d, column in zip(numbers.start_index_map, _columns(indices, shape, batch), strict=True):
         columns.append(_clipped(column, operand.shape[d] - sizes[d]))
-        inside = apply("and", inside, apply("eq", column, columns[-1], dtype=INT32), dtype=BOOL)
+        inside = apply("and", inside, apply("eq", column, columns[-1], dtype=INT64), dtype=BOOL)
     for box, found in overlaps(*columns):
         token = with_axis(NO_AXES, TOKEN, shared(box, [each.axes for each in found], TOKEN))
         positions = [*within]
@@ -109,6 +110,7 @@ def scatter(node: Node, operand: Tiled, indices: Tiled, updates: Tiled) -> Tiled
     dims = dict(
         zip(numbers.update_window_dims, (d for d in range(rank) if d not in gone), strict=True)
     )
+    dims = {own: d for own, d in dims.items() if updates.shape[own] > 1}
     pairs = zip(numbers.scatter_indices_batching_dims, numbers.operand_batching_dims, strict=True)
     dims |= {batch[own]: d for own, d in pairs}
 
@@ -138,7 +140,7 @@ def scatter(node: Node, operand: Tiled, indices: Tiled, updates: Tiled) -> Tiled
     hit, old = filled(full, ONE), moves.window(operand, starts, shape)
     for d, column in labelled.items():
         sides = moves.counting(full, along(d, len(full) + 1)), moves.broadcast(column, full, places)
-        hit = apply("and", hit, apply("eq", *sides, dtype=INT32), dtype=BOOL)
+        hit = apply("and", hit, apply("eq", *sides, dtype=INT64), dtype=BOOL)
     spread = moves.broadcast(updates, full, places)
     if node.name != "scatter":
         added = apply("select_n", hit, filled((), ZERO), spread)

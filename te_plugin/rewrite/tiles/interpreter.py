@@ -8,7 +8,7 @@ import numpy as np
 
 from te_plugin.quant.sources import FLOATS
 from te_plugin.rewrite import constants, views
-from te_plugin.rewrite.formulas import NoFormulaError
+from te_plugin.rewrite.formulas import ONE, NoFormulaError
 from te_plugin.rewrite.graph import Graph, Node, Value
 from te_plugin.rewrite.tiles import elements, indexing, moves
 from te_plugin.rewrite.tiles.elementwise import INT32, apply, scalar_of
@@ -187,8 +187,9 @@ def _computed(node: Node, args: list[Tiled]) -> Tiled:
             return filled((), number(_branch(node)))
         case "convert_element_type":
             return apply("convert", *args, dtype=node.inputs[0].dtype, result=result.dtype)
-        case "integer_pow" if params["y"] == 2:
-            return apply("square", *args, dtype=result.dtype)
+        case "integer_pow" if real and params["y"] in (2, -1, -2):
+            power = args[0] if params["y"] == -1 else apply("square", *args)
+            return power if params["y"] > 0 else apply("div", filled((), ONE), power)
         case "clamp":
             low = apply("max", args[1], args[0], dtype=result.dtype)
             return apply("min", low, args[2], dtype=result.dtype)

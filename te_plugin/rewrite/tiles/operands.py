@@ -65,12 +65,18 @@ class Roles:
         return filled(value.shape, Unknown("an operand"))
 
 
+def differentiated(node: Node) -> list[int]:
+    """The operands that the rule gives a gradient for. It has none for what it closes over."""
+    floats = (i for i, value in enumerate(node.inputs) if jnp.issubdtype(value.dtype, jnp.inexact))
+    return [i for i in floats if i >= node.params["num_consts"]]
+
+
 def guesses(node: Node) -> Iterator[Roles]:
     """Those that fit the shapes, if each result is a scalar or has an element for each token."""
     values = node.inputs
     if not all(isinstance(value.size, int) and value.size for value in (*values, *node.outputs)):
         return
-    floats = [i for i, value in enumerate(values) if value.dtype in FLOATS]
+    floats = [i for i in differentiated(node) if values[i].dtype in FLOATS]
     integers = [i for i, value in enumerate(values) if jnp.issubdtype(value.dtype, jnp.integer)]
     for labels, (x, kernel) in itertools.product(integers, itertools.permutations(floats, 2)):
         tokens, rows, matrix = values[labels].size, values[x].shape, values[kernel].shape

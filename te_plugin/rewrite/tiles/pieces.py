@@ -252,4 +252,6 @@ def tiled(shape: Shape, pieces: Iterable[Piece]) -> Tiled:
             found = [each for row in rows.values() for each in row]
     if len(found) > MAX_PIECES:
         raise UnprovedError(f"one of its arrays has over {MAX_PIECES} different parts")
+    volumes = (math.prod(map(len, each.box)) for each in found)
+    assert sum(volumes) == math.prod(shape) * len(LABELS), "an element is lost, or is there twice"
     return Tiled(shape, found)

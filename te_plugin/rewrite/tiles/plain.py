@@ -13,7 +13,7 @@ from jaxtyping import Array
 
 from te_plugin.rewrite.formulas import ZERO, Formula
 from te_plugin.rewrite.graph import Value
-from te_plugin.rewrite.tiles.algebra import Atom, Word, factors_of, kinds_of
+from te_plugin.rewrite.tiles.algebra import Atom, Word, atoms_of, factors_of, kinds_of
 from te_plugin.rewrite.tiles.proof import Loss, Result
 from te_plugin.sharding import meshes
 
@@ -67,11 +67,11 @@ class _Values:
                 y = given.reshape(self.labels.shape if each.axes else ())
             case "below":
                 y = self.labels < first
-            case "nonfinite":
-                y = jnp.float32(float(first))
+            case "huge" | "nonfinite":
+                shown = self.of(each.args[1]) > 0 if each.args[1:] else True
+                y = jnp.where(shown, float(first), 0.0)
             case "sum":
-                rows = self.of(first)
-                y = rows.sum()
+                y = self.of(first).sum()
             case _:
                 y = _FUNCTIONS[each.kind](*map(self.of, each.args))  # type: ignore[operator]
         return y.astype(jnp.float32)
@@ -87,7 +87,7 @@ class _Values:
         fixed = dataclasses.replace(self, statistics=lax.stop_gradient(own))
         pairs = [pair for pair in zip(result.slopes, own, strict=True) if pair[0] != ZERO]
         # An infinity hides what is added to it, and then the loss stays linear in the statistics.
-        hidden = "nonfinite" in kinds_of(result.value)
+        hidden = any(e.kind == "nonfinite" and not e.args[1:] for e in atoms_of(result.value))
         total = fixed.of(result.value)
         for slope, y in pairs:
             total += fixed.of(slope) * y if hidden else _unseen(fixed.of(slope), y)

@@ -10,16 +10,16 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from te_plugin.quant.sources import FLOATS
 from te_plugin.rewrite.formulas import ONE, ZERO, Formula, NoFormulaError, atom
 from te_plugin.rewrite.graph import Graph, Node
 from te_plugin.rewrite.reader import TOLERANCE
 from te_plugin.rewrite.tiles import algebra, moves, pieces
 from te_plugin.rewrite.tiles.algebra import TOKEN, WIDTH, WORD, Word, atoms_of, symbol, times
+from te_plugin.rewrite.tiles.elements import as_formula
 from te_plugin.rewrite.tiles.interpreter import Interpreter
-from te_plugin.rewrite.tiles.operands import KERNEL, Roles, X
+from te_plugin.rewrite.tiles.operands import KERNEL, Roles, X, differentiated
 from te_plugin.rewrite.tiles.pieces import LABELS, Element, Tiled, Unknown, UnprovedError, along
-from te_plugin.rewrite.tiles.reductions import as_formula, dot, reduced
+from te_plugin.rewrite.tiles.reductions import dot, reduced
 from te_plugin.rewrite.tiles.statistics import NO_LOSS, STATISTICS, Logits, is_plain
 
 _NO_GRADIENT = "its backward rule could not be shown to be the loss's gradient"
@@ -97,10 +97,12 @@ def _by_token(array: Tiled, label: int) -> Formula:
 
 def _parts(total: Formula, tokens: int) -> tuple[Formula, Formula]:
     """A scalar as the sum over all tokens of a formula, and a rest that needs no logits."""
+    if algebra.axes_of(total):
+        raise UnprovedError(NO_LOSS)
     summands, rest = [], ZERO
     for term, number in total.terms:
         factors = algebra.factors_of(term)
-        own = [(each, power) for each, power in factors if not is_plain(each)]
+        own = [(each, power) for each, power in factors if not is_plain(each, tokens)]
         if not own:
             rest += algebra.monomial(factors, number)
             continue
@@ -207,9 +209,8 @@ class Prover:
         _check_known(both := self.interpreter.run(self.passes, [*operands, *cotangents]))
         if not all(map(_same, results, both)):
             raise UnprovedError("its forward rule does not return what the function does")
-        floats = (i for i, value in enumerate(node.inputs) if value.dtype in FLOATS)
         shapes = [(tokens,) * (value.size > 1) for value in node.outputs]
-        gradients = dict(zip(floats, both[len(results) :], strict=True))
+        gradients = dict(zip(differentiated(node), both[len(results) :], strict=True))
         return list(map(moves.reshaped, results, shapes)), gradients
 
     def prove(self, roles: Roles) -> Loss:

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Collection, Iterator, Sequence
 
-from te_plugin.rewrite.formulas import ONE, ZERO, Formula, NoFormulaError, constant
+from te_plugin.rewrite.formulas import ONE, ZERO, Formula, NoFormulaError, Term, constant
 from te_plugin.rewrite.tiles import algebra
 from te_plugin.rewrite.tiles.algebra import TOKEN, WIDTH, WORD, Word, at_word, symbol, times
-from te_plugin.rewrite.tiles.elements import applied
+from te_plugin.rewrite.tiles.elements import applied, as_formula
 from te_plugin.rewrite.tiles.elementwise import apply
 from te_plugin.rewrite.tiles.moves import broadcast
 from te_plugin.rewrite.tiles.pieces import (
@@ -88,10 +88,14 @@ def below(label: int) -> Formula:
     return ends[label] if label in ends else symbol("below", label, axes=[TOKEN])
 
 
-def as_formula(value: Element) -> Formula:
-    if not isinstance(value, Formula | float):
-        raise NoFormulaError
-    return value if isinstance(value, Formula) else symbol("nonfinite", str(value), axes=[TOKEN])
+def _boxed(formula: Formula) -> Formula:
+    """A masked logit's size becomes an atom. As a factor, it would swallow what is added to it."""
+
+    def term_of(term: Term, number: float) -> Formula:
+        factor = symbol("huge", number, axes=[TOKEN]) if abs(number) > 1e6 else constant(number)
+        return Formula.of([(term, 1.0)]) * factor
+
+    return sum((term_of(*each) for each in formula.terms), ZERO)
 
 
 def _over_tokens(
@@ -104,11 +108,12 @@ def _over_tokens(
             raise NoFormulaError
         return [(box, _plain(name, value, TOKEN, indices))]
     off = as_formula(value.off if isinstance(value, Hot) else value)
-    summands = [(box, times(off, below(labels.stop) - below(labels.start)))]
+    summands = [(box, times(_boxed(off), below(labels.stop) - below(labels.start)))]
     if isinstance(value, Hot):
         if not (words and isinstance(value.on, Formula) and isinstance(value.off, Formula)):
             raise NoFormulaError
-        extra = times(value.on - off, symbol("hot", value.shift, axes=[TOKEN, WORD]))
+        extra = at_word(value.on - off, Word(1, value.shift))
+        extra = times(extra, symbol("hot", value.shift, axes=[TOKEN, WORD]))
         reached = between(box, words.shifted(-value.shift), labels.start, labels.stop)
         summands += [(part, extra) for part in reached]
     return [(part, algebra.summed(summand, TOKEN, indices)) for part, summand in summands]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Collection
 
 from te_plugin.rewrite.formulas import ONE, ZERO, Formula, atom
 from te_plugin.rewrite.tiles import algebra
@@ -29,8 +30,14 @@ _PLAIN = FLAGS | {"given", "max", "min", "pole", "reciprocal", "sum"}
 NO_LOSS = "what it returns could not be shown to be a cross-entropy"
 
 
-def is_plain(each: Atom) -> bool:
-    return each.kinds <= _PLAIN
+def is_plain(each: Atom, tokens: int, kinds: Collection[str] = ()) -> bool:
+    """It may also hold these `kinds`. A sum must be over all `tokens`."""
+    if not each.kinds <= {*_PLAIN, *kinds} or (
+        each.kind == "sum" and each.args[1:] != (TOKEN, tokens)
+    ):
+        return False
+    inner = (a for arg in each.args if isinstance(arg, Formula) for a in atoms_of(arg))
+    return all(is_plain(a, tokens, kinds) for a in inner)
 
 
 def _only_atom(formula: Formula) -> Atom:
@@ -109,7 +116,10 @@ class Logits:
         # A rule that masks a row's log-sum-exp, and not its gradient, leaves this factor behind.
         known[_only_atom(algebra.exp(self.logsumexp))] = algebra.exp(STATISTICS[0])
         found = algebra.replaced(formula, lambda each: known.get(each, atom(each)))
-        ours = {"statistic", "exp", "nonfinite"}
-        if not all(is_plain(each) or each.kinds <= ours for each in atoms_of(found)):
+        tokens, rest = (
+            self.every(TOKEN),
+            (e for e in atoms_of(found) if e.kinds - {"statistic", "exp"}),
+        )
+        if not all(is_plain(each, tokens, ("huge", "nonfinite")) for each in rest):
             raise UnprovedError(NO_LOSS)
         return found

@@ -1,11 +1,9 @@
-"""Puts a proved loss into the graph in its plain form, and takes it out again unless it is fused."""
+"""Puts a proved loss into the graph in its plain form, and takes it out unless it is fused."""
 
 import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-
-import jax.numpy as jnp
 
 from te_plugin.quant.sources import FLOATS
 from te_plugin.rewrite import policy, views
@@ -17,7 +15,7 @@ from te_plugin.rewrite.rules.cross_entropy import KIND, CrossEntropy
 from te_plugin.rewrite.rules.linear import Linear
 from te_plugin.rewrite.tiles.algebra import kinds_of
 from te_plugin.rewrite.tiles.interpreter import Interpreter
-from te_plugin.rewrite.tiles.operands import Roles, guesses
+from te_plugin.rewrite.tiles.operands import Roles, differentiated, guesses
 from te_plugin.rewrite.tiles.pieces import Tiled, UnprovedError
 from te_plugin.rewrite.tiles.plain import Matmul, whole_loss
 from te_plugin.rewrite.tiles.proof import Prover
@@ -41,8 +39,8 @@ def _matmul(matmuls: dict[Node, Sequence[Tiled]]) -> Matmul:
             result, user = node.outputs[0], node.outputs[0].only_user
             rounded = user.outputs[0] if user and user.name == "convert_element_type" else result
             precision = next(filter(policy.asks_for_highest, matmuls), node).params["precision"]
-            values = node.inputs[side], node.inputs[1 - side], result, rounded
-            return Matmul(*(value.dtype for value in values), precision)  # type: ignore[call-arg]
+            x, kernel = node.inputs[side], node.inputs[1 - side]
+            return Matmul(x.dtype, kernel.dtype, result.dtype, rounded.dtype, precision)
     raise UnprovedError(NO_LOSS)
 
 
@@ -51,12 +49,9 @@ def _passes(node: Node) -> Graph:
         raise UnprovedError("with symbolic_zeros, its rules may differ from one use to the next")
     if any(value.dtype not in FLOATS for value in node.outputs):
         raise UnprovedError("one of its results is no float; compute that outside it")
-    # The proof is given the operands that are known, and the labels must not be one of them.
+    # Labels that happen to be a constant must stay symbolic, so no operand is filled in here.
     unknown = dataclasses.replace(node, inputs=[Value(value.aval) for value in node.inputs])
-    floats = [i for i, value in enumerate(node.inputs) if jnp.issubdtype(value.dtype, jnp.inexact)]
-    if any(node.inputs[i].dtype not in FLOATS for i in floats):
-        raise UnprovedError("an operand is not in bfloat16, float16 or float32")
-    if not (passes := both_passes(unknown, *floats)):
+    if not (passes := both_passes(unknown, *differentiated(node))):
         raise UnprovedError("its rules could not be traced")
     if obstacle := type_obstacle([node]):
         raise UnprovedError(obstacle)
@@ -67,7 +62,7 @@ def _plain(prover: Prover, roles: Roles) -> Program:
     node = prover.node
     if node.inputs[roles.labels].dtype.itemsize > 4:
         raise UnprovedError("its labels have 64 bits; cast them to int32")
-    # JAX would add up over devices the gradient of one that does not, and the rule has not.
+    # In a shard_map, JAX sums over devices the gradient of an operand that does not vary.
     trained = (node.inputs[i] for i in (roles.x, roles.kernel, roles.bias) if i is not None)
     varying = frozenset().union(*(value.aval.manual_axis_type.varying for value in node.inputs))
     if any(value.aval.manual_axis_type.varying != varying for value in trained):
@@ -79,8 +74,8 @@ def _plain(prover: Prover, roles: Roles) -> Program:
         raise UnprovedError(NO_LOSS) from None
     plain = functools.partial(whole_loss, loss, _matmul(prover.interpreter.matmuls), node.outputs)
     program = traced_beside(node, plain, node.inputs)
-    types = [(v.aval.manual_axis_type for v in node.outputs)] if program else []
-    if not program or [a.manual_axis_type for a in program.out_avals] != list(*types):
+    types = [value.aval.manual_axis_type for value in node.outputs]
+    if not program or [aval.manual_axis_type for aval in program.out_avals] != types:
         raise UnprovedError("its arrays are sharded in a way that its plain form cannot keep")
     return program
 
@@ -120,7 +115,8 @@ def _calls(graph: Graph) -> Iterator[_Call]:
         if node.name == "custom_vjp_call":
             candidates = list(itertools.islice(guesses(node), _MAX_GUESSES))
             inner = list(node.bodies[0].all_nodes()) if candidates else []
-            if any(map(views.contracts, inner)) and any(each.name == "exp" for each in inner):
+            exponentials = [each for each in inner if each.name in ("exp", "exp2")]
+            if exponentials and any(map(views.contracts, inner)):
                 yield _proved(graph, node, candidates)
         elif node.name != "custom_jvp_call" and node.bodies and control_flow.bodies(node.eqn):
             for body in node.bodies:
@@ -128,9 +124,9 @@ def _calls(graph: Graph) -> Iterator[_Call]:
 
 
 class TiledLosses:
-    """The custom_vjps in a graph that look like a head with its loss. It expands the proved ones.
+    """The custom_vjps in a graph that look like a head with its loss. Proved ones are expanded.
 
-    `withdrawn` has the typed nodes of those that were put back, which a config rule may have caused.
+    `withdrawn` has the typed nodes of those that were put back, perhaps by a config rule.
     """
 
     def __init__(self, graph: Graph) -> None:
@@ -145,7 +141,7 @@ class TiledLosses:
                 call.nodes = frozenset(call.graph.nodes) - before
 
     def withdraw_unfused(self, matches: Sequence[Match], context: Context) -> bool:
-        """Whole logits must never be computed where the model had none. True if the graph changed."""
+        """Whole logits must never appear where the model had none. True if the graph changed."""
         expanded = [call for call in self._calls if call.plain]
         for call in expanded:
             own = [match for match in matches if match.anchor in call.nodes]
@@ -174,7 +170,7 @@ class TiledLosses:
     def refusals(self, graph: Graph, matches: Sequence[Match], weights: Weights) -> Iterator[Match]:
         """One for each of those in this graph, unless a loss inside it is in the report already."""
         listed = {match.anchor for match in matches if match.kind == KIND}
-        for call in (call for call in self._calls if call.graph is graph and not call.plain):
+        for call in (call for call in self._calls if graph.holds(call.node)):
             if listed.isdisjoint(call.node.bodies[0].all_nodes()):
                 head = weights.get(call.kernel)
                 path = f"{head.path}/loss".lstrip("/") if head else scope_path(call.node, "loss")
