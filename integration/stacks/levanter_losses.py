@@ -38,7 +38,7 @@ def compare(name, loss, *cases):
     assert any(each.kind == "cross_entropy" and each.fused_with for each in layers), layers
     ours, theirs = (jax.jit(functools.partial(results, fn)) for fn in (fused, stock))
     for labels in LABELS, *cases:
-        for a, b in zip(ours(labels), theirs(labels), strict=True):
+        for a, b in zip(*jax.device_get((ours(labels), theirs(labels))), strict=True):
             np.testing.assert_allclose(a, b, 1e-4, 2e-5 * np.abs(b[np.isfinite(b)]).max())
     print(f"{name}: fused and equal")
 
