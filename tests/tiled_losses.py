@@ -343,9 +343,8 @@ FUSED = {
     "by both": by_both,
     "overlapping": overlapping(),
     "a mask hides NaN": chunked(lambda z, y, w: jnp.where(w > 0.3, plain(z, y), 0)),
-    "log of a softmax": chunked(
-        lambda z, y, _: -jnp.log(jax.vmap(lambda row, i: row[i])(jax.nn.softmax(z), y))
-    ),
+    "log of a softmax": chunked(lambda z, y, _: -jnp.log(jax.nn.softmax(z)[jnp.arange(len(y)), y])),
+    "mapped rows": chunked(lambda z, y, _: -jax.vmap(lambda a, i: a[i])(jax.nn.log_softmax(z), y)),
 }
 
 _OF_WORDS = [
