@@ -25,7 +25,8 @@ _CALLS = {"jit", "remat2", *control_flow.CUSTOM_DERIVATIVES}
 
 
 def constant_of(value: Value) -> Tiled | None:
-    if value.number is not None and not (value.dtype.itemsize > 4 and abs(value.number) > 2**52):
+    # A Python float cannot hold every 64-bit integer.
+    if value.number is not None and (value.dtype.kind not in "iu" or abs(value.number) < 2**52):
         return filled(value.shape, number(value.number))
     known = value.constant is not None and not isinstance(value.constant, jax.core.Tracer)
     if not known or not constants.is_real(value.dtype) or value.dtype.itemsize > 4:
