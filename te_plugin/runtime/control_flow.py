@@ -18,6 +18,8 @@ Program = Jaxpr | ClosedJaxpr
 Emitted = tuple[Sequence[Array], PyTree]
 
 CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
+# One primitive, which JAX has renamed. Its scan emits it under remat.
+_CLOSED_CALLS = ("closed_call", "eval_jaxpr")
 
 
 class Body(NamedTuple):
@@ -55,7 +57,7 @@ def bodies(eqn: JaxprEqn) -> list[Body]:
     name, params, every = eqn.primitive.name, eqn.params, list(range(len(eqn.invars)))
     if name in ("jit", "remat2", "shard_map"):
         return [Body(params["jaxpr"], every)]
-    if name in ("closed_call", *CUSTOM_DERIVATIVES):
+    if name in (*_CLOSED_CALLS, *CUSTOM_DERIVATIVES):
         return [Body(params["call_jaxpr"], every)]
     if name == "cond":
         return [Body(branch, every[1:]) for branch in params["branches"]]
@@ -90,7 +92,7 @@ def trips(eqn: JaxprEqn) -> int:
 def is_plain_call(eqn: JaxprEqn) -> bool:
     """Whether the equation means no more than its body does."""
     if eqn.primitive.name != "jit":
-        return eqn.primitive.name == "closed_call"
+        return eqn.primitive.name in _CLOSED_CALLS
     shardings = (*eqn.params["in_shardings"], *eqn.params["out_shardings"])
     return not any(isinstance(sharding, NamedSharding) for sharding in shardings)
 

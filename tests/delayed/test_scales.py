@@ -168,6 +168,18 @@ def test_remat_still_recomputes_and_changes_nothing():
     assert "differentiated=True" in str(program)
 
 
+def test_a_scan_under_remat_keeps_the_scales_of_a_weight_that_its_steps_share():
+    def step(wrap):
+        def loss(params, x):
+            layer = wrap(lambda row: jnp.sin(linear()(params, row)))
+            return lax.map(layer, x.reshape(2, 2, 16)).sum()
+
+        return jax.grad(wrap(loss))
+
+    actual, desired = (run(step(wrap), UNIT, 2 * UNIT) for wrap in (jax.checkpoint, lambda f: f))
+    assert_close(actual, desired, 1e-6)
+
+
 def test_the_optimizer_never_sees_the_scales():
     optimizer = optax.MultiSteps(
         optax.chain(optax.clip_by_global_norm(1e-3), optax.adamw(0.1, weight_decay=1)), 2
