@@ -1,4 +1,4 @@
-"""Advances many delayed-scaling histories together, in a few launches."""
+"""Reads many delayed scales, and advances their histories, together in a few launches."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -20,6 +20,15 @@ class Tracked(NamedTuple):
     amax_history: jax.Array
     amax: jax.Array
     limit: float
+
+
+def copy_all(backend: Backend, scales: Sequence[jax.Array]) -> list[jax.Array]:
+    """Copies in the step's temporary memory, whose addresses are the same in every step.
+
+    Those of the state are not: a donated scale's buffer goes to whichever scalar result comes
+    first, such as the loss. XLA records a kernel's launch again whenever one of its addresses moves.
+    """
+    return UNPACK.on(backend)(PACK.on(backend)(scales), shapes=tuple(x.shape for x in scales))
 
 
 def advance_all(

@@ -12,7 +12,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 from jaxtyping import Array, PyTree
 
-from te_plugin.delayed.histories import Tracked, advance_all
+from te_plugin.delayed.histories import Tracked, advance_all, copy_all
 from te_plugin.errors import UsageError
 from te_plugin.fused.scale_marks import ScaleSite, read_scale_p, record_amax_p, reserve_p
 from te_plugin.ops.pack.op import PACK
@@ -21,6 +21,7 @@ from te_plugin.runtime import control_flow, private, resolver
 from te_plugin.runtime.control_flow import Program
 from te_plugin.runtime.garbage import full_collections_deferred
 from te_plugin.runtime.registry import REFERENCE, Call
+from te_plugin.runtime.resolver import Backend
 from te_plugin.runtime.tracing import PureCall, StructureChangedError, trace, trace_abstractly
 from te_plugin.sharding.meshes import AxisName, manual_axes, ordered, vary
 
@@ -208,6 +209,11 @@ def _state_of(scales: PyTree, key: Key, site: ScaleSite) -> dict[str, Array] | N
     return state
 
 
+def _packer(sites: Mapping[Key, ScaleSite], arrays: Iterable[Array]) -> Backend:
+    wanted = REFERENCE if all(site.backend == REFERENCE for site in sites.values()) else "auto"
+    return PACK.choose(wanted, Call(tuple(map(jax.typeof, arrays)))).backend
+
+
 def _advanced(
     scales: PyTree, states: Mapping[Key, PyTree], sites: Mapping[Key, ScaleSite], amaxes: Amaxes
 ) -> Scales:
@@ -218,7 +224,6 @@ def _advanced(
     new = {
         name: {path: dict(entry) for path, entry in paths.items()} for name, paths in scales.items()
     }
-    wanted = REFERENCE if all(site.backend == REFERENCE for site in sites.values()) else "auto"
     for history, keys in by_rule.items():
         assert history is not None
         tracked = [
@@ -229,7 +234,7 @@ def _advanced(
             )
             for key in keys
         ]
-        backend = PACK.choose(wanted, Call(tuple(jax.typeof(t.amax) for t in tracked))).backend
+        backend = _packer(sites, (each.amax for each in tracked))
         for (name, path, operand), state in zip(
             keys, advance_all(backend, tracked, history), strict=True
         ):
@@ -248,8 +253,9 @@ def _run_with(scales: Scales, call: PureCall) -> tuple[PyTree, Scales]:
     sites = finder.in_program(traced.jaxpr)
     found = {key: _state_of(scales, key, site) for key, site in sites.items()}
     states = {key: state for key, state in found.items() if state}
-    stored = {key: (found[key] or _fresh(site))["scale"] for key, site in sites.items()}
-    threader = _Threader(finder, stored)
+    stored = [(found[key] or _fresh(site))["scale"] for key, site in sites.items()]
+    copies = copy_all(_packer(sites, stored), stored) if stored else []
+    threader = _Threader(finder, dict(zip(sites, copies, strict=True)))
     outputs, amaxes = threader.run(traced.jaxpr, [], {})
     result, changes = traced.rebuild(outputs)
     call.write_back(changes)

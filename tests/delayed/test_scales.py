@@ -281,14 +281,14 @@ def test_the_state_goes_through_a_checkpoint(tmp_path):
     assert_identical(restored, scales)
 
 
-def test_all_histories_update_in_two_kernels():
+def test_all_scales_are_read_in_two_kernels_and_updated_in_two():
     model = te.swap(nn.Sequential([nn.Dense(16) for _ in range(9)]), config())
     step, variables = pulled_back(model.apply), jax.eval_shape(model.init, jax.random.key(0), UNIT)
     with posing_as(H100):
         calls = cuda_calls(
             te.with_scales(step), te.init_scales(step, variables, UNIT), variables, UNIT
         )
-    assert (calls.count("te_cast"), calls.count("te_pack"), calls.count("te_unpack")) == (27, 1, 1)
+    assert (calls.count("te_cast"), calls.count("te_pack"), calls.count("te_unpack")) == (27, 2, 2)
 
 
 def test_ops_dense_keeps_scales_under_its_name():
