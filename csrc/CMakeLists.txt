@@ -49,6 +49,9 @@ file(GLOB_RECURSE hopper_sources CONFIGURE_DEPENDS hopper/*.cu)
 add_library(hopper OBJECT ${hopper_sources})
 target_include_directories(hopper SYSTEM PRIVATE "${CUTLASS_INCLUDE}")
 target_compile_options(hopper PRIVATE --expt-relaxed-constexpr)
+# Heads of 80 need a shape of the tensor cores that CUTLASS leaves out, to compile faster.
+set_source_files_properties(hopper/attention/forward.cu hopper/attention/one_pass.cu PROPERTIES
+  COMPILE_DEFINITIONS CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED)
 set_target_properties(hopper PROPERTIES
   CUDA_ARCHITECTURES 90a-real CUDA_VISIBILITY_PRESET hidden POSITION_INDEPENDENT_CODE ON)
 

@@ -53,21 +53,21 @@ struct Reader {
 };
 
 void ReadTotals(Reader& reader, AttentionArgs& args) {
-  const auto read = [&](Word name, bool required, int heads, int tokens) {
-    const Sizes sizes = {args.batch, heads, tokens, TotalWidth(args)};
-    return Data<float>(reader.Read(name, required, ffi::F32, sizes));
+  const auto read = [&](Word name, bool required, int heads, int tokens, int width) {
+    return Data<float>(reader.Read(name, required, ffi::F32, {args.batch, heads, tokens, width}));
   };
-  if (!(args.totals.query = read("query_total", false, args.heads, args.padded_queries))) return;
+  args.totals.query = read("query_total", false, args.heads, args.padded_queries, args.width);
+  if (!args.totals.query) return;
   const int group = args.heads / args.kv_heads, each = args.heads_per_block;
   reader.call.Require(each > 0 && group % each == 0 && args.sets_together > 0 &&
                           args.batch * args.heads / each % args.sets_together == 0,
                       "attention's sets of heads must be whole");
-  reader.call.Require(std::max(args.width, args.value_width) <= TotalWidth(args) &&
+  reader.call.Require(std::max(args.width, args.value_width) <= kMaxOnePassWidth &&
                           !args.soft_cap && !args.bias.data && !args.kept.data,
                       "attention in one pass has narrow heads, and no cap, bias or dropout");
   if (each == group) return;
-  args.totals.key = read("key_total", true, args.kv_heads, args.padded_keys);
-  args.totals.value = read("value_total", true, args.kv_heads, args.padded_keys);
+  args.totals.key = read("key_total", true, args.kv_heads, args.padded_keys, args.width);
+  args.totals.value = read("value_total", true, args.kv_heads, args.padded_keys, args.value_width);
 }
 
 ffi::Error Attention(cudaStream_t stream, ffi::RemainingArgs operands, ffi::RemainingRets results,

@@ -279,6 +279,15 @@ def test_cudnns_forward_pass_with_our_one_walk_backward(monkeypatch, many_blocks
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("many_blocks", [0, 10**6], ids=["a group a block", "a head a block"])
+@pytest.mark.parametrize("widths", ["8", "72", "80", "88", "96", "104", "72 and 24", "32 and 96"])
+def test_heads_that_fill_part_of_a_tile(monkeypatch, many_blocks, widths):
+    monkeypatch.setattr(one_pass, "_MANY_BLOCKS", many_blocks)
+    with with_only("ours"):
+        check("causal", "grouped", f"heads of {widths}", tokens=400 + 2 * bool(many_blocks))
+
+
+@pytest.mark.gpu
 def test_padded_keys_add_nothing_under_very_low_scores():
     query = jnp.full((1, 130, 1, 64), 4, jnp.bfloat16)
     key, value = (

@@ -18,10 +18,14 @@ struct RunningSoftmax {
   __device__ __forceinline__ void Add(float (&scores)[P::kColumns / 2], const AttentionArgs& args,
                                       const typename P::Walk& walk, int row) {
     constexpr int kCount = P::kColumns / 2;
+    // A positive factor keeps the scores' order, so it can wait for the multiply-add before Exp2.
+    float factor = 1;
     if (args.soft_cap > 0) {
       const float inside = __fdividef(args.scale, args.soft_cap), outside = args.soft_cap * kLog2E;
 #pragma unroll
       for (int i = 0; i < kCount; ++i) scores[i] = Tanh(scores[i] * inside) * outside;
+    } else if (!P::kGeneral && args.scale > 0) {
+      factor = args.scale * kLog2E;
     } else {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) scores[i] *= args.scale * kLog2E;
@@ -37,13 +41,14 @@ struct RunningSoftmax {
       for (int i = 0; i < kCount; ++i) scores[i] = visible[i] ? scores[i] : -INFINITY;
     }
 
-    float shift[2] = {peak[0], peak[1]};
+    float shift[2] = {-INFINITY, -INFINITY};
 #pragma unroll
     for (int i = 0; i < kCount; ++i) shift[RowOf(i)] = fmaxf(shift[RowOf(i)], scores[i]);
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       float largest = fmaxf(shift[r], __shfl_xor_sync(kAllLanes, shift[r], 1));
       largest = fmaxf(largest, __shfl_xor_sync(kAllLanes, largest, 2));
+      largest = fmaxf(largest * factor, peak[r]);
       shift[r] = largest == -INFINITY ? 0 : largest;
       correction[r] = Exp2(peak[r] - shift[r]);
       total[r] *= correction[r];
@@ -51,7 +56,7 @@ struct RunningSoftmax {
     }
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      scores[i] = Exp2(scores[i] - shift[RowOf(i)]);
+      scores[i] = Exp2(fmaf(scores[i], factor, -shift[RowOf(i)]));
       total[RowOf(i)] += scores[i];
     }
     if constexpr (P::kGeneral) {
@@ -73,14 +78,14 @@ struct Forward {
     typename P::Walk walk(args, share.batch, share.row_head, share.first_row);
     const Turns turns(group);
     RunningSoftmax<P> softmax;
-    float out[P::kValueWidth / 2] = {};
+    float out[P::kUsedValueWidth / 2] = {};
 
     const bool sees_any = walk.Next();
     shared.rows_ring.Await(0);
     if (sees_any) {
       float scores[P::kColumns / 2];
       uint32_t weights[P::kColumns / 4], step = 0;
-      StartDots<T, P::kWidth>(scores, queries, shared.first[shared.first_ring.Await(0)]);
+      StartDots<T, P::kUsedWidth>(scores, queries, shared.first[shared.first_ring.Await(0)]);
       Finish<0>(scores);
       shared.first_ring.Free(0);
       softmax.Add(scores, args, walk, row);
@@ -88,7 +93,7 @@ struct Forward {
       for (; walk.Next(); ++step) {
         const uint8_t* keys = shared.first[shared.first_ring.Await(step + 1)];
         turns.Take();
-        StartDots<T, P::kWidth>(scores, queries, keys);
+        StartDots<T, P::kUsedWidth>(scores, queries, keys);
         StartWeightedSum<T>(out, weights, shared.second[shared.second_ring.Await(step)]);
         turns.Pass();
         Finish<1>(scores);
@@ -99,7 +104,7 @@ struct Forward {
         shared.second_ring.Free(step);
         Pack<T>(scores, weights);
 #pragma unroll
-        for (int i = 0; i < P::kValueWidth / 2; ++i) out[i] *= softmax.correction[RowOf(i)];
+        for (int i = 0; i < P::kUsedValueWidth / 2; ++i) out[i] *= softmax.correction[RowOf(i)];
       }
       StartWeightedSum<T>(out, weights, shared.second[shared.second_ring.Await(step)]);
       Finish<0>(out, weights);
@@ -128,6 +133,8 @@ cudaError_t te::LaunchAttentionForward(const AttentionArgs& args, cudaStream_t s
   return WithVariant(args, [&](auto variant) {
     using V = decltype(variant);
     constexpr int kColumns = V::kGeneral || V::kValueWidth > 128 ? 64 : 128;
-    return Launch<Plan<V, kOut, kColumns>, Forward>(args, stream);
+    return WithTrimmed<V>(args, [&](auto trimmed) {
+      return Launch<Plan<decltype(trimmed), kOut, kColumns>, Forward>(args, stream);
+    });
   });
 }

@@ -11,7 +11,7 @@ namespace te {
 constexpr int kGranule = 32;
 // All but the queries, keys, values and their gradients are padded to a multiple of this in tokens.
 constexpr int kAttentionTile = 128;
-constexpr int kMaxHeadWidth = 256;
+constexpr int kMaxHeadWidth = 256, kMaxOnePassWidth = 128;
 
 // An array of four dimensions that may be broadcast, by a stride of zero.
 template <class T>
@@ -59,7 +59,7 @@ struct AttentionArgs {
   void *query_grad, *key_grad, *value_grad;
   Strided<float> scores_grad;  // [batch, heads, queries, keys], if a bias wants it
 
-  // The backward pass in one walk adds up gradients in these: [batch, heads, tokens, TotalWidth].
+  // The backward pass in one walk adds up gradients in these: [batch, heads, tokens, width].
   // Those of the keys and values are null if each block serves a whole group of heads.
   struct {
     float *query, *key, *value;
@@ -68,13 +68,9 @@ struct AttentionArgs {
   int heads_per_block, sets_together;
 };
 
-inline int TotalWidth(const AttentionArgs& args) {
-  return args.width <= 64 && args.value_width <= 64 ? 64 : 128;
-}
-
 cudaError_t LaunchAttentionForward(const AttentionArgs& args, cudaStream_t stream);
 cudaError_t LaunchAttentionBackward(const AttentionArgs& args, cudaStream_t stream);
-// For heads up to 128 wide, with no soft cap, bias or dropout.
+// For heads up to kMaxOnePassWidth, with no soft cap, bias or dropout.
 cudaError_t LaunchAttentionInOnePass(const AttentionArgs& args, cudaStream_t stream);
 
 }  // namespace te

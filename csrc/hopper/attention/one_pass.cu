@@ -12,21 +12,23 @@
 namespace te::attention {
 namespace {
 
-// A total is stored in chunks of 64 x 64, as a warp group's registers have them.
+// A total is stored in strips of 64 tokens by 8 columns, as a warp group's registers have them.
+constexpr int kStripWidth = 8, kStripFloats = kGroupRows * kStripWidth;
+// A warp group computes a chunk of the queries' gradient at a time: 64 tokens by one panel.
 constexpr int kChunkFloats = kGroupRows * kPanelWidth, kChunkCount = kChunkFloats / 128;
 
-// The chunks of one head are [tokens / 64][width / 64].
-template <int kWidth>
-__device__ int64_t ChunkOf(int head, int padded_tokens, int token, int panel) {
-  return ((int64_t{head} * padded_tokens + token) / kGroupRows * (kWidth / kPanelWidth) + panel) *
-         kChunkFloats;
+// Where a run of 64 tokens starts. The strips of one head are [tokens / 64][width / 8].
+__device__ int64_t RunOf(int head, int padded_tokens, int token, int width) {
+  return (int64_t{head} * padded_tokens + token) * width;
 }
 
+// Adds the first `columns` of a result. The others are padding.
 template <int kCount>
-__device__ __forceinline__ void AddTo(float* chunks, const float (&sum)[kCount]) {
-  float4* to = reinterpret_cast<float4*>(chunks) + threadIdx.x % 128;
+__device__ __forceinline__ void AddTo(float* strips, const float (&sum)[kCount], int columns) {
+  float4* to = reinterpret_cast<float4*>(strips) + threadIdx.x % 128;
 #pragma unroll
   for (int i = 0; i < kCount; i += 4) {
+    if (i / 4 * kStripWidth >= columns) break;
     asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to + i / 4 * 128),
                  "f"(sum[i]), "f"(sum[i + 1]), "f"(sum[i + 2]), "f"(sum[i + 3]));
   }
@@ -88,7 +90,9 @@ struct OnePass {
     const int row = share.first_row + group * kGroupRows;
     const float to_exponent = args.scale * kLog2E;
     const Turns turns(group);
-    float key_sum[P::kWidth / 2] = {}, value_sum[P::kWidth / 2] = {};
+    const int first_query = kSplitsQueries * group * kGroupRows;
+    const int first_column = !kSplitsQueries * group * kPanelWidth;
+    float key_sum[P::kUsedWidth / 2] = {}, value_sum[P::kUsedWidth / 2] = {};
     float* owed = nullptr;  // The chunk of the queries' total that the step before adds to.
 
     shared.rows_ring.Await(0);
@@ -99,8 +103,8 @@ struct OnePass {
         const int stage = shared.first_ring.Await(step);
         shared.second_ring.Await(step);
         turns.Take();
-        StartDots<T, P::kWidth>(weights, shared.Rows(group, 0), shared.first[stage]);
-        StartDots<T, P::kWidth>(grads, shared.Rows(group, 1), shared.second[stage]);
+        StartDots<T, P::kUsedWidth>(weights, shared.Rows(group, 0), shared.first[stage]);
+        StartDots<T, P::kUsedWidth>(grads, shared.Rows(group, 1), shared.second[stage]);
         turns.Pass();
         Finish<1>(weights);
 #pragma unroll
@@ -134,9 +138,10 @@ struct OnePass {
         turns.Pass();
         Publish(packed_grads, shared.score_grads[step % 2], group);
         Finish<2>(chunk);
-        if (owed) AddTo(owed, chunk);
-        owed = args.totals.query + ChunkOf<P::kWidth>(share.batch * args.heads + head,
-                                                      args.padded_queries, walk.column(), group);
+        if (owed) AddTo(owed, chunk, args.width - first_column);
+        owed = args.totals.query + first_column * kGroupRows +
+               RunOf(share.batch * args.heads + head, args.padded_queries,
+                     walk.column() + first_query, args.width);
         Finish<0>(key_sum, value_sum, packed_grads, packed_weights);
         shared.first_ring.Free(step);
         shared.second_ring.Free(step);
@@ -150,12 +155,14 @@ struct OnePass {
     StartQueryGrad(chunk, shared, step - 1, group);
     turns.Pass();
     Finish<0>(chunk);
-    if (owed) AddTo(owed, chunk);
+    if (owed) AddTo(owed, chunk, args.width - first_column);
     if (args.totals.key) {
-      const int64_t at = ChunkOf<P::kWidth>(share.batch * args.kv_heads + share.row_head,
-                                            args.padded_keys, row, 0);
-      AddTo(args.totals.key + at, key_sum);
-      AddTo(args.totals.value + at, value_sum);
+      const int head = share.batch * args.kv_heads + share.row_head;
+      const auto add = [&](float* total, const auto& sum, int width) {
+        AddTo(total + RunOf(head, args.padded_keys, row, width), sum, width);
+      };
+      add(args.totals.key, key_sum, args.width);
+      add(args.totals.value, value_sum, args.value_width);
       return;
     }
     // The keys' place is the buffer, so the other group must have finished with them.
@@ -166,22 +173,23 @@ struct OnePass {
 };
 
 struct Total {
-  const float* chunks;
+  const float* strips;
   void* to;  // [batch, tokens, heads, width], or one of the parts of a joined array
   int tokens, padded_tokens, heads, width;
   float factor;
 };
 
-// A block rounds one chunk, and a thread 8 columns of two rows.
-template <class T, int kWidth>
+// A block rounds up to one chunk, and a thread 8 columns of two rows.
+template <class T>
 __global__ void __launch_bounds__(256) RoundAttentionKernel(const Total total, int parts) {
-  constexpr int kPanels = kWidth / kPanelWidth;
-  const int runs = total.padded_tokens / kGroupRows, quad = threadIdx.x / 8, slot = threadIdx.x % 8;
-  const int run = blockIdx.x / kPanels % runs, head = blockIdx.x / kPanels / runs;
-  const int column = blockIdx.x % kPanels * kPanelWidth + 8 * slot;
+  const int panels = (total.width + kPanelWidth - 1) / kPanelWidth, quad = threadIdx.x / 8;
+  const int runs = total.padded_tokens / kGroupRows;
+  const int run = blockIdx.x / panels % runs, head = blockIdx.x / panels / runs;
+  const int column = blockIdx.x % panels * kPanelWidth + threadIdx.x % 8 * kStripWidth;
   if (column >= total.width) return;
-  const auto* from = reinterpret_cast<const float4*>(total.chunks) +
-                     int64_t{blockIdx.x} * (kChunkFloats / 4) + slot * 128 + 4 * quad;
+  const float* strip = total.strips + column / kStripWidth * kStripFloats +
+                       RunOf(head, total.padded_tokens, run * kGroupRows, total.width);
+  const auto* from = reinterpret_cast<const float4*>(strip) + 4 * quad;
   uint32_t rows[2][4];
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
@@ -199,9 +207,9 @@ __global__ void __launch_bounds__(256) RoundAttentionKernel(const Total total, i
   }
 }
 
-template <class T, int kWidth>
+template <class V>
 cudaError_t LaunchOnePass(const AttentionArgs& args, cudaStream_t stream) {
-  using P = Plan<Variant<T, kWidth, kWidth, false>, kAllGrads, 2 * kChunkFloats / kWidth>;
+  using P = Plan<V, kAllGrads, 2 * kChunkFloats / V::kWidth>;
   const auto [query, key, value] = args.totals;
   const Total totals[] = {
       {query, args.query_grad, args.queries, args.padded_queries, args.heads, args.width,
@@ -209,21 +217,22 @@ cudaError_t LaunchOnePass(const AttentionArgs& args, cudaStream_t stream) {
       {key, args.key_grad, args.keys, args.padded_keys, args.kv_heads, args.width, args.scale},
       {value, args.value_grad, args.keys, args.padded_keys, args.kv_heads, args.value_width, 1},
   };
-  const auto chunks_of = [&](const Total& total) {
-    return size_t(args.batch) * total.heads * total.padded_tokens * kWidth / kChunkFloats;
+  const auto rows_of = [&](const Total& total) {
+    return size_t(args.batch) * total.heads * total.padded_tokens;
   };
   for (const Total& total : totals) {
-    if (!total.chunks) continue;
-    const size_t bytes = chunks_of(total) * kChunkFloats * sizeof(float);
+    if (!total.strips) continue;
+    const size_t bytes = rows_of(total) * total.width * sizeof(float);
     if (const cudaError_t error =
-            cudaMemsetAsync(const_cast<float*>(total.chunks), 0, bytes, stream)) {
+            cudaMemsetAsync(const_cast<float*>(total.strips), 0, bytes, stream)) {
       return error;
     }
   }
   if (const cudaError_t error = Launch<P, OnePass>(args, stream)) return error;
   for (const Total& total : totals) {
-    if (total.chunks)
-      RoundAttentionKernel<T, kWidth><<<chunks_of(total), 256, 0, stream>>>(total, args.parts);
+    if (!total.strips) continue;
+    const size_t blocks = rows_of(total) / kGroupRows * cute::ceil_div(total.width, kPanelWidth);
+    RoundAttentionKernel<typename V::T><<<blocks, 256, 0, stream>>>(total, args.parts);
   }
   return cudaGetLastError();
 }
@@ -235,7 +244,11 @@ cudaError_t te::LaunchAttentionInOnePass(const AttentionArgs& args, cudaStream_t
   using namespace attention;
   const auto with_element = [&](auto element) {
     using T = decltype(element);
-    return (TotalWidth(args) == 64 ? LaunchOnePass<T, 64> : LaunchOnePass<T, 128>)(args, stream);
+    const auto launch = [&](auto variant) {
+      return LaunchOnePass<decltype(variant)>(args, stream);
+    };
+    if (cute::max(args.width, args.value_width) <= 64) return launch(Variant<T, 64, 64, false>());
+    return WithTrimmed<Variant<T, 128, 128, false>>(args, launch);
   };
   return args.float16 ? with_element(cute::half_t()) : with_element(cute::bfloat16_t());
 }

@@ -32,6 +32,14 @@ struct Variant {
   using T = Element;
   static constexpr int kWidth = kHeadWidth, kValueWidth = kHeadValueWidth;
   static constexpr bool kGeneral = kIsGeneral;
+  // The columns that are multiplied.
+  static constexpr int kUsedWidth = kWidth, kUsedValueWidth = kValueWidth;
+};
+
+// A variant that leaves some of its padding out of the matmuls.
+template <class V, int kUsed>
+struct Trimmed : V {
+  static constexpr int kUsedWidth = kUsed, kUsedValueWidth = kUsed;
 };
 
 template <class V, int kWanted, int kTileColumns>
@@ -217,7 +225,7 @@ __device__ void Store(const float (&result)[kCount], const float (&factors)[2],
   cute::tma_store_fence();
   SyncGroup(group);
   if (threadIdx.x % 128 == 0) {
-    for (int panel = 0; panel < 2 * kCount / kPanelWidth; ++panel) {
+    for (int panel = 0; panel * kPanelWidth < 2 * kCount; ++panel) {
       cute::SM90_TMA_STORE_4D::copy(&map, buffer + panel * kPanelBytes, panel * kPanelWidth,
                                     share.row_head, share.first_row + group * kGroupRows,
                                     share.batch);
@@ -312,6 +320,17 @@ cudaError_t WithWidths(const AttentionArgs& args, Launcher launch) {
     if (widest <= 192 && args.value_width <= 128) return launch(Variant<T, 192, 128, false>());
   }
   return launch(Variant<T, 256, 256, kGeneral>());
+}
+
+// Heads of 72, 80 and 96 are common, and lie far from a whole number of panels.
+template <class V, class Launcher>
+cudaError_t WithTrimmed(const AttentionArgs& args, Launcher launch) {
+  if constexpr (V::kWidth == 128 && !V::kGeneral) {
+    const int widest = cute::max(args.width, args.value_width);
+    if (widest <= 80) return launch(Trimmed<V, 80>());
+    if (widest <= 96) return launch(Trimmed<V, 96>());
+  }
+  return launch(V());
 }
 
 // Calls `launch` with the narrowest variant that takes the call.
