@@ -17,8 +17,7 @@ from te_plugin.fused.quantizer import Quantizer, salt_of
 from te_plugin.fused.scale_marks import LayerRef, WeightPath
 from te_plugin.ops.cast.types import CastRequest
 from te_plugin.quant.scaled_tensor import LazyTranspose, ScaledTensor
-from te_plugin.quant.sources import Activated, Normalized, Source
-from te_plugin.sharding.meshes import is_on_mesh
+from te_plugin.quant.sources import Activated, Source
 
 T = TypeVar("T")
 
@@ -69,11 +68,11 @@ class GradsNeeded(NamedTuple):
 class Residuals(NamedTuple):
     """The quantized operands, laid out for the backward GEMMs.
 
-    The inputs of a norm or an activation are kept anyway, so its result may be kept as that source,
-    and be cast again.
+    The inputs of an activation are kept anyway, so its result may be kept as that source, and be
+    cast again.
     """
 
-    input: Factor | Normalized | Activated | None
+    input: Factor | Activated | None
     kernels: tuple[Factor | None, ...]
     layers: tuple[Array | None, ...]
     salt: Salt
@@ -83,7 +82,7 @@ class Residuals(NamedTuple):
 class WgradOperands(NamedTuple):
     """The operands of a stage's weight-gradient GEMMs, and its biases' and gates' gradients."""
 
-    input: Factor | Normalized | Activated | None
+    input: Factor | Activated | None
     cotangents: list[Factor | None]
     biases: list[Array | None]
     gates: list[Array | None]
@@ -140,15 +139,6 @@ class Stage:
             for projection, layer in zip(self.projections, layers, strict=True)
         ]
 
-    def _to_cast_again(self, source: Source) -> Normalized | None:
-        """Unless that would repeat a pass for the amaxes, or an exchange between devices.
-
-        Nor if the norm is modulated: the second cast would cost about half of what fusing it gains.
-        """
-        if not isinstance(source, Normalized) or source.examples > 1:
-            return None
-        return None if self.quantizer.rule("input").measured_first or is_on_mesh(source) else source
-
     def forward(
         self,
         source: Source,
@@ -160,10 +150,9 @@ class Stage:
         """`rows` is the source's cast, if a GEMM has made it already."""
         gemms, layers = self._gemms(grouping), tuple(w.layer for w in weights)
         refs, trained = self.layer_refs(layers), any(need.kernel for need in needs.weights)
-        again: PyTree = self._to_cast_again(source) if trained and grouping is None else None
+        again: PyTree = None
         if rows is None:
-            want = CastRequest(True, trained and not again)
-            (rows,) = gemms.cast_rows(source, "input", [(want, refs)])
+            (rows,) = gemms.cast_rows(source, "input", [(CastRequest(True, trained), refs)])
         elif trained and rows.by_tokens is None:
             again = source
         x, kept_x = _annotated(rows.by_width, rows.by_tokens, self.annotate)
@@ -264,7 +253,7 @@ class Stage:
         request = CastRequest(columnwise=True), self.layer_refs(operands.layers)
         x = (
             gemms.cast_rows(kept, "input", [request])[0].by_tokens
-            if isinstance(kept, Normalized | Activated)
+            if isinstance(kept, Activated)
             else kept
         )
         products = {

@@ -95,8 +95,7 @@ def test_a_layer_is_fused_whole(options, activation, casts, gemms):
     assert {"mlp", activation, "mlp/wi_kernel"} == set(layers["mlp/wo_kernel"].fused_with)
     for path in ("attention/out", "mlp/wo_kernel"):
         assert "bias and residual in the GEMM" in layers[path].reason
-    # Each of the two norms is cast again in the backward pass.
-    assert (calls["te_cast"], calls["te_gemm"], calls["te_norm_backward"]) == (casts + 2, gemms, 2)
+    assert (calls["te_cast"], calls["te_gemm"], calls["te_norm_backward"]) == (casts, gemms, 2)
     assert "te_activation" not in calls
 
 
