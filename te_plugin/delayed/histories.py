@@ -26,7 +26,7 @@ def copy_all(backend: Backend, scales: Sequence[jax.Array]) -> list[jax.Array]:
     """Copies in the step's temporary memory, whose addresses are the same in every step.
 
     Those of the state are not: a donated scale's buffer goes to whichever scalar result comes
-    first, such as the loss. XLA records a kernel's launch again whenever one of its addresses moves.
+    first, such as the loss. XLA records a launch again whenever one of its addresses moves.
     """
     return UNPACK.on(backend)(PACK.on(backend)(scales), shapes=tuple(x.shape for x in scales))
 
