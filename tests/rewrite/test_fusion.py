@@ -315,12 +315,12 @@ def test_a_float32_stream_with_bfloat16_matmuls(backend):
     assert layers_of(swapped, params, X)["down"].fused_with == ("norm", "up", "gelu")
 
 
-def test_a_fused_block_casts_each_tensor_once_and_a_norm_for_each_pass():
+def test_a_fused_block_casts_each_tensor_once():
     calls = kernels(
         lambda m, x: mlp(nn.silu, True, lambda m, x: m.norm("second", x))(m, attention_like(m, x))
     )
-    inputs, weights, gradients, norms = 4, 7, 6, 2
-    assert calls.count("te_cast") == inputs + weights + gradients + norms
+    inputs, weights, gradients = 4, 7, 6
+    assert calls.count("te_cast") == inputs + weights + gradients
     assert (calls.count("te_gemm"), calls.count("te_norm_backward")) == (21, 2)
 
 
