@@ -20,6 +20,7 @@ from te_plugin.ops.fused_matmul.types import ActivationSpec, Products
 from te_plugin.quant.formats import Role
 from te_plugin.quant.sources import Activated
 from te_plugin.runtime.contexts import observer
+from te_plugin.sharding.meshes import spans_devices
 from te_plugin.sharding.shards import max_magnitude
 
 
@@ -90,6 +91,18 @@ def _measured(
     return outputs, [amax for amax, _ in amaxes if amax is not None]
 
 
+def _can_cast_later(
+    product: PendingProduct, stage: Stage, weights: Sequence[Weights[Array]], needs: GradsNeeded
+) -> bool:
+    """Whether the backward pass should make the layout for the weight gradient.
+
+    A cast that no epilogue takes would exchange its amaxes between devices by itself.
+    """
+    quantizer, features = stage.quantizer, weights[0].kernel.size // stage.width
+    exchanges = spans_devices(product.lhs) or quantizer.reduction_axes("input").every
+    return needs.input and (not exchanges or quantizer.accumulates_fast("dgrad", features))
+
+
 def forward(
     inputs: Sequence[PendingProduct | Array],
     name: str,
@@ -108,7 +121,7 @@ def forward(
     if (
         not products
         or stage.dtype != products[0].dtype
-        or (delayed and trained and not needs.input)
+        or (delayed and trained and not _can_cast_later(products[0], stage, weights, needs))
         or not _fusable(products, stage, "input")
     ):
         return computed(inputs), None

@@ -221,7 +221,7 @@ def large(found, *kinds):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("recipe", [CURRENT, *each_slow("DelayedScaling", *BLOCKED)])
+@pytest.mark.parametrize("recipe", [CURRENT, "DelayedScaling", *each_slow(*BLOCKED)])
 @pytest.mark.sampled
 def test_gathers_are_8_bits_wide_and_no_collective_is_new(layout, recipe, tmp_path):
     stock, ours = (collectives_of(layout, name, tmp_path) for name in ("none", recipe))
