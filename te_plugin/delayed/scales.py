@@ -28,10 +28,10 @@ from te_plugin.sharding.meshes import AxisName, manual_axes, ordered, vary
 # Name, path, operand.
 Key = tuple[str, str, str]
 Scales = dict[str, dict[str, dict[str, dict[str, Array]]]]
-# The bits of each amax so far, which order as the magnitudes do, with NaN on top.
+# Each amax so far. They are compared by their bits, which order as magnitudes do, with NaN on top.
 Amaxes = dict[Key, Array]
-# Those of -1, which is below every amax, and stands for a layer that has not run.
-_NOT_RUN = np.float32(-1).view(np.int32)
+# It is below every amax, and stands for a layer that has not run.
+_NOT_RUN = np.float32(-1)
 
 _REPAIR = "Make the state with te.init_scales, from the same step and config."
 
@@ -91,7 +91,13 @@ def _here(x: Array) -> Array:
 
 def _across_devices(amaxes: Amaxes, axes: Iterable[AxisName]) -> Amaxes:
     names, amaxes = ordered(axes), jax.tree.map(_here, amaxes)
-    return lax.pmax(amaxes, names) if names else amaxes
+    if not names:
+        return amaxes
+    return jax.tree.map(scaling.from_bits, lax.pmax(jax.tree.map(scaling.to_bits, amaxes), names))
+
+
+def _larger(a: Array, b: Array) -> Array:
+    return scaling.from_bits(jnp.maximum(scaling.to_bits(a), scaling.to_bits(b)))
 
 
 class _Threader:
@@ -127,12 +133,12 @@ class _Threader:
         if eqn.primitive is record_amax_p:
             ((key, site),) = sites.items()
             carried, amax, layer = args
-            bits, stack = vary(scaling.to_bits(amax), manual_axes()), site.weight.stack
+            amax, stack = vary(amax, manual_axes()), site.weight.stack
             if stack:
-                bits = jnp.where(
-                    jnp.arange(math.prod(stack)).reshape(stack) == _here(layer), bits, _NOT_RUN
+                amax = jnp.where(
+                    jnp.arange(math.prod(stack)).reshape(stack) == _here(layer), amax, _NOT_RUN
                 )
-            amaxes[key] = jnp.maximum(_here(amaxes[key]), bits) if key in amaxes else bits
+            amaxes[key] = _larger(_here(amaxes[key]), amax) if key in amaxes else amax
             return [carried]
         return self._enter(eqn, args, sites, amaxes)
 
@@ -149,7 +155,7 @@ class _Threader:
 
         def run_body(number: int, args: Sequence[Array], carried: Amaxes, _: PyTree) -> PyTree:
             axes = manual_axes()
-            carried = {key: vary(bits, axes) for key, bits in carried.items()}
+            carried = {key: vary(amax, axes) for key, amax in carried.items()}
             outputs, carried = self.run(bodies[number].jaxpr, args, carried)
             return outputs, _across_devices(carried, axes - outer_axes)
 
@@ -229,7 +235,7 @@ def _advanced(
         tracked = [
             Tracked(
                 **states[key],
-                amax=scaling.from_bits(amaxes[key]),
+                amax=amaxes[key],
                 limit=scaling.largest(sites[key].rule.dtype),
             )
             for key in keys

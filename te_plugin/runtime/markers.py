@@ -9,6 +9,8 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from te_plugin.runtime.tracing import partition
+
 _T = TypeVar("_T")
 
 
@@ -45,25 +47,39 @@ _tangent_p.def_impl(_refuse_forward_mode)
 mlir.register_lowering(_tangent_p, _refuse_forward_mode)
 ad.deflinear2(_tangent_p, lambda cotangent, _: [cotangent])
 
-_reverse_only_p = marker("te_reverse_only", _tangent_p.bind)
+
+def _mark_a_tangent(
+    primals: Sequence[jax.Array], tangents: Sequence[jax.Array | ad.Zero]
+) -> tuple[Sequence[jax.Array], Sequence[jax.Array | ad.Zero]]:
+    """The primals lose their mark, or recomputing from one of them would need them all."""
+    first = next((i for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)), None)
+    return primals, [_tangent_p.bind(t) if i == first else t for i, t in enumerate(tangents)]
+
+
+_reverse_only_p = Primitive("te_reverse_only")
+_reverse_only_p.multiple_results = True
+_reverse_only_p.def_impl(lambda *xs: xs)
+_reverse_only_p.def_abstract_eval(lambda *xs: xs)
+mlir.register_lowering(_reverse_only_p, lambda _, *xs: xs, cacheable=False)
+batching.primitive_batchers[_reverse_only_p] = lambda xs, axes: (_reverse_only_p.bind(*xs), axes)
+ad.primitive_jvps[_reverse_only_p] = _mark_a_tangent
+
 _no_derivative_p = marker("te_no_derivative", _refuse_derivative)
 
 
-def _on_floats(primitive: Primitive, tree: _T) -> _T:
-    def bind(x: jax.Array) -> jax.Array:
-        return primitive.bind(x) if jnp.issubdtype(jnp.result_type(x), jnp.floating) else x
-
-    return jax.tree.map(bind, tree)
+def _is_float(x: object) -> bool:
+    return jnp.issubdtype(jnp.result_type(x), jnp.floating)
 
 
 def reverse_only(tree: _T) -> _T:
-    """For the inputs of a custom_vjp, whose own error under forward mode names no repair."""
-    return _on_floats(_reverse_only_p, tree)
+    """For the inputs of one custom_vjp, whose own error under forward mode names no repair."""
+    floats, rebuild = partition(tree, _is_float)
+    return rebuild(_reverse_only_p.bind(*floats)) if floats else tree
 
 
 def no_derivative(tree: _T) -> _T:
     """For the inputs of a cast, whose derivative would otherwise be zero without a word."""
-    return _on_floats(_no_derivative_p, tree)
+    return jax.tree.map(lambda x: _no_derivative_p.bind(x) if _is_float(x) else x, tree)
 
 
 _mapped_p = Primitive("te_mapped_with")

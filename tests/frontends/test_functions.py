@@ -188,6 +188,13 @@ def test_forward_mode_and_second_derivatives_name_the_repair(wrap):
             wrap(derivative)(X)
 
 
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, jax.vmap])
+def test_forward_mode_in_the_weight_alone_names_the_repair_too(wrap):
+    swapped = te.swap_function(matmul, CURRENT)
+    with pytest.raises(TypeError, match="reverse-mode gradients only"):
+        wrap(lambda x: jax.jvp(lambda w: swapped(w, x), (W,), (W,)))(X)
+
+
 def test_vmap_around_a_swapped_function_equals_a_loop(backend):
     swapped = te.swap_function(
         lambda w, x: jax.nn.gelu(x @ w) @ w, {"recipe": CURRENT, "backend": backend}

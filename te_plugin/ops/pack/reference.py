@@ -1,10 +1,9 @@
-"""Packing in plain JAX."""
+"""Packing in plain JAX. A run of parts with one shape takes one op, which keeps the trace short."""
 
 import itertools
 import math
 from collections.abc import Sequence
 
-import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float32
 
@@ -13,10 +12,11 @@ Packed = Float32[Array, " total"]
 
 
 def pack(parts: Sequence[Part]) -> Packed:
-    return jnp.concatenate([lax.reshape(part, (part.size,)) for part in parts])
+    runs = itertools.groupby(parts, lambda part: part.shape)
+    return lax.concatenate([lax.stack([*run]).ravel() for _, run in runs], 0)
 
 
 def unpack(whole: Packed, *, shapes: tuple[tuple[int, ...], ...]) -> list[Part]:
-    ends = list(itertools.accumulate(map(math.prod, shapes)))
-    parts = jnp.split(whole, ends[:-1])
-    return [lax.reshape(part, shape) for part, shape in zip(parts, shapes, strict=True)]
+    stacked = [(len([*run]), *shape) for shape, run in itertools.groupby(shapes)]
+    runs = map(lax.reshape, lax.split(whole, list(map(math.prod, stacked))), stacked)
+    return [part for run in runs for part in lax.unstack(run)]

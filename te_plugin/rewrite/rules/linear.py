@@ -93,10 +93,13 @@ class Linear(Match):
     kernel_side: int
     contraction: Contraction
 
-    def axis(self, name: str) -> Layout:
+    @functools.cached_property
+    def _sizes(self) -> dict[str, int]:
         shapes = self.contraction
-        sizes = {BATCH: shapes.batch_size, TOKENS: shapes.m, DEPTH: shapes.k, FEATURES: shapes.n}
-        return layouts.whole(name, sizes[name])
+        return {BATCH: shapes.batch_size, TOKENS: shapes.m, DEPTH: shapes.k, FEATURES: shapes.n}
+
+    def axis(self, name: str) -> Layout:
+        return layouts.whole(name, self._sizes[name])
 
     def frame(self, width: str) -> Layout:
         """The layout of a GEMM's input, with DEPTH, or of its result, with FEATURES."""
