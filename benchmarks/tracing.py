@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import gc
 import time
 
 import jax
@@ -23,6 +24,8 @@ def seconds(layers: int, recipe: str | None) -> float:
     if recipe == "DelayedScaling":
         step, inputs = te.with_scales(step), (te.init_scales(step, *inputs), *inputs)
     jax.clear_caches()
+    # Or it would pay for the garbage of the traces before it.
+    gc.collect()
     start = time.process_time()
     jax.jit(step).trace(*inputs)
     return time.process_time() - start
