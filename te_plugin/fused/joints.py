@@ -18,7 +18,7 @@ from te_plugin.ops.fused_matmul import hopper
 from te_plugin.ops.fused_matmul.op import CAST, MEASURED, runs_fused, with_amaxes
 from te_plugin.ops.fused_matmul.types import ActivationSpec, Products
 from te_plugin.quant.formats import Role
-from te_plugin.quant.sources import Activated
+from te_plugin.quant.sources import Activated, Plain
 from te_plugin.runtime.contexts import observer
 from te_plugin.sharding.meshes import spans_devices
 from te_plugin.sharding.shards import max_magnitude
@@ -159,9 +159,10 @@ def backward(
     inputs = tuple(x for x in (source.x, source.linear) if x is not None)
     values = [_Value(before.quantizer, "grad", request) for request in requests]
     if not before.quantizer.rule("grad").history:
-        (dy,), amaxes = _measured([cotangent], inputs, source.activation, values)
+        (written,), amaxes = _measured([cotangent], inputs, source.activation, values)
+        dinputs = Plain(written) if source.linear is None else source.backward(written)
         gemms = DenseGemms(before.quantizer, before.dtype)
-        return gemms.cast_rows(source.backward(dy), "grad", requests, amaxes=amaxes), later
+        return gemms.cast_rows(dinputs, "grad", requests, amaxes=amaxes), later
     if not isinstance(later.input, Activated):
         return _cast([cotangent], inputs, source.activation, values)[1], later
     again = CastRequest(columnwise=True), after.layer_refs(later.layers)

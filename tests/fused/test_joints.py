@@ -75,18 +75,34 @@ def test_results_and_scales_are_those_of_separate_kernels(flash, layer, accumula
     assert_fusion_changes_little(lambda: swapped(layer, recipe, accumulation), *arguments())
 
 
+def sharded_arguments():
+    mesh = jax.make_mesh((2, 2), ("data", "model"), (jax.sharding.AxisType.Auto,) * 2)
+    columns = P("data", "model")
+    specs = {"gate": columns, "up": columns, "down": P("model", "data"), "bias": P()}, P("data")
+    shardings = jax.tree.map(functools.partial(jax.NamedSharding, mesh), specs)
+    return mesh, jax.device_put(arguments(), shardings)
+
+
 @needs_eight
 @pytest.mark.parametrize("recipe", [DELAYED, CURRENT])
 @pytest.mark.parametrize("mesh_is_set", [True, False])
 def test_on_a_mesh(recipe, mesh_is_set):
-    mesh = jax.make_mesh((2, 2), ("data", "model"), (jax.sharding.AxisType.Auto,) * 2)
-    columns = P("data", "model")
-    specs = {"gate": columns, "up": columns, "down": P("model", "data"), "bias": P()}, P("data")
-    args = jax.device_put(
-        arguments(), jax.tree.map(functools.partial(jax.NamedSharding, mesh), specs)
-    )
+    mesh, args = sharded_arguments()
     with te.preview("h100"), jax.set_mesh(mesh if mesh_is_set else None):
         assert_fusion_changes_little(lambda: swapped(gated, recipe), *args)
+
+
+@needs_eight
+def test_an_activation_with_no_gate_gives_on_a_mesh_what_one_device_does():
+    mesh, args = sharded_arguments()
+    with te.preview("h100"):
+        step = jax.jit(pulled_back(swapped(biased, CURRENT)))
+        alone = step(*arguments())
+        with jax.set_mesh(mesh):
+            sharded = step(*args)
+    # The layer has no use for it, so its gradient is zero.
+    del alone[1][0]["gate"], sharded[1][0]["gate"]
+    assert_close(sharded, alone, 0.01)
 
 
 def launches(layer, recipe, wrap=lambda fn: fn, machine=H100, accumulation="fast", tokens=208):

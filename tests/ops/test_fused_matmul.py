@@ -14,7 +14,7 @@ from te_plugin.ops.fused_matmul import op
 from te_plugin.ops.fused_matmul.types import ActivationSpec
 from te_plugin.quant.formats import E4M3, E5M2, Cast
 from te_plugin.quant.scaled_tensor import ScaledTensor
-from te_plugin.quant.sources import ACTIVATIONS, Activated
+from te_plugin.quant.sources import ACTIVATIONS, Activated, Plain
 
 from helpers import assert_close, assert_identical, normal, on
 
@@ -144,6 +144,19 @@ def test_an_epilogue_measures_for_a_later_cast(backend, backward):
     pooled = tuple(ScaleInputs(jnp.float32(0), None, (4 * amax, None)) for amax, _ in amaxes)
     _, results = op.CAST.on(on(backend))(*arrays, pooled, spec=spec)
     assert_same_casts(results, cast_apart(backend, sources, pooled, spec.wanted))
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_a_lone_inputs_gradient_is_written_and_casts_to_the_same_bytes(backend, name):
+    arrays, spec, _, sources = problem(name, False, True, again=False)
+    measure, none = op.MEASURED.on(on(backend)), (ScaleInputs(),)
+    (gradient,), amaxes = measure(*arrays, none, spec=spec, written=True)
+    scales, plain = op.with_amaxes(none, amaxes), [(Plain(gradient), *sources[0][1:])]
+    assert_same_casts(
+        cast_apart(backend, plain, scales, spec.wanted),
+        cast_apart(backend, sources, none, spec.wanted),
+    )
 
 
 @pytest.mark.parametrize("backward", [False, True])

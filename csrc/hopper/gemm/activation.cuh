@@ -213,10 +213,11 @@ class Activating {
 #pragma unroll 1
     for (int patch = 0; patch < kPatches && tile.PatchColumn(patch) < columns(); ++patch) {
       const Place at = PlaceOf(tile, patch);
-      if (args_.out[0]) StoreProducts(products[0], at);
+      if (!kStoresGradient && args_.out[0]) Store(products[0], at);
       Rows values[kValues];
       if constexpr (kGradient) {
         Evaluate(inputs_, products[0][0], values);
+        if (kStoresGradient && args_.out[0]) Store(values + 1, at);
         if (patch + 1 < kPatches && tile.PatchColumn(patch + 1) < columns())
           LoadInputs(tile, patch + 1);
       } else {
@@ -255,6 +256,7 @@ class Activating {
  private:
   static constexpr int kInputs = 1 + kGated, kProducts = 1 + kPaired;
   static constexpr int kValues = 1 + kGradient * kInputs;
+  static constexpr bool kStoresGradient = kGradient && !kGated;
   static constexpr int kPatches = kColumns / kProducts / kPatchStride;
 
   __device__ uint32_t rows() const { return args_.products.lhs[0].vectors; }
@@ -285,14 +287,13 @@ class Activating {
     }
   }
 
-  __device__ __forceinline__ void StoreProducts(const Rows (&products)[kProducts],
-                                                const Place& at) const {
+  __device__ __forceinline__ void Store(const Rows* patches, const Place& at) const {
 #pragma unroll
     for (int p = 0; p < kProducts; ++p) {
       auto* to = reinterpret_cast<uint4*>(at.In(static_cast<__nv_bfloat16*>(args_.out[p])));
 #pragma unroll
       for (int r = 0; r < kPatchRows; ++r) {
-        __stcs(Stepped(to, r, 2 * columns()), reinterpret_cast<const uint4&>(products[p][r]));
+        __stcs(Stepped(to, r, 2 * columns()), reinterpret_cast<const uint4&>(patches[p][r]));
       }
     }
   }

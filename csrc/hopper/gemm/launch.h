@@ -43,7 +43,7 @@ struct ActivatedGemmArgs {
   Products products;
   Activation activation;
   const void* inputs[2];
-  void* out[2];         // The products, or null.
+  void* out[2];         // The products, or the gradient of a lone input; or null.
   GemmValue values[3];  // The activation's result, and the gradients of its inputs.
   bool measured;        // Each partial_amax is filled already.
   bool casts;           // If not, the values are only measured.

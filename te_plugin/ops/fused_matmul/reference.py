@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from jax.typing import DTypeLike
 
+from te_plugin.ops.activation.op import ACTIVATE
 from te_plugin.ops.cast.op import CAST, MEASURE
 from te_plugin.ops.cast.types import Amaxes, Results, Scales
 from te_plugin.ops.fused_matmul.types import ActivationSpec, Products
@@ -55,12 +56,18 @@ def measured(
     spec: ActivationSpec,
     written: bool,
 ) -> tuple[Products, tuple[Amaxes, ...]]:
-    """The products if they are `written`, and the values' amaxes, as a cast would measure them."""
-    products, measure = side_by_side(backend, lhs, rhs, biases, dtype=spec.dtype), MEASURE.alone
+    """The products if they are `written`, and the values' amaxes, as a cast would measure them.
+
+    A lone input's gradient is written in place of the cotangent, so its cast reads only one array.
+    """
+    products = side_by_side(backend, lhs, rhs, biases, dtype=spec.dtype)
+    sources = spec.sources(products, inputs)
+    if written and len(inputs) == 1:
+        products, _ = ACTIVATE.alone(backend)(sources[0][0])
     return products * written, tuple(
         amaxes
-        for source, own in spec.sources(products, inputs)
-        for amaxes in measure(backend)(
+        for source, own in sources
+        for amaxes in MEASURE.alone(backend)(
             source, scales[own], rule=spec.rules[own][0], wanted=spec.wanted[own]
         )
     )
