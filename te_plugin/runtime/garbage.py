@@ -8,19 +8,21 @@ _NEVER = 2**31 - 1
 
 
 @contextlib.contextmanager
-def full_collections_deferred() -> Iterator[None]:
-    """Young garbage is still collected, and the rest waits for the end of the block.
+def older_collections_deferred() -> Iterator[None]:
+    """The youngest garbage is still collected, and the rest waits for the end of the block.
 
-    A growing jaxpr sets off one full collection after another. Each walks all of it, and frees
-    next to nothing.
+    A growing jaxpr sets off one collection after another, which walk it and free next to nothing.
+    One that is dropped within the block is then walked only once, and brings on no full collection.
     """
     young, middle, full = gc.get_threshold()
-    if full == _NEVER:
+    if middle == _NEVER:
         # An enclosing block, or another thread's, will put the threshold back.
         yield
         return
-    gc.set_threshold(young, middle, _NEVER)
+    # Full collections are counted in middle ones, so they wait too.
+    gc.set_threshold(young, _NEVER, full)
     try:
         yield
     finally:
-        gc.set_threshold(*gc.get_threshold()[:2], full)
+        young, _, full = gc.get_threshold()
+        gc.set_threshold(young, middle, full)

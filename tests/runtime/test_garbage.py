@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import pytest
 
 import te_plugin as te
-from te_plugin.runtime.garbage import full_collections_deferred
+from te_plugin.runtime.garbage import older_collections_deferred
 
 
 @pytest.fixture
@@ -15,7 +15,7 @@ def thresholds():
     gc.set_threshold(*before)
 
 
-def test_only_full_collections_wait_while_a_step_is_traced(thresholds):
+def test_only_the_youngest_garbage_is_collected_while_a_step_is_traced(thresholds):
     seen = []
 
     def step(x):
@@ -23,8 +23,8 @@ def test_only_full_collections_wait_while_a_step_is_traced(thresholds):
         return 2 * x
 
     te.with_scales(step)({}, jnp.ones(3))
-    assert seen[0][:2] == thresholds[:2]
-    assert seen[0][2] > 10**6
+    assert seen[0][0] == thresholds[0]
+    assert seen[0][1] > 10**6
     assert gc.get_threshold() == thresholds
 
 
@@ -35,7 +35,7 @@ def test_a_step_that_raises_leaves_the_collector_as_it_was(thresholds):
 
 
 def test_blocks_may_end_in_any_order_as_those_of_two_threads_do(thresholds):
-    first, second = full_collections_deferred(), full_collections_deferred()
+    first, second = older_collections_deferred(), older_collections_deferred()
     first.__enter__()
     second.__enter__()
     first.__exit__(None, None, None)
