@@ -101,6 +101,11 @@ class Node:
         return self.replacement is None and bool(self.eqn.effects)
 
     @property
+    def is_ours(self) -> bool:
+        """One of te_plugin's own primitives, or what it has emitted under its name scope."""
+        return self.name == "opaque" or self.name.startswith("te_")
+
+    @property
     def scopes(self) -> list[str]:
         return [name for eqn in (*self.callers, self.eqn) for name in private.scope_names(eqn)]
 

@@ -94,7 +94,7 @@ class Weights:
             if node.bodies:
                 self._enter(node)
             # What goes into te.ops has its recipe already.
-            elif node.name != "opaque" and not node.name.startswith("te_"):
+            elif not node.is_ours:
                 self._pass_on(node)
 
     def _enter(self, node: Node) -> None:

@@ -81,6 +81,13 @@ def test_ordinary_primitives_are_no_kernels():
     assert "kernel" not in {layer.kind for layer in te.explain(swapped(model), W, X).layers}
 
 
+def test_our_own_marks_are_no_kernels():
+    def model(w, x):
+        return te.ops.activation(x @ w, "silu", linear=x @ w)
+
+    assert "kernel" not in {layer.kind for layer in te.explain(swapped(model), W, X).layers}
+
+
 def test_a_large_matmul_outside_the_swapped_call_is_listed_once_under_grad():
     body = swapped(lambda w, x: x @ w)
 

@@ -18,13 +18,13 @@ _KNOWN = {
 # JAX's own primitives. Any other that takes several matrices is some library's kernel.
 _ORDINARY = frozenset(
     {p.name for m in (primitives, jax.lax) for p in vars(m).values() if isinstance(p, Primitive)}
-    | {"add_any", "debug_callback", "debug_print", "device_put", "opaque", "optimization_barrier"}
+    | {"add_any", "debug_callback", "debug_print", "device_put", "optimization_barrier"}
     | {"addupdate", "swap", "stack", "ragged_all_to_all", "psum_invariant", "polynomial", "pvary"}
 )
 
 
 def match(node: Node, weights: Weights) -> Refusal | None:
-    if node.bodies or (node.name in _ORDINARY and node.name not in _KNOWN):
+    if node.bodies or node.is_ours or (node.name in _ORDINARY and node.name not in _KNOWN):
         return None
     matrices = [
         v for v in node.inputs if len(v.shape) > 1 and jnp.issubdtype(v.dtype, jnp.floating)
