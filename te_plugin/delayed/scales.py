@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 from jaxtyping import Array, PyTree
 
@@ -24,6 +23,7 @@ from te_plugin.runtime.registry import REFERENCE, Call
 from te_plugin.runtime.resolver import Backend
 from te_plugin.runtime.tracing import PureCall, StructureChangedError, trace, trace_abstractly
 from te_plugin.sharding.meshes import AxisName, manual_axes, ordered, vary
+from te_plugin.sharding.shards import max_magnitude
 
 # Name, path, operand.
 Key = tuple[str, str, str]
@@ -90,10 +90,7 @@ def _here(x: Array) -> Array:
 
 
 def _across_devices(amaxes: Amaxes, axes: Iterable[AxisName]) -> Amaxes:
-    names, amaxes = ordered(axes), jax.tree.map(_here, amaxes)
-    if not names:
-        return amaxes
-    return jax.tree.map(scaling.from_bits, lax.pmax(jax.tree.map(scaling.to_bits, amaxes), names))
+    return max_magnitude(jax.tree.map(_here, amaxes), ordered(axes))
 
 
 def _larger(a: Array, b: Array) -> Array:
