@@ -12,7 +12,8 @@ import te_plugin
 from te_plugin.errors import UsageError
 from te_plugin.frontends.layers import UNTRACEABLE
 from te_plugin.rewrite.audit import RuleAudit
-from te_plugin.rewrite.driver import Swap, run_swapped
+from te_plugin.rewrite.calls import run_swapped
+from te_plugin.rewrite.driver import Swap
 from te_plugin.rewrite.weights import key_names, layer_paths
 from te_plugin.runtime.contexts import tracing_for
 from te_plugin.runtime.nnx_types import is_nnx

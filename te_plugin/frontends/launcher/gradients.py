@@ -17,7 +17,7 @@ from te_plugin.frontends.launcher import parameters
 from te_plugin.frontends.launcher.steps import ScaleKeeper
 from te_plugin.recipe import none
 from te_plugin.report.summary import summary
-from te_plugin.rewrite import audit, driver
+from te_plugin.rewrite import audit, calls, driver
 from te_plugin.rewrite.entries import STOCK, Entry
 from te_plugin.runtime import resolver
 from te_plugin.runtime.preview import preview
@@ -112,7 +112,7 @@ class Swapper:
         shapes = tuple((paths.get(id(array)), array.shape) for array in arrays)
         name = self._names.setdefault((_title(fn), shapes), f"model_{len(self._names)}")
         swap = driver.Swap(dataclasses.replace(self._settings, name=name), self.keeper, True)
-        (result, changes), entries = driver.run_among(
+        (result, changes), entries = calls.run_among(
             traced, arrays, paths, candidates, swap, self._rules
         )
         self._report(fn, name, entries)
