@@ -13,8 +13,9 @@ def limit(dtype):
 
 @np.errstate(all="ignore")
 def scale_of(x, dtype, power_of_two=False):
-    amax = np.abs(np.asarray(x).astype(np.float32)).max(initial=0)
-    if amax == 0 or not np.isfinite(amax):
+    x = np.asarray(x).astype(np.float32)
+    amax = np.abs(x[np.isfinite(x)]).max(initial=0)
+    if amax == 0:
         return np.float32(1)
     scale = np.minimum(limit(dtype) / amax, FLOAT_MAX)
     return np.float32(2 ** np.floor(np.log2(float(scale)))) if power_of_two else scale

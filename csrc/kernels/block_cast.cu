@@ -200,15 +200,23 @@ class LayoutCast {
     return kColumnwise ? runs_[at_.down] + at_.across * 8 : runs_[at_.across] + at_.down * 8;
   }
 
-  __device__ __forceinline__ static void RunAmaxes(const Values& values, Floats& amaxes) {
+  // A float32 scale comes from the finite elements. The other formats show the rest in a scale.
+  __device__ __forceinline__ void RunAmaxes(const Values& values, Floats& amaxes) const {
+    const auto each_run = [&](auto larger) {
 #pragma unroll
-    for (int v = 0; v < 8; ++v) {
-      amaxes[v] = 0.f;
+      for (int v = 0; v < 8; ++v) {
+        amaxes[v] = 0.f;
 #pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        amaxes[v] = MaxKeepingNan(amaxes[v], fabsf(kColumnwise ? values[i][v] : values[v][i]));
+        for (int i = 0; i < 8; ++i) {
+          amaxes[v] = larger(amaxes[v], fabsf(kColumnwise ? values[i][v] : values[v][i]));
+        }
       }
-    }
+    };
+    each_run([](float amax, float x) { return MaxKeepingNan(amax, x); });
+    float peak = 0.f;
+    UpdateAmax(peak, amaxes);
+    if (__builtin_expect(peak <= FLT_MAX, 1) || rule_.scale_format != ScaleFormat::kF32) return;
+    each_run([](float amax, float x) { return x <= FLT_MAX ? fmaxf(amax, x) : amax; });
   }
 
   // Gives every vector of a square block the block's amax.

@@ -19,7 +19,7 @@ __device__ float StoredScale(const CastTarget& target) {
   return target.stored_scale ? *target.stored_scale : 0.f;
 }
 
-// Zeroes the amax outputs, and finds the amax of whatever has no scale yet.
+// Zeroes the amax outputs, and finds the finite amax of whatever has no scale yet.
 template <class P>
 __global__ void __launch_bounds__(kThreads) MeasureKernel(const __grid_constant__ CastArgs args) {
   __shared__ uint32_t scratch[P::kOutputs][kWarps];
@@ -58,7 +58,7 @@ __global__ void __launch_bounds__(kThreads) MeasureKernel(const __grid_constant_
       Floats values[P::kOutputs];
       prologue(source, patch.Clamp(source, row + r), patch.inputs[r], values);
 #pragma unroll
-      for (int o = 0; o < P::kOutputs; ++o) UpdateAmax(amax[o], values[o]);
+      for (int o = 0; o < P::kOutputs; ++o) UpdateFiniteAmax(amax[o], values[o]);
     }
   }
 #pragma unroll

@@ -5,6 +5,7 @@
 #include <cuda_fp16.h>
 
 #include <algorithm>
+#include <cmath>
 #include <type_traits>
 
 #include "launch.h"
@@ -97,6 +98,14 @@ __device__ void Round(DType round_to, Floats& values) {
   }
 }
 
+// The least magnitude that Round makes infinite.
+template <class T>
+__device__ float RoundsToInfinity(DType round_to) {
+  constexpr bool kWide = std::is_same_v<T, float>;
+  if (kWide ? round_to == DType::kF16 : std::is_same_v<T, __half>) return 65520.f;
+  return kWide && round_to == DType::kF32 ? INFINITY : 0x1.ffp127f;
+}
+
 // Explicit roundings: the kernel that measures a norm and the one that casts it must agree.
 __device__ inline float Normalize(float x, float mean, float rstd, float gamma, float beta) {
   return __fmaf_rn(__fmul_rn(__fsub_rn(x, mean), rstd), gamma, beta);
@@ -108,6 +117,21 @@ __device__ inline void UpdateAmax(float& amax, const Floats& values) {
   for (int i = 0; i < kLanes; ++i) {
     asm("max.NaN.f32 %0, %0, %1;" : "+f"(amax) : "f"(fabsf(values[i])));
   }
+}
+
+// The same over the magnitudes below `limit`, which by default are the finite ones. A scale comes
+// from this, so that a NaN or an infinity spoils no other element.
+__device__ inline void UpdateFiniteAmax(float& amax, const Floats& values, float limit = INFINITY) {
+  float peak = amax;
+  UpdateAmax(peak, values);
+  if (__builtin_expect(!(peak < limit), 0)) {
+    peak = amax;
+#pragma unroll
+    for (int i = 0; i < kLanes; ++i) {
+      if (fabsf(values[i]) < limit) peak = fmaxf(peak, fabsf(values[i]));
+    }
+  }
+  amax = peak;
 }
 
 // Magnitudes order like their bits, with NaN on top. Every thread gets the result.

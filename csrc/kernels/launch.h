@@ -83,13 +83,13 @@ inline bool IsForExperts(const Source& source) {
 // Where one matrix of a source goes. Null outputs are skipped.
 struct CastTarget {
   const float* stored_scale;  // Delayed scaling; null or zero asks for the current scale.
-  float* partial_amax;        // [kAmaxSlots]
+  float* partial_amax;        // [kAmaxSlots], of the finite elements.
   uint8_t* rowwise;           // [rows, cols]
   uint8_t* columnwise;        // [cols, columnwise_pitch]
   float* scale_inv;           // Null, to measure and not cast.
-  float* amax;
-  float* partial_sums;  // [row tiles, cols]
-  float* column_sum;    // [cols]
+  float* amax;                // Of all the elements, so that a history can drop a bad step.
+  float* partial_sums;        // [row tiles, cols]
+  float* column_sum;          // [cols]
 };
 
 struct CastArgs {
@@ -229,7 +229,7 @@ cudaError_t LaunchNormBackward(const NormBackwardArgs& args, cudaStream_t stream
 cudaError_t LaunchSoftmax(const SoftmaxArgs& args, cudaStream_t stream);
 cudaError_t LaunchLogitStatistics(const LogitStatisticsArgs& args, cudaStream_t stream);
 cudaError_t LaunchShortSegmentSum(const SegmentSumArgs& args, cudaStream_t stream);
-// It takes no factors, and its totals must be the addend itself.
+// It adds to what the totals hold, and reads no addend and no factors.
 cudaError_t LaunchLongSegmentSum(const SegmentSumArgs& args, cudaStream_t stream);
 cudaError_t LaunchColumnSums(ColumnSum first, ColumnSum second, int64_t rows, int64_t cols,
                              cudaStream_t stream);

@@ -118,7 +118,7 @@ __global__ void __launch_bounds__(kMaxThreads, kSum != Sum::kNone && sizeof(T) =
 #pragma unroll
         for (int i = 0; i < kLanes; ++i) x[i] += residual[i];
       } else {
-        UpdateAmax(amax, x);
+        UpdateFiniteAmax(amax, x, RoundsToInfinity<T>(args.round_to));
       }
       if (args.y) Vec<T>::Pack(x).Store(args.y, row * cols + RowGroup::Column(v));
     }

@@ -34,10 +34,16 @@ def oriented(x: jax.Array, rule: Cast, columnwise: bool) -> jax.Array:
     return hadamard.rotate(x.T) if rule.hadamard else x.T
 
 
+def _amax(x: jax.Array, blocks: Blocks, axis: int | tuple[int, ...] | None) -> jax.Array:
+    """Float32 scales ignore a non-finite element. The others are defined to show it."""
+    return (scaling.finite_amax if blocks.scale_dtype == "float32" else scaling.amax)(x, axis)
+
+
 def measure(x: jax.Array, rule: Cast, columnwise: bool) -> jax.Array:
     """The amax that a layout needs first: of each vector, or else of the whole matrix."""
     assert rule.blocks
-    return scaling.amax(oriented(x, rule, columnwise), 1 if rule.blocks.length == WHOLE else None)
+    axis = 1 if rule.blocks.length == WHOLE else None
+    return _amax(oriented(x, rule, columnwise), rule.blocks, axis)
 
 
 @functools.cache
@@ -89,7 +95,7 @@ def encode(
     peaks = (
         amax.reshape(-1, 1)
         if amax is not None and not blocks.length
-        else scaling.amax(parts, (1, 3))
+        else _amax(parts, blocks, (1, 3))
     )
     if blocks.two_level:
         assert amax is not None

@@ -49,7 +49,7 @@ def long_divide(a: jax.Array, b: jax.Array) -> jax.Array:
     b_bits = jnp.where(shift > 0, (b_bits << shift) - (shift << 23), b_bits)
     top, bottom = ((bits & 0x7FFFFF | 0x800000).astype(jnp.uint32) for bits in (a_bits, b_bits))
     borrow = top < bottom
-    exponent = (a_bits >> 23) - (b_bits >> 23) + 127 - borrow
+    exponent = (a_bits >> 23) - (b_bits >> 23) + 127 - borrow.astype(jnp.int32)
     remainder = jnp.where(borrow, top << 1, top) - bottom
     quotient = jnp.ones_like(remainder)
     for _ in range(3):
@@ -66,6 +66,12 @@ def long_divide(a: jax.Array, b: jax.Array) -> jax.Array:
 def amax(x: jax.Array, axis: int | tuple[int, ...] | None = None) -> jax.Array:
     """max |x| in float32. Comparing bits keeps NaN and subnormals on every platform."""
     return from_bits(jnp.max(to_bits(x) & 0x7FFFFFFF, axis, initial=0))
+
+
+def finite_amax(x: jax.Array, axis: int | tuple[int, ...] | None = None) -> jax.Array:
+    """The amax of the finite elements. Under its scale, a NaN or an infinity spoils no other."""
+    bits = to_bits(x) & 0x7FFFFFFF
+    return from_bits(jnp.max(jnp.where(bits <= _FLOAT_MAX_BITS, bits, 0), axis, initial=0))
 
 
 def _finite_and_positive(magnitude: jax.Array) -> jax.Array:

@@ -175,6 +175,34 @@ def test_an_epilogue_keeps_a_nan_or_an_infinity_visible(backend, backward, poiso
         assert lost[-1, -1] and not lost[:, :-1].any()
 
 
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize("poison", [np.nan, -np.inf])
+def test_an_epilogue_takes_its_scale_from_the_finite_values(backend, backward, poison):
+    (lhs, rhs, biases, inputs), spec, products, _ = problem("silu", True, backward)
+    if backward:
+        inputs = (inputs[0], inputs[1].at[5, 7].set(poison))
+    else:
+        biases = (biases[0], jnp.asarray(biases[1]).at[7].set(poison))
+        products = (products[0], products[1].at[:, 7].set(poison))
+    sources = [
+        (source, spec.rules[own][0], len(spec.rules[own]))
+        for source, own in spec.sources(products, inputs)
+    ]
+    unset = (ScaleInputs(jnp.float32(0)),) * len(spec.rules)
+    _, results = op.CAST.on(on(backend))(lhs, rhs, biases, inputs, unset, spec=spec)
+    _, amaxes = op.MEASURED.on(on(backend))(
+        lhs, rhs, biases, inputs, (ScaleInputs(),) * len(unset), spec=spec, written=True
+    )
+    expected = cast_apart(backend, sources, unset, spec.wanted)
+    assert np.isnan(np.float32(results[0].columnwise.data)).any()
+    for ours, theirs, (amax, _) in zip(results, expected, amaxes, strict=True):
+        assert_identical(ours.columnwise.scale_inv, theirs.columnwise.scale_inv)
+        assert ours.columnwise.scale_inv != 1 and 0 < amax.max() < np.inf
+        np.testing.assert_array_equal(
+            np.float32(ours.columnwise.data), np.float32(theirs.columnwise.data)
+        )
+
+
 @pytest.mark.parametrize("seed", range(2))
 def test_real_valued_factors(backend, seed):
     """Fast accumulation drops low bits, and so is only close to plain JAX."""

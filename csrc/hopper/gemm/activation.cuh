@@ -69,6 +69,18 @@ class ValueWriter {
     }
   }
 
+  // For a scale, which no NaN or infinity may spoil. It changes the patch.
+  __device__ __forceinline__ void MeasureFinite(Rows& patch) {
+    InfinitiesToNan(patch);
+#pragma unroll
+    for (const BF16s& row : patch) {
+#pragma unroll
+      for (const uint32_t pair : row.words) {
+        asm("max.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(peaks_) : "r"(pair));
+      }
+    }
+  }
+
   // After Measure.
   __device__ __forceinline__ void Cast(const GemmValue& value, Rows& patch, const Place& at) const {
     const CastTarget& target = value.target;
@@ -226,8 +238,12 @@ class Activating {
 #pragma unroll
       for (int v = 0; v < kValues; ++v) {
         if (!IsWanted(v)) continue;
-        writers_[v].Measure(values[v]);
-        if (args_.casts) writers_[v].Cast(args_.values[v], values[v], at);
+        if (args_.casts) {
+          writers_[v].Measure(values[v]);
+          writers_[v].Cast(args_.values[v], values[v], at);
+        } else {
+          writers_[v].MeasureFinite(values[v]);
+        }
       }
 #pragma unroll
       for (int i = 0; i < (kPatches - 1) * kProducts * kPatchRows; ++i) {

@@ -31,7 +31,7 @@ def measure(source: Source, scales: Scales, *, rule: Cast, wanted: Requests) -> 
     """What a cast would measure. Where it has a stored scale, a kernel may give zeros."""
     del scales
     if not rule.blocks:
-        return tuple((scaling.amax(x), None) for x in source.values())
+        return tuple((scaling.finite_amax(x), None) for x in source.values())
     shapes = (source.shape[:-1], source.shape[-1:]) if rule.blocks.length == WHOLE else ((), ())
 
     def one(x: Matrix, want: CastRequest) -> Amaxes:
@@ -55,15 +55,16 @@ def encode(source: Source, scales: Scales, *, rule: Cast, wanted: Requests) -> R
         return CastResult(layout(False), layout(True), None, *sums(x, want))
 
     def per_tensor(x: Matrix, given: ScaleInputs, want: CastRequest) -> CastResult:
-        amax, measured = scaling.amax(x), given.amaxes[0]
-        scale = scaling.current_scale(amax if measured is None else scaling.amax(measured), rule)
+        measured = given.amaxes[0]
+        amax = scaling.finite_amax(x) if measured is None else scaling.amax(measured)
+        scale = scaling.current_scale(amax, rule)
         if given.scale is not None:
             scale = jnp.where(given.scale == 0, scale, given.scale)
         data, scale_inv = scaling.encode(x, scale, rule.dtype), scaling.divide(1.0, scale)
         return CastResult(
             layout_of(source, rule, False, data, scale_inv) if want.rowwise else None,
             layout_of(source, rule, True, data.T, scale_inv) if want.columnwise else None,
-            None if given.scale is None else amax,
+            None if given.scale is None else scaling.amax(x),
             *sums(x, want),
         )
 

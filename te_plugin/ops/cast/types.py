@@ -35,6 +35,7 @@ class ScaleInputs(NamedTuple):
 class CastResult(NamedTuple):
     """One cast tensor. What was not asked for is None; `amax` comes with a stored scale.
 
+    Only that amax counts non-finite elements, so that a history can drop a step that overflowed.
     `gate_grad` comes with a GateGradient that has its branch.
     """
 

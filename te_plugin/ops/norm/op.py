@@ -55,7 +55,7 @@ def _forward_local(
             x, gamma, beta, residual, **options, average=_mean_over_shards(device)
         )
         if options["measure"] and not device.backend.is_plain_jax:
-            amax = jnp.full(ffi.AMAX_SLOTS, scaling.amax(norm.values()[0]))
+            amax = jnp.full(ffi.AMAX_SLOTS, scaling.finite_amax(norm.values()[0]))
             norm = dataclasses.replace(norm, partial_amax=amax)
     pooled = device.max(norm.partial_amax, [*tokens_of(x), WIDTH])
     return dataclasses.replace(norm, partial_amax=pooled), y
