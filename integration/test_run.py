@@ -106,6 +106,9 @@ def script(tmp_path, monkeypatch):
         (("--preview", "h1", "a.py"), "Choose from: a100"),
         (("--previw=h100", "a.py"), "unrecognized arguments: --previw"),
         (("--config", "none.yaml", "a.py"), "Cannot read none.yaml"),
+        (("--config", "", "a.py"), "--config is empty"),
+        (("te.recipe=off", "a.py"), "Write `recipe: none`"),
+        (("te.recipe=", "a.py"), "Write `recipe: none`"),
         (("--config", ".", "a.py"), "Is a directory"),
     ],
 )
@@ -114,12 +117,12 @@ def test_bad_arguments_get_one_message_before_the_program_starts(cli, script, ar
     assert not printed.out and message in printed.err and printed.err.count("\n") == 1
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 @pytest.mark.parametrize(
     "text",
     [
         "recipe: DelayedScaling\r\nname: é\r\n",
-        "---\ndefaults: [{te: default}]\nwho: é\nte:\n  recipe: DelayedScaling\n  name: ${who}\n",
+        "---\nwho: é\nte:\n  recipe: DelayedScaling\n  name: ${who}\n",
     ],
 )
 def test_keys_come_from_a_file_and_then_the_line(
@@ -133,3 +136,89 @@ def test_keys_come_from_a_file_and_then_the_line(
     (settings,) = installed
     assert (settings.name, settings.recipe.margin) == ("é", 2)
     assert settings.recipe_for("lm_head").name == "none"
+
+
+@pytest.fixture
+def settings_of(cli, script, tmp_path, monkeypatch):
+    installed = []
+    monkeypatch.setattr(run, "Installation", lambda settings, gpu: installed.append(settings))
+
+    def read(text, *keys):
+        (tmp_path / "te.yml").write_text(text)
+        cli("run", "--config", "te.yml", *keys, "a.py")
+        return installed.pop()
+
+    return read
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        *((text, "selects nothing") for text in ("", "# recipe: BF16", "---", "te: {}", "rules:")),
+        *((text, "selects nothing") for text in ("none", "BF16:", "defaults: [schema]")),
+        *((text, "Write `recipe: none`") for text in ("off", "te: off", "te: null", "te: ???")),
+        *((f"recipe: {word}", "Write `recipe: none`") for word in ("off", "no", "null", "")),
+        ("a: false\nte: ${a}", "Write `recipe: none`"),
+        ("recipe: ???", "Missing mandatory value"),
+        ("recipe:BF16", "Did you mean 'recipe'"),
+        ("te:\nrecipe: BF16", "Indent its keys"),
+        ("te:\n  name: a\nrecipe: BF16", "indented under `te:`"),
+        ("te:\n  name: a\nrecipe: off", "indented under `te:`"),
+        ("te:\n  recipe: auto\nrules: [{match: a, recipe: none}]", "indented under `te:`"),
+        ("te:\n  recipe: DelayedScaling\nDelayedScaling: {margin: 1}", "indented under `te:`"),
+        ("DelayedScaling: {margin: wide}", "margin"),
+        ("defaults: [_self_, {te: default}]\nte: {recipe: none}", "Put `_self_` last"),
+        ("defaults: [bsae]\nte: {name: a}", "bsae"),
+    ],
+)
+def test_a_file_never_means_auto_by_accident(cli, script, tmp_path, text, message):
+    (tmp_path / "te.yaml").write_text(text)
+    printed = cli("run", "--config", "te.yaml", "te.fallback=error", "a.py", status=2)
+    assert not printed.out and message in printed.err and printed.err.count("\n") == 1
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "te: BF16",
+        "mine: {recipe: BF16}\nte: ${mine}",
+        "recipe: BF16\nrules:\nDelayedScaling:\n  # margin: 1",
+        "recipe: BF16\nte:\n  recipe: ${recipe}",
+        "te: {recipe: BF16}\nname: a\nrecipe: sft\nbackend: nccl\nout: ${now:%Y}",
+        "defaults: [schema, _self_]\nrecipe: BF16",
+        "defaults: [{te: default}, base, _self_]\nte: {name: a}",
+        "defaults: [stored_by_the_program, _self_]\nte: {recipe: BF16}",
+    ],
+)
+def test_the_ways_to_name_a_recipe_in_a_file(settings_of, tmp_path, text):
+    (tmp_path / "base.yaml").write_text("te: {recipe: BF16}", "utf-16")
+    settings = settings_of(text, "te.fallback=error")
+    assert (settings.recipe.name, settings.fallback) == ("BF16", "error")
+
+
+@pytest.mark.parametrize("margin", ["${oc.env:MARGIN}", "'2'", "2.0"])
+def test_the_schema_converts_a_files_values(settings_of, monkeypatch, margin):
+    monkeypatch.setenv("MARGIN", "2")
+    assert (
+        settings_of(
+            f"te:\n  DelayedScaling:\n    margin: {margin}", "te.recipe=DelayedScaling"
+        ).recipe.margin
+        == 2
+    )
+
+
+HYDRA_APP = """
+import sys
+assert not {"jax", "hydra"} & set(sys.modules)
+import hydra
+hydra.main(".", "app", version_base="1.3")(lambda cfg: print(cfg.te.recipe, cfg.steps))()
+"""
+
+
+def test_the_program_may_be_a_hydra_app_with_the_same_file(python, tmp_path):
+    (tmp_path / "app.py").write_text(HYDRA_APP)
+    (tmp_path / "app.yaml").write_text(
+        "defaults: [{te: default}, _self_]\nte: {recipe: BF16}\nsteps: 1"
+    )
+    done = python(*toy.CLI, "run", "--config", "app.yaml", "app.py", "steps=2")
+    assert done.stdout == "BF16 2\n" and "defaults list" not in done.stderr

@@ -14,6 +14,8 @@ from te_plugin.recipe import Recipe, as_recipe, auto
 from te_plugin.runtime import registry
 
 Config = str | Recipe | Mapping[str, object] | DictConfig
+HOW_TO_SELECT = "Write `recipe: none` to change nothing, `recipe: auto`, or another recipe's name."
+_SELECTS_NOTHING = f"The te config has no settings, so it selects nothing. {HOW_TO_SELECT}"
 
 
 def conf_folder() -> Path:
@@ -30,7 +32,8 @@ class RuleSchema:
 
 @dataclasses.dataclass
 class _CommonSchema:
-    recipe: str = "auto"
+    # None is refused later, with the repair.
+    recipe: str | None = "auto"
     backend: str = "auto"
     fallback: str = "warn"
     name: str | None = None
@@ -132,15 +135,26 @@ class Settings:
                 )
 
 
+def means_off(value: object) -> bool:
+    """YAML reads `off` and `no` as False, and the schema makes a string of that."""
+    words = ("false", "off", "no", "null", "disabled", "0", "")
+    return value is None or str(value).strip().casefold() in words
+
+
 def _configured(recipe: Recipe | str, config: Mapping[str, object]) -> Recipe:
     """The recipe, with the fields that its section of the config gives."""
+    if means_off(recipe) and recipe not in registry.recipes:
+        raise UsageError(f"There is no recipe {recipe!r}. {HOW_TO_SELECT}")
     chosen = as_recipe(recipe)
-    section = config.get(chosen.name) or {}
-    if not isinstance(section, Mapping):
-        raise UsageError(f"te.{chosen.name} is {section!r}. Give a mapping of the recipe's fields.")
-    for key in section:
-        check_choice(f"field of {chosen.name}", key, (f.name for f in dataclasses.fields(chosen)))
+    section: Any = config.get(chosen.name) or {}
     return dataclasses.replace(chosen, **section)
+
+
+def _rules(config: Mapping[str, object]) -> Sequence[object]:
+    rules = config.get("rules") or ()
+    if isinstance(rules, str) or not isinstance(rules, Sequence):
+        raise UsageError(f"te.rules is {rules!r}. Give a list of {{match: REGEX, recipe: NAME}}.")
+    return rules
 
 
 def _rule(rule: object, config: Mapping[str, object]) -> Rule:
@@ -168,6 +182,42 @@ def _plain(node: object) -> object:
     return list(map(_plain, node)) if is_list else node  # type: ignore[call-overload]
 
 
+def _check_keys(given: Mapping[str, object]) -> None:
+    registry.load_plugins()
+    common = vars(_CommonSchema())
+    for key in given:
+        check_choice("te key", key, [*common, *registry.recipes])
+        section: Any = given[key] if key not in common else None
+        if section and not isinstance(section, Mapping):
+            raise UsageError(f"te.{key} is {section!r}. Give a mapping of the recipe's fields.")
+        for field in section or ():
+            names = (each.name for each in dataclasses.fields(registry.recipes[key]))
+            check_choice(f"field of {key}", field, names)
+
+
+def _whole_numbers(section: object) -> object:
+    """The schema refuses `margin: 2.0`, which the recipe takes."""
+    if isinstance(section, dict):
+        return {key: _whole_numbers(value) for key, value in section.items()}
+    return int(section) if isinstance(section, float) and section.is_integer() else section
+
+
+def stated(section: Mapping[str, object]) -> dict[str, object]:
+    """The keys of a te section that say something. A heading with nothing under it does not."""
+    _check_keys(section)
+    headings = ("rules", *registry.recipes)
+    return {key: v for key, v in section.items() if key not in headings or v not in (None, {})}
+
+
+def completed(section: Mapping[str, object]) -> dict[str, Any]:
+    """A te section as the schema converts it, with the defaults of the keys that it lacks."""
+    if not (given := stated(section)):
+        raise UsageError(_SELECTS_NOTHING)
+    for rule in _rules(given):
+        _rule(rule, {})
+    return OmegaConf.to_container(OmegaConf.merge(schema(), _whole_numbers(given)))  # type: ignore[return-value, arg-type]
+
+
 def parse(config: Config, name: str | None = None) -> Settings:
     """Checks a recipe name, a recipe, a mapping or a DictConfig. `name` overrides its name."""
     given: Any = _plain(config)
@@ -176,10 +226,11 @@ def parse(config: Config, name: str | None = None) -> Settings:
     if "te" in given:
         raise UsageError("This is the whole app's config. Pass its te section: cfg.te.")
 
-    registry.load_plugins()
+    # A dict with no keys is written so on purpose. An empty DictConfig comes from an empty file.
+    if not stated(given) and (given or isinstance(config, DictConfig)):
+        raise UsageError(_SELECTS_NOTHING)
     common = dataclasses.asdict(_CommonSchema())
     for key in given:
-        check_choice("te key", key, [*common, *registry.recipes])
         if key not in common:
             _configured(key, given)
     values = {**common, **given}
@@ -190,15 +241,12 @@ def parse(config: Config, name: str | None = None) -> Settings:
     name = values["name"] if name is None else name
     if name is not None and not (isinstance(name, str) and name):
         raise UsageError(f"The name {name!r} must be a non-empty string, such as 'teacher'.")
-    rules = values["rules"] or ()
-    if isinstance(rules, str) or not isinstance(rules, Sequence):
-        raise UsageError(f"te.rules is {rules!r}. Give a list of {{match: REGEX, recipe: NAME}}.")
     return Settings(
         _configured(values["recipe"], given),
         _configured("Float8CurrentScaling", given),
         values["backend"],
         values["fallback"],
         name,
-        tuple(_rule(rule, given) for rule in rules),
+        tuple(_rule(rule, given) for rule in _rules(given)),
         values["attention_dtype"],
     )

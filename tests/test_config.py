@@ -81,6 +81,31 @@ def test_bad_config_names_the_cause_and_the_repair(config, message):
         init(te.swap(MODEL, config), X)
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        *(f"te: {word}" for word in ("off", "false", "null", "", "{}", "{rules: }", "{BF16: }")),
+        *(f"te: {{recipe: {word}}}" for word in ("off", "no", "null", "'off'", "")),
+    ],
+)
+def test_no_way_of_saying_off_or_nothing_means_auto(text):
+    section = OmegaConf.create(text).te
+    for use in (
+        lambda: te.swap(MODEL, section),
+        lambda: te.swap_function(MODEL.apply, section),
+        lambda: te.build(nn.Dense, section, features=8),
+        lambda: te.install(section),
+    ):
+        with pytest.raises(ValueError, match="Write `recipe: none`"):
+            use()
+
+
+@pytest.mark.parametrize("word", ["off", "false", "null"])
+def test_off_is_refused_after_hydras_schema_too(word):
+    with pytest.raises(ValueError, match="Write `recipe: none`"):
+        parse(compose(f"te.recipe={word}"))
+
+
 def test_the_first_matching_rule_wins():
     rules = [{"match": "_2$", "recipe": "BF16"}, {"match": "_[23]", "recipe": "DelayedScaling"}]
     report = te.explain(

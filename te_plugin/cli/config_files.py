@@ -1,21 +1,103 @@
-"""Makes users' own YAML files work: however they were saved, and whichever keys they lack."""
+"""Reads users' YAML files, and finds the `te` section of a config. Every command does so here."""
 
-import contextlib
+import io
 import json
-import os
-import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, ListConfig, OmegaConf
 
-from te_plugin.config import conf_folder
+from te_plugin import config
 from te_plugin.errors import UsageError
 
-_FOLDER_FLAGS = ("--config-dir", "-cd", "--config-path", "-cp")
-_GROUP_DEPTH = 4
 _LATER_MODEL_KEYS = {"experts": 0, "experts_per_token": 2, "kv_heads": None, "vocabulary": 256}
+
+
+def read_text(path: str) -> str:
+    try:
+        content = Path(path).read_bytes()
+        # YAML 1.2 takes its rule for the forms of Unicode from JSON.
+        return content.decode(json.detect_encoding(content))
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].rsplit(b"\n", 1)[-1].decode(errors="replace")
+        raise UsageError(f"{path} is not UTF-8, after {line!r}. Save it as UTF-8.") from None
+
+
+def load(text: str, path: str, is_root: bool = True) -> DictConfig | ListConfig:
+    """`is_root` says that the file's keys are the config's top ones, so that `te` is ours."""
+    stream = io.StringIO(text)
+    stream.name = path  # for YAML's errors
+    try:
+        loaded = OmegaConf.load(stream)
+    except OSError:  # as OmegaConf reports a lone number or truth value
+        raise UsageError(f"{path} holds a value and no keys. {config.HOW_TO_SELECT}") from None
+    keys = OmegaConf.to_container(loaded)
+    if is_root and isinstance(keys, dict) and "te" in keys:
+        # Here, since a later file or the command line would replace what is no mapping.
+        is_computed = isinstance(keys["te"], str) and "${" in keys["te"]
+        if not is_computed:
+            loaded["te"] = as_section(keys["te"], path)  # type: ignore[index]
+    return loaded
+
+
+def as_section(value: object, where: str) -> dict[Any, Any]:
+    """What stands after `te:`, as a mapping. A recipe's name may stand there alone."""
+    if value is None:
+        raise UsageError(
+            f"In {where}, the te section is empty. Indent its keys under `te:`. "
+            f"{config.HOW_TO_SELECT}"
+        )
+    if not isinstance(value, dict | str) or value == "???":
+        raise UsageError(
+            f"In {where}, te is {value!r}, and must have keys under it. {config.HOW_TO_SELECT}"
+        )
+    return value if isinstance(value, dict) else {"recipe": value}
+
+
+def _resolved(cfg: DictConfig, key: str) -> Any:
+    value = cfg[key]
+    is_container = OmegaConf.is_config(value)
+    return (
+        OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
+        if is_container
+        else value
+    )
+
+
+def _lost_its_indent(key: str, value: object, section: dict[str, Any]) -> bool:
+    """An app may have a `recipe`, `backend` or `rules` of its own, but not with our values."""
+    if key == "name" or value == section[key]:
+        return False
+    if key == "recipe" and section[key] == "auto" and isinstance(value, str) and "${" in value:
+        return True
+    try:
+        config.parse({key: value})
+    except UsageError:
+        return key == "recipe" and config.means_off(value)
+    return bool(value)
+
+
+def _check_indents(cfg: DictConfig, section: dict[str, Any], where: str) -> None:
+    """Refuses a key of the te section that stands beside it, unless the config refers to it."""
+    text = OmegaConf.to_yaml(cfg)
+    for key, value in OmegaConf.to_container(cfg).items():  # type: ignore[union-attr]
+        if not isinstance(key, str) or any(f"${{{key}{end}" in text for end in "}."):
+            continue
+        if key.startswith("te.") or (key in section and _lost_its_indent(key, value, section)):
+            raise UsageError(
+                f"In {where}, {key} stands beside the te section, where nothing reads it. "
+                f"Write it as `{key.removeprefix('te.')}:`, indented under `te:`."
+            )
+
+
+def te_section(cfg: DictConfig, where: str) -> dict[str, Any]:
+    """Every te key, resolved and converted by the schema. Other sections need not resolve."""
+    section = config.completed(as_section(_resolved(cfg, "te"), where))
+    _check_indents(cfg, section, where)
+    return section
 
 
 def _misplaced(section: object, path: str, known: dict[Any, Any]) -> Iterator[str]:
@@ -42,59 +124,19 @@ def _check_sections(cfg: DictConfig, given: dict[Any, Any], known: dict[Any, Any
 
 def with_defaults(cfg: DictConfig, name: str) -> DictConfig:
     """A config that was written for an earlier release lacks the keys that came later."""
-    demo = conf_folder() / "demo"
+    demo = config.conf_folder() / "demo"
     files = (OmegaConf.load(demo / f"{file}.yaml") for file in ("config", name))
     merged = OmegaConf.merge({"model": _LATER_MODEL_KEYS}, *files)
     assert isinstance(merged, DictConfig)
     del merged["defaults"], merged["hydra"]
     given = OmegaConf.to_container(cfg, resolve=True)
     assert isinstance(given, dict)
-    if given.get("te") is None:
+    if "te" not in given:
         raise UsageError(
-            "The config's te section is empty. Put `te: default` in its defaults list, and remove "
-            "any `te:` line that has no keys under it."
+            "The config's te section is empty. Put `te: default` in its defaults list."
         )
+    given["te"] = te_section(cfg, "the config")
     _check_sections(cfg, given, {**OmegaConf.to_container(merged), "te": {}})  # type: ignore[dict-item]
     # YAML reads a section whose keys are all commented out as null.
     given = {key: value for key, value in given.items() if value is not None or key not in merged}
     return OmegaConf.merge(merged, given)  # type: ignore[return-value]
-
-
-def _yaml_files(folder: Path) -> Iterator[Path]:
-    for parent, folders, names in os.walk(folder, followlinks=True):
-        deep = len(Path(parent).relative_to(folder).parts) >= _GROUP_DEPTH
-        folders[:] = [] if deep else [name for name in folders if name[0] != "."]
-        paths = (Path(parent, name) for name in names if name.endswith(".yaml"))
-        yield from (path for path in paths if path.is_file() and os.access(path, os.R_OK))
-
-
-def _readable(folder: str, stack: contextlib.ExitStack) -> str:
-    """The folder, or a copy in UTF-8 if a file there is in another form of Unicode.
-
-    Hydra cannot read UTF-16, and after UTF-8's mark it silently misses a `# @package` line.
-    """
-    contents = {path: path.read_bytes() for path in _yaml_files(Path(folder))}
-    if all(json.detect_encoding(content) == "utf-8" for content in contents.values()):
-        return folder
-    copy = stack.enter_context(tempfile.TemporaryDirectory())
-    for path, content in contents.items():
-        target = copy / path.relative_to(folder)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with contextlib.suppress(UnicodeError):  # Hydra reports it, if the file is used
-            content = content.decode(json.detect_encoding(content)).encode()
-        target.write_bytes(content)
-    return copy
-
-
-@contextlib.contextmanager
-def readable_folders(arguments: Sequence[str]) -> Iterator[list[str]]:
-    """The command line, with each config folder that it names made readable."""
-    with contextlib.ExitStack() as stack:
-        words = list(arguments)
-        for i, word in enumerate(arguments):
-            flag, assigns, folder = word.partition("=")
-            if flag in _FOLDER_FLAGS and assigns:
-                words[i] = f"{flag}={_readable(folder, stack)}"
-            elif flag in _FOLDER_FLAGS and i + 1 < len(words):
-                words[i + 1] = _readable(words[i + 1], stack)
-        yield words

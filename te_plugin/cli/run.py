@@ -6,12 +6,14 @@ import os
 import runpy
 import sys
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from te_plugin.config import parse
+from te_plugin import config
+from te_plugin.cli import config_files, defaults_list
 from te_plugin.errors import UsageError
 from te_plugin.frontends.launcher.install import Installation
 from te_plugin.runtime.preview import gpu_named
@@ -37,16 +39,49 @@ def _split(arguments: Sequence[str]) -> tuple[Sequence[str], Sequence[str]]:
     return arguments, []
 
 
+def _with_defaults_list(own: DictConfig, path: str) -> DictConfig:
+    keys: Any = OmegaConf.to_container(own)
+    section = keys.get("te", keys)
+    recipe = section.get("recipe") if isinstance(section, dict) else None
+    try:
+        whole = defaults_list.composed(own, os.path.dirname(os.path.abspath(path)))
+    except defaults_list.UncomposedError as error:
+        cause = f"Cannot follow the defaults list of {path}: {str(error).rstrip('.')}."
+        if "te" not in keys or recipe is None:
+            raise UsageError(f"{cause} Mend the list, or name te.recipe in the file.") from None
+        print(f"warning: {cause} Only the file's own te section is used.", file=sys.stderr)
+        return own
+    found: Any = OmegaConf.to_container(whole)
+    section = found.get("te", found)
+    is_replaced = isinstance(section, dict) and section.get("recipe") == "auto"
+    if is_replaced and recipe not in (None, "auto", "???") and ("te" in keys) == ("te" in found):
+        raise UsageError(
+            f"The defaults list of {path} replaces the file's own recipe by auto. "
+            "Put `_self_` last in that list."
+        )
+    return whole
+
+
 def _from_file(path: str) -> DictConfig:
     """The file has the keys in a `te` section, or by themselves."""
-    try:
-        with open(path, "rb") as file:
-            loaded = OmegaConf.load(file)
-    except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror or error}.") from None
+    if not path:
+        raise UsageError("--config is empty. Name a YAML file, or leave the flag out.")
+    loaded = config_files.load(config_files.read_text(path), path)
     if not isinstance(loaded, DictConfig):
         raise UsageError(f"{path} holds a list. Write the keys as `recipe: DelayedScaling`.")
-    return loaded if "te" in loaded else OmegaConf.create({"te": loaded})
+    if "defaults" in loaded:
+        loaded = _with_defaults_list(loaded, path)
+    keys: Any = OmegaConf.to_container(loaded)
+    whole = loaded if "te" in keys else OmegaConf.create({"te": keys})
+    # One level is resolved, so that the command line's keys join those of `te: ${elsewhere}`.
+    section = whole.te
+    section = OmegaConf.to_container(section) if OmegaConf.is_config(section) else section
+    whole.te = config.stated(config_files.as_section(section, path))
+    if not whole.te:
+        raise UsageError(
+            f"{path} has no te settings, so it selects nothing. {config.HOW_TO_SELECT}"
+        )
+    return whole
 
 
 def _override(word: str) -> DictConfig:
@@ -61,12 +96,12 @@ def _override(word: str) -> DictConfig:
     from hydra.core.override_parser.overrides_parser import OverridesParser
     from hydra.errors import HydraException
 
-    config = OmegaConf.create()
+    keys = OmegaConf.create()
     try:
-        OmegaConf.update(config, key, OverridesParser.create().parse_override(word).value())
+        OmegaConf.update(keys, key, OverridesParser.create().parse_override(word).value())
     except HydraException as error:
         raise UsageError(f"Cannot read {word!r}: {str(error).splitlines()[0]}.") from None
-    return config
+    return keys
 
 
 def _can_run(module: str) -> bool:
@@ -109,9 +144,9 @@ def prepare(arguments: Sequence[str]) -> Callable[[], object]:
     ours, theirs = _split(arguments)
     given = parser.parse_intermixed_args(ours)
     try:
-        layers = [_from_file(given.config)] if given.config else []
-        merged = OmegaConf.merge({"te": {}}, *layers, *map(_override, given.keys))
-        settings = parse(merged["te"] or "auto")  # type: ignore[index]
+        base = {"te": {"recipe": "auto"}} if given.config is None else _from_file(given.config)
+        merged: Any = OmegaConf.merge(base, *map(_override, given.keys))
+        settings = config.parse(config_files.te_section(merged, given.config or "the config"))
     except (OmegaConfBaseException, yaml.YAMLError) as error:
         raise UsageError(f"Cannot read the config: {' '.join(str(error).split())}") from None
     gpu = None if given.preview is None else gpu_named(given.preview)

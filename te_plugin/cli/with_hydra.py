@@ -6,23 +6,17 @@ import importlib
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import hydra
-import yaml
-from hydra.errors import CompactHydraException
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
-from te_plugin.cli import config_files
+from te_plugin.cli import config_files, hydra_files
 from te_plugin.cli.messages import plain_messages
 from te_plugin.config import conf_folder
 from te_plugin.errors import UsageError, suggestion
 
 # Hydra would write its records before a command has had the chance to refuse the folder.
 _NO_RECORDS = ["hydra/job_logging=disabled", "hydra.output_subdir=null"]
-# Hydra 1.3 warns without it, and 1.4 with it.
-_VERSION: dict[str, Any] = {"version_base": "1.3"} if hydra.__version__.startswith("1.3") else {}
 _NO_FOLDER = ["hydra.run.dir=."]
 _LEFT_TO_HYDRA = ("-", "+", "~", "hydra", "te.rules.", "compare.recipes.")
 
@@ -35,15 +29,20 @@ def _keys(tree: object, prefix: str = "") -> Iterator[str]:
 
 def _check_keys(arguments: Sequence[str], config_name: str) -> None:
     """Hydra refuses an unknown key too, but suggests adding it, where it is more likely a typo."""
-    with hydra.initialize_config_dir(str(conf_folder() / "demo"), **_VERSION):
+    with hydra.initialize_config_dir(str(conf_folder() / "demo"), **hydra_files.VERSION):
         known = list(_keys(OmegaConf.to_container(hydra.compose(config_name))))
-    for key, assigns, _ in (argument.partition("=") for argument in arguments):
+    for key, assigns, value in (argument.partition("=") for argument in arguments):
+        # Hydra takes `te=` for the name of a file, and these for no name at all.
+        if key == "te" and value.casefold() in ("null", "false", "true", "0", "1"):
+            raise UsageError(
+                f"te={value} names no recipe. Write te.recipe=none, or another's name."
+            )
         if assigns and not key.startswith(_LEFT_TO_HYDRA) and key not in known:
             raise UsageError(f"There is no config key {key!r}. {suggestion(key, known)}")
 
 
 @contextlib.contextmanager
-def _hydras_errors_as_ours() -> Iterator[None]:
+def _raising_errors() -> Iterator[None]:
     """Left to itself, Hydra answers a bad file or folder with a traceback."""
     if os.environ.get("HYDRA_FULL_ERROR") == "1":
         yield
@@ -51,12 +50,6 @@ def _hydras_errors_as_ours() -> Iterator[None]:
     os.environ["HYDRA_FULL_ERROR"] = "1"
     try:
         yield
-    except (CompactHydraException, OmegaConfBaseException, yaml.YAMLError) as error:
-        causes = filter(None, (error, error.__cause__))
-        raise UsageError("\n".join(str(cause).strip() for cause in causes)) from None
-    except UnicodeDecodeError as error:
-        line = error.object[: error.start].rsplit(b"\n", 1)[-1].decode(errors="replace")
-        raise UsageError(f"A YAML file is not UTF-8, after {line!r}. Save it as UTF-8.") from None
     except OSError as error:
         if error.filename is None:
             raise
@@ -79,7 +72,7 @@ def run_command(command: str, arguments: Sequence[str]) -> None:
     arguments, options = _without_preview(command, arguments)
     config_name = "compare" if command == "compare" else "config"
 
-    @hydra.main(str(conf_folder() / "demo"), config_name, **_VERSION)
+    @hydra.main(str(conf_folder() / "demo"), config_name, **hydra_files.VERSION)
     def task(cfg: DictConfig) -> None:
         with plain_messages():
             run = getattr(importlib.import_module("te_plugin.cli.commands"), command)
@@ -91,6 +84,6 @@ def run_command(command: str, arguments: Sequence[str]) -> None:
         (i for i, word in enumerate(arguments) if "=" in word and word[0] != "-"), len(arguments)
     )
     ours = _NO_RECORDS + ([] if command in ("train", "compare") else _NO_FOLDER)
-    with config_files.readable_folders(arguments) as words, _hydras_errors_as_ours():
-        sys.argv = [f"te-plugin {command}", *words[:first], *ours, *words[first:]]
+    sys.argv = [f"te-plugin {command}", *arguments[:first], *ours, *arguments[first:]]
+    with hydra_files.our_reader(), _raising_errors():
         task()
