@@ -1,4 +1,6 @@
+import gzip
 import io
+import json
 import statistics
 
 import pytest
@@ -57,6 +59,7 @@ def test_doctor_explain_and_bench(cli, tmp_path):
     [
         (["trian"], "Did you mean 'train'"),
         (["train", "te.recipe=Float8Current", *toy.RUN], "Did you mean 'Float8CurrentScaling'"),
+        (["train", "te=false"], "Write te.recipe=none"),
         (["train", "te.bakend=cuda"], "Did you mean 'te.backend'"),
         (["train", "data.path=missing.txt"], "'missing.txt' does not exist"),
         (["train", f"out_dir='{toy.TEXT}/run'"], "Not a directory. Check out_dir"),
@@ -70,7 +73,7 @@ def test_bad_input_gets_one_line_and_leaves_no_run(cli, tmp_path, arguments, mes
     assert list(tmp_path.glob("*/*")) == []
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "utf-16-be"])
 def test_yaml_reads_the_same_however_it_was_saved(cli, tmp_path, encoding):
     (tmp_path / "mine" / "trial").mkdir(parents=True)
     text = "# @package _global_\n# café\ntrain:\n  steps: -7\n"
@@ -93,6 +96,43 @@ def test_a_section_with_no_keys_has_its_defaults_unless_it_is_te(cli, tmp_path):
     (tmp_path / "no_te.yaml").write_text("defaults: [config, _self_]\nte:\n")
     refusal = cli("train", "--config-dir=.", "--config-name=no_te", status=2).err
     assert "te section is empty" in refusal
+
+
+@pytest.mark.parametrize(
+    ("name", "keys", "message"),
+    [
+        ("a.yaml", "te: off", "Write `recipe: none`"),
+        ("a.yaml", "te: {recipe: no}", "Write `recipe: none`"),
+        ("a.yaml", "te: {recipe: null}", "Write `recipe: none`"),
+        ("a.yaml", "te:\n  fallback: warn\nrecipe: BF16", "indented under `te:`"),
+        ("a.yaml", "te.recipe: BF16", "indented under `te:`"),
+        ("a.yml", "train: {steps: 3}", "Rename a.yml to a.yaml"),
+    ],
+)
+def test_a_config_that_would_be_misread_is_refused(cli, tmp_path, name, keys, message):
+    (tmp_path / name).write_text(f"defaults: [config, _self_]\n{keys}\n")
+    assert message in cli("explain", "--config-dir=.", f"--config-name={name}", status=2).err
+
+
+def test_other_files_in_a_config_folder_are_no_obstacle(cli, tmp_path):
+    (tmp_path / "environment.yml").write_text("name: mine")
+    assert "model: 1b" in cli("explain", "--config-dir=.", "--help").out
+
+
+def test_an_empty_file_of_the_group_te_is_refused(cli, tmp_path):
+    (tmp_path / "te").mkdir()
+    (tmp_path / "te" / "mine.yaml").write_text("# recipe: BF16\n")
+    assert "selects nothing" in cli("explain", "--config-dir=.", "te=mine", status=2).err
+
+
+def test_training_on_the_text_field_of_gzipped_json_lines(cli, unbroken, tmp_path):
+    """Records are joined by newlines, so these make up the toy's text again."""
+    lines = toy.TEXT.read_text().split("\n")
+    records = ["\n".join(lines[i : i + 50]) for i in range(0, len(lines), 50)]
+    with gzip.open(tmp_path / "part.jsonl.gz", "wt") as file:
+        file.writelines(json.dumps({"id": 7, "text": text}) + "\n" for text in records)
+    cli("train", *toy.RUN, "data.path=part.jsonl.gz", "te.recipe=DelayedScaling", "out_dir=run")
+    assert toy.losses(tmp_path / "run") == pytest.approx(toy.losses(unbroken("DelayedScaling")))
 
 
 def test_a_config_with_only_the_first_releases_keys_still_serves(cli, tmp_path):

@@ -1,5 +1,6 @@
 """Checkpoints and faults, in whole runs. tests/demo has the finer cases, which need no training."""
 
+import gzip
 import random
 import re
 import shutil
@@ -86,6 +87,28 @@ def test_the_first_format_resumes_on_another_mesh(train, tmp_path):
     train(folder, DELAYED, "mesh.fsdp=2")
     assert toy.losses(folder) == pytest.approx(toy.losses(FIXTURE), rel=0.01)
     assert toy.losses(folder)[:30] == toy.losses(FIXTURE)[:30]
+
+
+def test_a_run_that_began_on_raw_files_goes_on_with_them(train, tmp_path, capsys):
+    """The release that wrote the fixture skipped compressed files, and entered no linked folder."""
+    folder, corpus = shutil.copytree(FIXTURE, tmp_path / "run"), tmp_path / "corpus"
+    for name in ("corpus", "elsewhere"):
+        (tmp_path / name).mkdir()
+        shutil.copy(toy.TEXT, tmp_path / name / "text.json")
+    (corpus / "linked").symlink_to(tmp_path / "elsewhere")
+    (corpus / "more.txt.gz").write_bytes(gzip.compress(b"more words"))
+    train(folder, DELAYED, f"data.path={corpus}")
+    assert toy.losses(folder) == pytest.approx(toy.losses(FIXTURE), rel=0.01)
+    train(folder, DELAYED, f"data.path={corpus}")
+    assert "holds all 40 steps" in capsys.readouterr().out
+
+
+def test_a_compressed_file_that_joins_the_corpus_is_a_change(train, at_step_30, tmp_path_factory):
+    corpus = tmp_path_factory.mktemp("corpus")
+    shutil.copy(toy.TEXT, corpus)
+    (corpus / "more.txt.gz").write_bytes(gzip.compress(b"more words"))
+    with pytest.raises(ValueError, match="the text of data.path is different"):
+        train(at_step_30, DELAYED, f"data.path={corpus}")
 
 
 def test_the_manuals_example_loads_parameters_into_the_stock_model(cached, tmp_path, monkeypatch):

@@ -4,9 +4,11 @@ defaults:
   - _self_
 
 data:
-  path: null # a text file, a folder or a list of them; by default Python's standard library
+  path: null # a file of text or JSON Lines, a folder or a list of them; by default Python's standard library
+  text_field: text # the field of each JSON record that holds its text
+  raw: false # true takes files as they are stored: nothing is decompressed or parsed, and no linked folder is read
   tokenizer: null # a tokenizer.json; without one, each byte is a token
-  packed: ${oc.select:model.packed,false} # true keeps the documents (files) in a row apart
+  packed: ${oc.select:model.packed,false} # true keeps the documents (files or records) in a row apart
   repeat: true # false trains on no token twice, and refuses a text that is too short for that
   held_out: 0 # the share at the text's end that is kept from training, to measure a loss on
 

@@ -1,7 +1,7 @@
 """A job's text as the model reads it: bytes or tokens, in plain rows or packed ones."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from omegaconf import DictConfig
@@ -14,12 +14,25 @@ from te_plugin.demo.tokens import Tokens
 from te_plugin.errors import UsageError
 
 
-class Corpus:
-    """Each file is a document. A row is a window anywhere in the documents, laid end to end."""
+def _as_begun(paths: str | Sequence[str] | None, sha256: str) -> data.Text | None:
+    """The raw text, if it still has that hash."""
+    try:
+        text = data.load(paths, at_least=0, raw=True)
+    except UsageError:
+        return None
+    return text if text.sha256 == sha256 else None
 
-    def __init__(self, job: Job) -> None:
+
+class Corpus:
+    """Each text file or JSON record is a document. A row is a window anywhere in them all."""
+
+    def __init__(self, job: Job, begun_raw: str | None = None) -> None:
+        """`begun_raw` is the hash of the text that a run began on, if it read that raw."""
         self._job, paths = job, job.cfg.data.path
-        text = data.load(paths, at_least=0)
+        text = _as_begun(paths, begun_raw) if begun_raw else None
+        self.is_raw: bool = text is not None or job.cfg.data.raw
+        if text is None:
+            text = data.load(paths, 0, job.cfg.data.text_field, self.is_raw)
         self._bytes, self._sha256 = len(text), text.sha256
         self._split_sha256 = hashlib.sha256(text.starts).hexdigest()
         self._ids = Tokens(text, job.tokenizer) if job.tokenizer else text
@@ -32,7 +45,7 @@ class Corpus:
     def __str__(self) -> str:
         tokens = f" in {len(self):,} tokens" if self._job.tokenizer else ""
         packed = f", {len(self._starts):,} packed document(s)" if self._job.packed else ""
-        return f"{self._bytes / 1e6:,.1f} MB of text{tokens}{packed}"
+        return f"{self._bytes / 1e6:,.1f} MB of {'raw ' * self.is_raw}text{tokens}{packed}"
 
     def training_size(self) -> int:
         cfg, unit = self._job.cfg, self._ids.unit

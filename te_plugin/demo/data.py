@@ -1,26 +1,26 @@
 """Text as bytes, and batches of it. The text stays on disk, so it may be larger than memory."""
 
 import array
+import collections
 import contextlib
 import hashlib
-import io
 import itertools
-import json
+import os
 import shutil
 import sys
-import sysconfig
 import tempfile
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Protocol
 
 import numpy as np
 
+from te_plugin.demo import formats, listing
+from te_plugin.demo.formats import NotTextError
 from te_plugin.errors import UsageError
 
 _CHUNK = 2**20
-_NOT_THE_LIBRARY = {"site-packages", "dist-packages", "test", "tests"}
 MORE_ROOM = "Set TMPDIR to a folder with more room, or name less text in data.path."
 
 
@@ -32,23 +32,9 @@ class Ids(Protocol):
     def __len__(self) -> int: ...
 
 
-class NotTextError(Exception):
-    """A file holds something other than Unicode text."""
-
-
 def as_utf8(path: Path) -> Iterator[bytes]:
     """A file's text in pieces, as UTF-8 with Unix line ends and no byte-order mark."""
-    try:
-        with path.open("rb") as file:
-            text = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)))
-            while piece := text.read(_CHUNK):
-                if "\0" in piece:
-                    raise NotTextError
-                yield piece.encode()
-    except UnicodeError:
-        raise NotTextError from None
-    except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    return formats.raw_text(path, _CHUNK)
 
 
 def working_file(owner: object) -> IO[bytes]:
@@ -59,7 +45,7 @@ def working_file(owner: object) -> IO[bytes]:
 
 
 class Text:
-    """Files joined by newlines. `starts` says where each file that is not empty begins."""
+    """Documents joined by newlines. `starts` says where each one that is not empty begins."""
 
     unit = "bytes"
 
@@ -74,22 +60,23 @@ class Text:
     def sha256(self) -> str:
         return self._hash.hexdigest()
 
-    def append(self, path: Path) -> None:
-        """Adds the whole file, or raises and adds none of it."""
-        self._file.seek(self._size)
-        running, separator = self._hash.copy(), b"\n" if self._size else b""
-        for piece in as_utf8(path):
-            self._file.write(separator + piece)
-            running.update(separator + piece)
-            separator = b""
+    def append(self, pieces: Iterable[formats.Piece]) -> None:
+        """Adds all of one file's documents, or raises and adds none of them."""
+        self._file.seek(size := self._size)
+        running, starts = self._hash.copy(), array.array("q")
+        for utf8, first in pieces:
+            separator = b"\n" if size and first else b""
+            if first:
+                starts.append(size + len(separator))
+            size += self._file.write(separator + utf8)
+            running.update(separator + utf8)
         self._file.flush()
-        if self._file.tell() > self._size:
-            self.starts.append(self._size + 1 if self._size else 0)
-        self._size, self._hash = self._file.tell(), running
+        self.starts += starts
+        self._size, self._hash = size, running
 
     def spans(self) -> Iterator[tuple[int, int]]:
-        """Where each file begins and ends, without the newline that joins it to the next."""
-        for start, following in itertools.pairwise([*self.starts, self._size + 1]):
+        """Where each document begins and ends, without the newline that joins it to the next."""
+        for start, following in itertools.pairwise(itertools.chain(self.starts, [self._size + 1])):
             yield start, following - 1
 
     def read(self, start: int, length: int) -> bytes:
@@ -107,33 +94,12 @@ def _discard(file: IO[bytes]) -> None:
         file.close()
 
 
-def _standard_library() -> list[Path]:
-    root = Path(sysconfig.get_path("stdlib"))
-    folders = [child for child in root.iterdir() if child.name not in _NOT_THE_LIBRARY]
-    found = [*root.glob("*.py"), *(path for folder in folders for path in folder.glob("**/*.py"))]
-    return sorted(p for p in found if _NOT_THE_LIBRARY.isdisjoint(p.relative_to(root).parts))
-
-
-def _named(paths: str | Sequence[str]) -> list[Path]:
-    names = list(paths) if isinstance(paths, Sequence) and not isinstance(paths, str) else [paths]
-    if "" in names:
-        raise UsageError("data.path is empty. Name a text file or a folder, or leave it out.")
-    return [Path(str(name)).expanduser() for name in names]
-
-
-def _files(path: Path) -> list[Path]:
-    if not path.exists():
-        raise UsageError(f"data.path {str(path)!r} does not exist. Name a text file or a folder.")
-    if not path.is_dir():
-        return [path]
-    visible = (
-        p for p in path.rglob("*") if not any(n[0] == "." for n in p.relative_to(path).parts)
-    )
-    return [file for file in sorted(visible) if file.is_file()]
-
-
 def _check_room(files: Sequence[Path]) -> None:
-    size, folder = sum(file.stat().st_size for file in files), tempfile.gettempdir()
+    """Refuses at once what is sure not to fit. Other files' texts have no known size."""
+    size = sum(
+        file.stat().st_size for file in files if formats.is_plain(file) and os.path.isfile(file)
+    )
+    folder = tempfile.gettempdir()
     if size > (free := shutil.disk_usage(folder).free):
         raise UsageError(
             f"data.path holds {size / 1e6:,.0f} MB, and {folder} has {free / 1e6:,.0f} MB free "
@@ -141,32 +107,47 @@ def _check_room(files: Sequence[Path]) -> None:
         )
 
 
-def load(paths: str | Sequence[str] | None, at_least: int) -> Text:
-    """The text of the files and folders named, or of Python's standard library."""
-    named = [] if paths is None else _named(paths)
-    files = _standard_library() if paths is None else [f for path in named for f in _files(path)]
-    skipped = []
+def _pieces(file: Path, field: str, raw: bool) -> Iterable[formats.Piece]:
+    if os.path.isdir(file):
+        raise NotTextError("a folder that may not be read", "Check its permissions.")
+    if not os.path.exists(file):
+        raise NotTextError("a link that leads nowhere", "Mend it, or remove it.")
+    return formats.one_document(as_utf8(file)) if raw else formats.pieces(file, field, _CHUNK)
+
+
+def load(
+    paths: str | Sequence[str] | None, at_least: int, field: str = "text", raw: bool = False
+) -> Text:
+    """The text of the files and folders named, or of Python's standard library.
+
+    `field` holds the text of a JSON record. `raw` takes each file's text as it is stored.
+    """
+    named = [] if paths is None else listing.named(paths)
+    skipped: dict[str, list[tuple[Path, str]]] = collections.defaultdict(list)
+    files = [file for path in named for file in listing.files(path, raw)]
+    files = listing.standard_library() if paths is None else files
     try:
         _check_room(files)
         text = Text()
         for file in files:
             try:
-                text.append(file)
-            except NotTextError:
+                text.append(_pieces(file, field, raw))
+            except NotTextError as error:
                 if file in named:
-                    raise UsageError(
-                        f"data.path {str(file)!r} is not UTF-8 text. Save it as UTF-8."
-                    ) from None
-                skipped.append(file)
+                    raise UsageError(f"data.path {str(file)!r} is {error}") from None
+                skipped[error.kind].append((file, str(error)))
     except OSError as error:
         raise UsageError(
             f"Cannot make a working copy of the text: {error.strerror}. {MORE_ROOM}"
         ) from None
-    if skipped and named:
-        print(
-            f"Skipped {len(skipped)} files that are not UTF-8 text, such as {skipped[0]}.",
-            file=sys.stderr,
-        )
+    notices = [
+        f"Skipped {len(alike)} file(s) such as {alike[0][0]}, which is {alike[0][1]}"
+        for alike in skipped.values()
+    ]
+    if notices and not len(text):
+        raise UsageError(f"data.path {paths!r} holds 0 bytes of text. {' '.join(notices)}")
+    if notices and named:
+        print(*notices, sep="\n", file=sys.stderr)
     require_sample(text, paths, at_least)
     return text
 

@@ -58,8 +58,9 @@ def _check(cfg: DictConfig) -> None:
     require("train.learning_rate", lambda rate: real(rate) and rate > 0, "a number above 0")
     for key in ("train.warmup_share", "data.held_out"):
         require(key, lambda share: real(share) and 0 <= share < 1, "0 or more, below 1")
-    for key in ("train.resume", "data.packed", "data.repeat"):
+    for key in ("train.resume", "data.packed", "data.repeat", "data.raw"):
         require(key, lambda value: type(value) is bool, "true or false")
+    require("data.text_field", lambda name: type(name) is str, "the name of a JSON field")
     require("train.schedule", lambda name: name in ("cosine", "wsd"), "cosine or wsd")
     require(
         "data.tokenizer",

@@ -94,6 +94,20 @@ def _record(folder: Path) -> dict[str, Any]:
     return files.read_record(folder / "run.json", FORMAT, *keys)
 
 
+def begun_raw(folder: Path) -> str | None:
+    """The hash of the text in the folder's checkpoint, if that run read its files raw.
+
+    A record with no `raw` is of a release that read them no other way.
+    """
+    try:
+        checkpoint, _ = checkpoints.newest(folder / CHECKPOINTS)
+        record = _record(folder) if (folder / "run.json").exists() else {}
+    except UsageError:  # `inspect` reports it
+        return None
+    is_raw = record.get("raw", True)
+    return str(checkpoint.settings.get("data.sha256")) if checkpoint and is_raw else None
+
+
 def inspect(folder: Path, new: Settings, insist: bool) -> Start:
     """Where a run with these settings would start, or why it may not. It changes nothing."""
     checkpoint, damaged = checkpoints.newest(folder / CHECKPOINTS)
@@ -128,7 +142,9 @@ def _cut_metrics(folder: Path, start: Start) -> None:
             file.write(b"\n")
 
 
-def claim(folder: Path, start: Start, new: Settings, checkpoint_every: int) -> list[str]:
+def claim(
+    folder: Path, start: Start, new: Settings, checkpoint_every: int, raw: bool = False
+) -> list[str]:
     """Readies the folder for the run's next step, and returns what the user should know."""
     notices = []
     with files.writing(folder):
@@ -140,6 +156,7 @@ def claim(folder: Path, start: Start, new: Settings, checkpoint_every: int) -> l
         "settings": new,
         "earlier_lines": start.earlier_lines,
         "checkpoint_every": checkpoint_every,
+        "raw": raw,
     }
     files.write_record(folder / "run.json", FORMAT, record)
     if start.earlier_lines and not start.checkpoint:

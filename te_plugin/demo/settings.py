@@ -89,7 +89,7 @@ def changes(old: Mapping[str, object], new: Mapping[str, object]) -> dict[str, s
         if key in was and key in now and was[key] != now[key]
     }
     if "data.documents" in phrases:
-        phrases["data.documents"] = "the text of data.path is split into other files"
+        phrases["data.documents"] = "the text of data.path is split into other files or records"
     if "data.sha256" in phrases:
         phrases["data.sha256"] = "the text of data.path is different"
         phrases.pop("data.documents", None)

@@ -14,6 +14,8 @@ from te_plugin.errors import UsageError
 # The library takes about a hundred bytes for each that it encodes, and a thread for each piece.
 _PIECE_BYTES = 2**17
 _BATCH_CHARACTERS = 2**21
+# What an encoding costs however short its text, as the records of JSON Lines may be.
+_CHARACTERS_PER_PIECE = 32
 _ID = np.dtype(np.int32)
 
 
@@ -33,7 +35,7 @@ def _batches(pieces: Iterator[Piece]) -> Iterator[list[Piece]]:
     batch, size = [], 0
     for piece in pieces:
         batch.append(piece)
-        size += len(piece.text)
+        size += len(piece.text) + _CHARACTERS_PER_PIECE
         if size >= _BATCH_CHARACTERS:
             yield batch
             batch, size = [], 0

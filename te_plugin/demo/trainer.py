@@ -35,10 +35,10 @@ class Outcome:
 class _Run:
     """Making one checks the config and the text, and writes nothing."""
 
-    def __init__(self, cfg: DictConfig, folder: Path) -> None:
+    def __init__(self, cfg: DictConfig, folder: Path, begun_raw: str | None) -> None:
         self.cfg, self.folder, self.job = cfg, folder, Job(cfg)
         self.layout = Layout.of(cfg.mesh)
-        self.corpus = Corpus(self.job)
+        self.corpus = Corpus(self.job, begun_raw)
         self.training_size = self.corpus.training_size()
         self.settings = self.corpus.settings(cfg)
 
@@ -75,7 +75,9 @@ class _Run:
 
     def claim(self, start: run_folder.Start, records: Mapping[str, str]) -> None:
         every, out_dir = self.cfg.train.checkpoint_every, str(self.cfg.out_dir)
-        for notice in run_folder.claim(self.folder, start, self.settings, every):
+        for notice in run_folder.claim(
+            self.folder, start, self.settings, every, self.corpus.is_raw
+        ):
             log.warn(notice)
         for name, content in records.items():
             files.replace(self.folder / name, content.encode())
@@ -186,8 +188,9 @@ def train(cfg: DictConfig, out_dir: Path, records: Mapping[str, str] | None = No
     """Trains in process 0's `out_dir`. `records` are files to put there, if it is not refused."""
     cluster.join(cfg)
     folder, start = Path(cluster.exchange(str(out_dir.absolute()))[0]), None
+    begun_raw = cluster.exchange(run_folder.begun_raw(folder) if cluster.is_first() else None)[0]
     with cluster.together():
-        run = _Run(cfg, folder)
+        run = _Run(cfg, folder, begun_raw)
     shared = {**run.settings, "mesh": dict(cfg.mesh), "te.backend": cfg.te.backend}
     shared |= {f"train.{key}": cfg.train[key] for key in ("checkpoint_every", "monitor_every")}
     cluster.require_same(shared, "Give each the same config and text.")
