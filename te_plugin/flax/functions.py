@@ -148,8 +148,11 @@ def softmax(
     mask: jax.Array | None = None,
     scale_factor: float = 1.0,
     softmax_fusion_type: SoftmaxType = SoftmaxType.SCALED,
+    *,
+    softmax_type: SoftmaxType | str = "vanilla",
 ) -> jax.Array:
-    return Softmax(scale_factor, softmax_fusion_type, parent=None)(logits, mask)
+    """`Softmax` as a function."""
+    return Softmax(scale_factor, softmax_fusion_type, softmax_type, parent=None)(logits, mask)
 
 
 def update_collections(new: Mapping[str, PyTree], original: Mapping[str, PyTree]) -> PyTree:

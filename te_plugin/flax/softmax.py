@@ -17,6 +17,17 @@ def sink_kind(softmax_type: object) -> str:
     return kind
 
 
+def _kinds(fusion_type: object, softmax_type: object) -> tuple[SoftmaxType, str]:
+    """The mask's and the sink's."""
+    name, other = spelled(fusion_type).upper(), spelled(softmax_type).upper()
+    check_choice("softmax_fusion_type", name, SoftmaxType.__members__)
+    if other not in SoftmaxType.__members__:
+        return SoftmaxType[name], sink_kind(softmax_type)
+    if name not in ("SCALED", other):
+        raise UsageError(f"softmax_fusion_type is {name}, and softmax_type {other}. Give only one.")
+    return SoftmaxType[other], "vanilla"
+
+
 def _with_column(x: jax.Array, keys: int, column: jax.Array) -> jax.Array:
     """Something like the scores, with one more key at the end."""
     rows = jnp.broadcast_shapes(x.shape[:3], column.shape[:3])
@@ -36,12 +47,13 @@ class Softmax(nn.Module):
     """softmax((inputs + bias) * scale_factor) over the keys of [batch, heads, queries, keys].
 
     A true `mask` hides. The `softmax_type` "off_by_one" adds 1 to the denominator, and "learnable"
-    adds exp(softmax_offset), which is [1, heads, 1, 1].
+    adds exp(softmax_offset), which is [1, heads, 1, 1]. A SoftmaxType there is the fusion type,
+    as in version 1 of Transformer Engine.
     """
 
     scale_factor: float = 1.0
     softmax_fusion_type: SoftmaxType | str = SoftmaxType.SCALED
-    softmax_type: str = "vanilla"
+    softmax_type: SoftmaxType | str = "vanilla"
 
     def __call__(
         self,
@@ -50,10 +62,8 @@ class Softmax(nn.Module):
         bias: jax.Array | None = None,
         softmax_offset: jax.Array | None = None,
     ) -> jax.Array:
-        x, sink = float_array(inputs, "inputs"), sink_kind(self.softmax_type)
-        name = spelled(self.softmax_fusion_type).upper()
-        check_choice("softmax_fusion_type", name, SoftmaxType.__members__)
-        kind = SoftmaxType[name]
+        x = float_array(inputs, "inputs")
+        kind, sink = _kinds(self.softmax_fusion_type, self.softmax_type)
         if x.ndim != 4:
             raise UsageError(f"inputs has shape {x.shape}. Pass [batch, heads, queries, keys].")
         if (softmax_offset is not None) != (sink == "learnable"):
@@ -61,7 +71,7 @@ class Softmax(nn.Module):
         if mask is None and kind is SoftmaxType.SCALED_MASKED:
             raise UsageError("SCALED_MASKED needs a mask. Pass one, or use SCALED.")
         if mask is not None and kind is not SoftmaxType.SCALED_MASKED:
-            warn_of_mask(name, "SCALED_MASKED")
+            warn_of_mask(kind.name, "SCALED_MASKED")
         if bias is not None:
             x += like_scores(bias, "bias", x.shape).astype(x.dtype)
         if mask is None and sink == "vanilla":

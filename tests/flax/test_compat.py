@@ -28,7 +28,7 @@ from te_plugin.compat.jax.cpp_extensions import is_softmax_kernel_available
 from te_plugin.compat.jax.dense import dense, grouped_dense
 from te_plugin.compat.jax.flax.transformer import DotProductAttention
 from te_plugin.compat.jax.sharding import BATCH_AXES, MeshResource, global_shard_guard
-from te_plugin.compat.jax.softmax import SoftmaxFusionType, softmax
+from te_plugin.compat.jax.softmax import SoftmaxFusionType, SoftmaxType, softmax
 
 from eight_devices import needs_eight
 from helpers import assert_close, assert_identical, normal, with_gradients
@@ -143,6 +143,68 @@ def test_masks_for_each_head_and_for_grouped_heads():
     logits, hidden = normal(0, 2, 2, 8, 8), np.asarray(normal(1, 2, 2, 8, 8) > 1)
     got = jax.jit(lambda x: softmax(x, hidden[:, :, None], 0.5, SoftmaxFusionType.SCALED_MASKED))
     assert_close(got(logits), jax.nn.softmax(logits * 0.5, where=~hidden), 1e-6)
+
+
+@pytest.mark.parametrize("kind", SoftmaxType)
+def test_softmax_as_version_1_calls_it(kind):
+    logits, hidden = normal(0, 2, 2, 8, 8), np.zeros((2, 1, 8, 8), np.uint8)
+    mask = None
+    if kind is SoftmaxType.SCALED_MASKED:
+        hidden[..., 5:], mask = 1, hidden
+    if kind is SoftmaxType.SCALED_UPPER_TRIANG_MASKED:
+        hidden[:] = 1 - np.tri(8)
+    want = with_gradients(lambda x: jax.nn.softmax(x * 0.5, where=hidden == 0), logits)
+    layer = te.flax.module.Softmax(scale_factor=0.5, softmax_type=kind)
+    for call in (
+        lambda x: softmax(x, mask, 0.5, kind),
+        lambda x: softmax(logits=x, mask=mask, scale_factor=0.5, softmax_type=kind),
+        lambda x: softmax(x, mask, 0.5, softmax_fusion_type=kind),
+        lambda x: layer.apply({}, x, mask),
+    ):
+        assert_close(with_gradients(call, logits), want, 1e-5)
+
+
+def test_two_fusion_types_that_differ_are_refused():
+    masked, causal = SoftmaxType.SCALED_MASKED, SoftmaxType.SCALED_UPPER_TRIANG_MASKED
+    with pytest.raises(ValueError, match="Give only one"):
+        softmax(normal(0, 1, 1, 8, 8), None, 1.0, masked, softmax_type=causal)
+
+
+def test_the_probes_as_version_1_calls_them():
+    kind, probe = SoftmaxType.SCALED_MASKED, te.softmax.is_softmax_kernel_available
+    sizes = {"batch": 2, "heads": 2, "q_seqlen": 8, "k_seqlen": 8, "dtype": jnp.bfloat16}
+    kinds = QKVLayout.BS3HD, AttnBiasType.NO_BIAS, AttnMaskType.CAUSAL_MASK
+    with te_plugin.preview("h100"):
+        assert probe(kind, *sizes.values()) and probe(softmax_type=kind, **sizes)
+        assert is_softmax_kernel_available(kind, **sizes) and probe(kind, VANILLA, **sizes)
+        assert te.fp8.is_fp8_available(0) == (True, "")
+        for dtype in (jnp.bfloat16, jnp.float32):
+            flash = is_fused_attn_kernel_available(dtype, dtype, *kinds, 0.0, 8, 8, 1024, 1024, 64)
+            assert flash == (dtype is jnp.bfloat16)
+    if jax.default_backend() == "cpu":
+        assert not probe(kind, **sizes)
+
+
+def test_attention_and_recipes_as_version_1_calls_them():
+    mask_type, layout = AttnMaskType.PADDING_CAUSAL_MASK, QKVLayout.BSHD_BSHD_BSHD
+    hidden = np.broadcast_to(np.arange(TOKENS) >= 9, (2, 1, TOKENS, TOKENS))
+    kinds = AttnBiasType.NO_BIAS, mask_type, layout
+    named = dict(zip(("attn_bias_type", "attn_mask_type", "qkv_layout"), kinds, strict=True))
+    named |= {"scaling_factor": 0.3, "dropout_probability": 0.0, "is_training": True}
+
+    @jax.jit
+    def run():
+        return [
+            attend(QKV, hidden, mask_type, layout, window_size=(4, 0)),
+            fused_attn(QKV, None, hidden, None, *kinds, 0.3, 0.0, True, (4, 0)),
+            fused_attn(QKV, None, mask=hidden, seed=None, window_size=(4, 0), **named),
+        ]
+
+    want, *got = run()
+    assert_close(got, [want, want], 1e-6)
+    with te.fp8.fp8_autocast(True, recipe.DelayedScaling(margin=3)):
+        assert te.get_delayed_scaling().margin == 3
+    assert te.get_delayed_scaling() == recipe.DelayedScaling()
 
 
 def test_the_other_functions():

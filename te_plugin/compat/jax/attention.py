@@ -10,9 +10,8 @@ from te_plugin.flax.enums import (
     QKVLayout,
     canonicalize_attn_mask_type,
 )
-from te_plugin.flax.functions import fused_attn
 from te_plugin.flax.sequences import SequenceDescriptor
-from te_plugin.flax.support import is_fused_attn_kernel_available
+from te_plugin.flax.version_1 import fused_attn, get_qkv_format, is_fused_attn_kernel_available
 
 __all__ = [
     "AttnBiasType",
@@ -24,6 +23,7 @@ __all__ = [
     "SequenceDescriptor",
     "canonicalize_attn_mask_type",
     "fused_attn",
+    "get_qkv_format",
     "is_fused_attn_kernel_available",
 ]
 
