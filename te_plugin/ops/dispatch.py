@@ -102,7 +102,14 @@ class Op(Implementations, Generic[P, R]):
         whole = not meshes.is_on_mesh(arrays) if runs_on == REFERENCE else runs_on != CUDA
         if (whole and not self._loops) or _is_empty(arrays):
             return on_device(Shards(), *arrays)
-        return sharded(on_device, dim_names, site, *arrays)
+        offered = [(each.name, each.run) for each in self._candidates(backend.name)]
+        settings = self.op, backend.name, _kernel_choosers(backend.machine), offered, options
+        return sharded(on_device, dim_names, site, *arrays, settings=settings)
+
+
+def _kernel_choosers(machine: probes.Capabilities) -> probes.Capabilities:
+    """Without XLA's flags. JAX's key has those that matter, and not such as a dump's folder."""
+    return dataclasses.replace(machine, xla_flags="")
 
 
 def _is_empty(arrays: PyTree) -> bool:

@@ -131,7 +131,9 @@ def _mesh_for(array: Array, traced_on: AbstractMesh) -> Mesh:
     return Mesh(devices.reshape(*shape.values()), tuple(shape))
 
 
-def _partitioned(local: Local, signature: Signature, strict: bool) -> Callable[..., list[Array]]:
+def _partitioned(
+    local: Local, signature: Signature, strict: bool, settings: object
+) -> Callable[..., list[Array]]:
     """`local` takes and returns flat lists."""
 
     def partition(
@@ -162,12 +164,15 @@ def _partitioned(local: Local, signature: Signature, strict: bool) -> Callable[.
             return local(Shards(), *arrays)
 
         split = custom_partitioning(whole)
+        mesh = meshes.mesh_of(*map(jax.typeof, arrays))
         split.def_partition(
-            functools.partial(partition, meshes.mesh_of(*map(jax.typeof, arrays))),
+            functools.partial(partition, mesh),
             decode_shardings=False,
             sharding_rule=lambda *_: _rule(signature),
         )
-        return whole_or_split(whole, split, refuse, arrays)
+        return whole_or_split(
+            whole, split, refuse, arrays, (settings, signature, strict, mesh.shape_tuple)
+        )
 
     @call.def_vmap
     def _(size: int, mapped: Sequence[bool], *arrays: Array) -> tuple[list[Array], list[bool]]:
@@ -175,16 +180,23 @@ def _partitioned(local: Local, signature: Signature, strict: bool) -> Callable[.
             axes = tuple(0 if is_mapped else None for is_mapped in mapped)
             return jax.vmap(functools.partial(local, shards), axes)(*arrays)
 
-        results = _partitioned(each, signature.batched(size, mapped), strict)(*arrays)
+        results = _partitioned(each, signature.batched(size, mapped), strict, settings)(*arrays)
         return results, [True] * len(results)
 
     return call
 
 
 def sharded(
-    local: Local, layout: Callable[[PyTree], DimNames], site: CallSite, *arrays: PyTree
+    local: Local,
+    layout: Callable[[PyTree], DimNames],
+    site: CallSite,
+    *arrays: PyTree,
+    settings: object,
 ) -> PyTree:
-    """Runs `local` on each device's share of the arrays. `layout` takes the results' shapes."""
+    """Runs `local` on each device's share of the arrays. `layout` takes the results' shapes.
+
+    `settings` has all that `local` depends on besides the arrays, for the compilation cache's key.
+    """
     leaves, structure = jax.tree.flatten(arrays)
     avals = list(map(jax.typeof, leaves))
     mesh = meshes.mesh_of(*avals)
@@ -205,6 +217,6 @@ def sharded(
         placed = [meshes.axes_by_dim(aval.sharding.spec, aval.ndim) for aval in avals]
         return list(map(plan(signature, mesh.shape, placed).spec, signature.results))
 
-    run = _partitioned(flat, signature, site.strict)
+    run = _partitioned(flat, signature, site.strict, (settings, structure))
     outputs = meshes.with_auto_axes(run, leaves, typed_specs)
     return jax.tree.unflatten(jax.tree.structure(results), outputs)
