@@ -97,16 +97,11 @@ class Chain:
 
     def _placed(self, operands: Operands[Array]) -> "Chain":
         """Tells each stage how an enclosing shard_map splits its operands."""
-        stages, upstream = (
-            [],
-            jax.tree.leaves(operands._replace(weights=())),
-        )
+        stages, upstream = [], jax.tree.leaves(operands._replace(weights=()))
         for stage, weights in zip(self.stages, operands.weights, strict=True):
-            kernels = [w.kernel for w in weights]
-            stages.append(
-                dataclasses.replace(stage, quantizer=stage.quantizer.splitting(upstream, kernels))
-            )
-            upstream += kernels
+            upstream += [w.kernel for w in weights]
+            quantizer = stage.quantizer.splitting(*upstream)
+            stages.append(dataclasses.replace(stage, quantizer=quantizer))
         return dataclasses.replace(self, stages=tuple(stages))
 
     def reads(self, stage: int) -> tuple[int, ...]:

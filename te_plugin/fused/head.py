@@ -113,7 +113,7 @@ class Head:
             rule, depths = gradient_cast(recipe.casts.grad), (x.shape[-1], spec.words, labels.size)
             fast = FastAccumulation(*map(self.quantizer.accumulates_fast, get_args(Gemm), depths))
             spec = dataclasses.replace(spec, grad_cast=rule, fast_accumulation=fast)
-        head = Head(spec, self.quantizer.splitting([x], [kernel]), self.path)
+        head = Head(spec, self.quantizer.splitting(x, kernel), self.path)
         x = mapped_with(x, (arrays, labels, expected))
         arrays = HeadArrays(x, kernel, None if bias is None else bias.astype(jnp.float32))
         axes = meshes.varying_axes(*jax.tree.leaves((arrays, labels, expected)))
@@ -156,7 +156,7 @@ class Head:
                 x.forward, kernel.forward, arrays.bias, None, self.spec.product_dtype
             )
             shift, words = swept.statistics.logsumexp, jnp.int32(self.spec.words)
-            known = given.labels, words, cotangents, shift, jnp.ones_like(shift), self.spec.squash
+            known = given.labels, words, cotangents, shift, jnp.ones_like(shift), self.spec
             observe(
                 _gradient_record(logits_gradient(products, *known).values()[0], layer, rule, key)
             )

@@ -15,13 +15,12 @@ from te_plugin.fused.quantizer import Quantizer
 from te_plugin.fused.stage import GradsNeeded, Stage, Weights, WgradOperands
 from te_plugin.ops.cast.types import CastRequest, ScaleInputs
 from te_plugin.ops.fused_matmul import hopper
-from te_plugin.ops.fused_matmul.op import CAST, MEASURED, runs_fused, with_amaxes
+from te_plugin.ops.fused_matmul.op import CAST, MEASURED, runs_fused
 from te_plugin.ops.fused_matmul.types import ActivationSpec, Products
 from te_plugin.quant.formats import Role
 from te_plugin.quant.sources import Activated, Plain
 from te_plugin.runtime.contexts import observer
 from te_plugin.sharding.meshes import spans_devices
-from te_plugin.sharding.shards import max_magnitude
 
 
 class _Value(NamedTuple):
@@ -68,13 +67,6 @@ def _cast(
     ]
     (arrays, spec), first = _arguments(products, inputs, name, laid_out), products[0]
     scales = tuple(v.quantizer.scale_inputs(v.role, v.request[1]) for v in values)
-    axes = [value.quantizer.reduction_axes(value.role).every for value in values]
-    if any(axes):
-        # With no scale stored yet, the shards of a shard_map must agree on the current one.
-        _, amaxes = MEASURED.on(first.backend, first.site)(
-            *arrays, scales, spec=spec, written=False
-        )
-        scales = with_amaxes(scales, list(map(max_magnitude, amaxes, axes)))
     outputs, results = CAST.on(first.backend, first.site)(*arrays, scales, spec=spec)
     return outputs, [
         CastRows.of(value.quantizer.recorded(done, value.role, value.request[1]), value.request[0])
@@ -99,7 +91,7 @@ def _can_cast_later(
     A cast that no epilogue takes would exchange its amaxes between devices by itself.
     """
     quantizer, features = stage.quantizer, weights[0].kernel.size // stage.width
-    exchanges = spans_devices(product.lhs) or quantizer.reduction_axes("input").every
+    exchanges = spans_devices(product.lhs)
     return needs.input and (not exchanges or quantizer.accumulates_fast("dgrad", features))
 
 

@@ -10,7 +10,7 @@ from jaxtyping import Array, PyTree, UInt32
 from te_plugin.fused import scale_marks
 from te_plugin.fused.observer import CastRecord
 from te_plugin.fused.scale_marks import LayerIndex, LayerRef, ScaleSite
-from te_plugin.ops.cast.op import ReductionAxes, cast
+from te_plugin.ops.cast.op import cast
 from te_plugin.ops.cast.types import CastRequest, CastResult, Results, ScaleInputs
 from te_plugin.quant import rounding
 from te_plugin.quant.formats import Cast, Gemm, Role
@@ -20,7 +20,7 @@ from te_plugin.recipe import Recipe
 from te_plugin.runtime.contexts import observer
 from te_plugin.runtime.resolver import Backend
 from te_plugin.sharding import meshes
-from te_plugin.sharding.meshes import AxisSet
+from te_plugin.sharding.meshes import Axes
 from te_plugin.sharding.wrapper import CallSite
 
 _ROLES = {"fprop": ("input", "kernel"), "dgrad": ("grad", "kernel"), "wgrad": ("input", "grad")}
@@ -38,14 +38,13 @@ def salt_of(operands: PyTree) -> UInt32[Array, ""] | None:
 class Quantizer:
     """With `strict`, a sharding that forces a gather is an error.
 
-    `input_axes` and `kernel_axes` are those of an enclosing shard_map along which each differs.
+    `axes` are those of an enclosing shard_map along which its operands differ.
     """
 
     recipe: Recipe
     backend: Backend
     strict: bool = False
-    input_axes: AxisSet = frozenset()
-    kernel_axes: AxisSet = frozenset()
+    axes: Axes = ()
 
     def rule(self, role: Role) -> Cast:
         return getattr(self.recipe.casts, role)
@@ -57,22 +56,11 @@ class Quantizer:
     def accumulates_fast(self, gemm: Gemm, depth: int) -> bool:
         return self.recipe.fast_accumulation.holds_for(gemm, depth)
 
-    def splitting(self, inputs: Sequence[Array], kernels: Sequence[Array]) -> "Quantizer":
-        axes = meshes.splitting_axes(*inputs), meshes.splitting_axes(*kernels)
-        return dataclasses.replace(self, input_axes=axes[0], kernel_axes=axes[1])
+    def splitting(self, *operands: Array) -> "Quantizer":
+        return dataclasses.replace(self, axes=meshes.ordered(meshes.splitting_axes(*operands)))
 
     def call_site(self, gemm: Gemm, swapped: bool = False) -> CallSite:
         return CallSite(_ROLES[gemm][:: -1 if swapped else 1], self.strict)
-
-    def reduction_axes(self, role: Role, transposed: bool = False) -> ReductionAxes:
-        """An axis of only the input splits the tokens, and one of only the kernel the features."""
-        x, w = self.input_axes, self.kernel_axes
-        every, rows, width = {
-            "input": (x, x - w, ()),
-            "kernel": (w, w - x, ()) if transposed else (w, (), w - x),
-            "grad": (x | w, x - w, w - x),
-        }[role]
-        return ReductionAxes(*map(meshes.ordered, (every, rows, width)))
 
     def rounding_key(
         self, role: Role, ref: LayerRef, salt: UInt32[Array, ""] | None
@@ -109,7 +97,6 @@ class Quantizer:
         requests: Sequence[tuple[CastRequest, Sequence[LayerRef]]],
         salt: UInt32[Array, ""] | None = None,
         *,
-        transposed: bool = False,
         amaxes: Sequence[Array] = (),
     ) -> Results:
         """Casts each value of a source once, for all the projections that read it.
@@ -126,7 +113,7 @@ class Quantizer:
             tuple(scales),
             rule=rule,
             wanted=tuple(want for want, _ in requests),
-            axes=self.reduction_axes(role, transposed),
+            axes=self.axes,
             site=CallSite((role,), self.strict),
         )
         if observe := observer.value:

@@ -101,12 +101,31 @@ def test_a_projection_and_its_gradients(recipe, parallel):
 
 
 @pytest.mark.parametrize("recipe", [*RECIPES[:2], *each_slow(*RECIPES[2:])], ids=name_of)
-def test_inside_shard_map(recipe):
+def test_inside_shard_map_each_shard_is_a_projection_of_its_own(recipe):
     mesh, (x, kernel) = mesh_of(AxisType.Auto), operands(recipe)
     dense = functools.partial(te.ops.dense, recipe=recipe)
     specs = P(("dp", "fsdp")), P(None, "tp")
     by_shard = jax.shard_map(dense, mesh=mesh, in_specs=specs, out_specs=P(specs[0][0], None, "tp"))
-    assert_close(jax.jit(pulled_back(by_shard))(x, kernel), on_one_device(recipe), 1e-6)
+
+    def in_parts(x, kernel):
+        rows = jnp.split(x, mesh.shape["dp"] * mesh.shape["fsdp"])
+        return jnp.block(
+            [[[dense(a, b) for b in jnp.split(kernel, mesh.shape["tp"], 1)]] for a in rows]
+        )
+
+    step = jax.jit(pulled_back(by_shard))
+    assert_close(step(x, kernel), jax.jit(pulled_back(in_parts))(x, kernel), 1e-6)
+    assert "pmax" not in str(step.trace(x, kernel).jaxpr)
+
+
+def test_inside_shard_map_a_tensor_that_the_user_casts_has_one_scale():
+    mesh, (x, _) = mesh_of(AxisType.Auto), operands(CURRENT)
+
+    def cast(x):
+        return te.ops.quantize(x, CURRENT).data
+
+    by_shard = jax.shard_map(cast, mesh=mesh, in_specs=P("dp"), out_specs=P("dp"))
+    assert_identical(jax.jit(by_shard)(x), cast(x))
 
 
 def test_shards_round_with_bits_of_their_own_and_without_bias():

@@ -8,7 +8,7 @@ from jaxtyping import Array, Float
 
 from te_plugin.errors import UsageError, check_choice
 from te_plugin.ops.arguments import float_array
-from te_plugin.ops.cast.op import CAST, ReductionAxes, cast, ends_with_a_block
+from te_plugin.ops.cast.op import CAST, cast, ends_with_a_block
 from te_plugin.ops.cast.types import CastRequest, ScaleInputs
 from te_plugin.quant import rounding
 from te_plugin.quant.formats import Cast, Casts
@@ -62,7 +62,8 @@ def quantize(
         (ScaleInputs(key=None if rule.seed is None else rounding.fold(rule.seed)),),
         rule=rule,
         wanted=(CastRequest(rowwise=layout != "columnwise", columnwise=layout != "rowwise"),),
-        axes=ReductionAxes(meshes.ordered(meshes.splitting_axes(x))),
+        axes=meshes.ordered(meshes.splitting_axes(x)),
+        shared=True,
         site=CallSite((operand,)),
     )
 

@@ -143,14 +143,20 @@ def cast(
     *,
     rule: Cast,
     wanted: Requests,
-    axes: ReductionAxes = ReductionAxes(),  # noqa: B008
+    axes: Axes = (),
+    shared: bool = False,
     site: CallSite = CallSite(),  # noqa: B008
 ) -> Results:
-    """Casts each of the source's values. `axes` are those of an enclosing shard_map."""
-    if rule.measured_first or (axes.every and not rule.blocks):
+    """Casts each of the source's values. `axes` are those of an enclosing shard_map that split it.
+
+    Each of those shards has a scale of its own, as its GEMM is local. A `shared` one takes an
+    all-reduce, which hangs unless every device reaches it.
+    """
+    pool = ReductionAxes(axes if shared else ())
+    if rule.measured_first or (pool.every and not rule.blocks):
         amaxes = MEASURE.on(backend, site)(source, scales, rule=rule, wanted=wanted)
-        scales = _with_amaxes(scales, axes.pooled(amaxes, rule))
-    scales = _with_own_keys(scales, axes.every)
+        scales = _with_amaxes(scales, pool.pooled(amaxes, rule))
+    scales = _with_own_keys(scales, axes)
     return CAST.on(backend, site)(source, scales, rule=rule, wanted=wanted)
 
 
