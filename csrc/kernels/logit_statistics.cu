@@ -13,6 +13,8 @@ namespace {
 
 constexpr int kMaxThreads = 256;
 constexpr int kLoadsAhead = 4;
+// SUM_UNIT of te_plugin/ops/cross_entropy/types.py.
+constexpr float kSumUnit = 0x1p-24f;
 
 // Integers that order as floats do, with NaN on top as in argmax, and the two zeros equal.
 __device__ int Rank(float x) {
@@ -30,27 +32,30 @@ struct Running {
   // The first `count` of these products are words, from the column `col`.
   __device__ __forceinline__ void Add(const Squash& squash, const Floats& products, int col,
                                       int count) {
-    float largest = products[0];
+    // Products that differ can be equal logits, where a soft cap saturates.
+    Floats logits;
+#pragma unroll
+    for (int i = 0; i < kLanes; ++i) logits[i] = Logit(squash, products[i]);
+    float largest = logits[0];
 #pragma unroll
     for (int i = 1; i < kLanes; ++i) {
-      if (i < count) asm("max.NaN.f32 %0, %0, %1;" : "+f"(largest) : "f"(products[i]));
+      if (i < count) asm("max.NaN.f32 %0, %0, %1;" : "+f"(largest) : "f"(logits[i]));
     }
     if (Rank(largest) > rank) {
       rank = Rank(largest);
 #pragma unroll
       for (int i = kLanes - 1; i >= 0; --i) {
-        if (i < count && (products[i] == largest || isnan(products[i]))) place = col + i;
+        if (i < count && (logits[i] == largest || isnan(logits[i]))) place = col + i;
       }
-      const float raised = fmaxf(shift, Shift(Logit(squash, largest)));
+      const float raised = fmaxf(shift, Shift(largest));
       total *= FastExp(shift - raised);
       shift = raised;
     }
 #pragma unroll
     for (int i = 0; i < kLanes; ++i) {
       if (i >= count) continue;
-      const float logit = Logit(squash, products[i]);
-      total += FastExp(logit - shift);
-      sum += logit;
+      total += FastExp(logits[i] - shift);
+      sum = fmaf(logits[i], kSumUnit, sum);
     }
   }
 };

@@ -111,7 +111,7 @@ def linear_cross_entropy(
 
         def losses(of: Statistics) -> PerToken:
             target = of.picked * (1 - label_smoothing) if label_smoothing < 1 else 0.0
-            target += of.sum * (label_smoothing / words) if label_smoothing else 0.0
+            target += of.mean * label_smoothing if label_smoothing else 0.0
             each = of.logsumexp - target + (z_loss * jnp.square(of.logsumexp) if z_loss else 0.0)
             return jnp.where(ignored, 0.0, jnp.where(index < 0, jnp.nan, each))
 

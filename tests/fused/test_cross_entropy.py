@@ -11,6 +11,7 @@ import te_plugin as te
 from te_plugin.errors import UsageError
 from te_plugin.ops.cross_entropy import chunks
 from te_plugin.ops.cross_entropy.op import SWEEP
+from te_plugin.ops.cross_entropy.types import SUM_UNIT
 from te_plugin.quant.sources import Squash
 
 from helpers import (
@@ -194,6 +195,7 @@ def test_the_statistics_kernel(dtype, squash, columns, words):
     products = np.array(normal(0, 9, columns, scale=4))
     products[1, 3], products[2, 2], products[3, [1, 4]] = -np.inf, np.inf, np.nan
     products[4], products[5], products[6, [2, words - 1]] = -np.inf, 1.5, 25
+    products[7, [1, 3]], products[8, :4] = (200, 300), float(jnp.finfo(dtype).min)
     labels = np.int32([0, 3, 1, 1, 2, words - 1, words, -1, 4])
     arrays = jnp.asarray(products, dtype), labels, jnp.int32(words)
     actual, expected = (
@@ -201,7 +203,7 @@ def test_the_statistics_kernel(dtype, squash, columns, words):
         for name in ("cuda", "reference")
     )
     for name, a, b in zip(actual._fields, actual, expected, strict=True):
-        np.testing.assert_allclose(a, b, 2e-5, 0.05 if name == "sum" else 1e-5, err_msg=name)
+        np.testing.assert_allclose(a, b, 2e-5, 0.05 * SUM_UNIT if name == "sum" else 1e-5, err_msg=name)
 
 
 @pytest.mark.parametrize("summed", [False, True])

@@ -18,6 +18,8 @@ from te_plugin.ops.cross_entropy.chunks import Chunk, chunk_size, flattened, ove
 from te_plugin.ops.cross_entropy.gemms import Factor, Key, Layouts, PlainGemms, ScaledGemms
 from te_plugin.ops.cross_entropy.reference import Products
 from te_plugin.ops.cross_entropy.types import (
+    PICKS_THE_PEAK,
+    SUM_UNIT,
     Cotangents,
     HeadArrays,
     HeadSpec,
@@ -33,7 +35,7 @@ from te_plugin.ops.matmul.op import materialized, side_names
 from te_plugin.quant import rounding
 from te_plugin.quant.scaled_tensor import LazyTranspose, ScaledTensor
 from te_plugin.quant.scaling import from_bits, to_bits
-from te_plugin.quant.sources import LogitsGradient, Squash
+from te_plugin.quant.sources import LogitsGradient
 from te_plugin.sharding.plans import GATHERED_DIM
 from te_plugin.sharding.wrapper import DimNames
 
@@ -98,9 +100,10 @@ def _pooled(device: Device, own: PartialStatistics, first_word: Array | int) -> 
     return PartialStatistics(peak, total, picked, summed, argmax)
 
 
-def _largest(cotangents: Cotangents) -> Float32[Array, ""]:
+def _largest(cotangents: Cotangents, spec: HeadSpec) -> Float32[Array, ""]:
     """An element of the gradient is linear in its probability, and so largest at 0 or 1."""
-    ends = jnp.stack([cotangents.sum, cotangents.sum + cotangents.logsumexp])
+    everywhere = cotangents.mean / spec.words
+    ends = jnp.stack([everywhere, everywhere + cotangents.logsumexp])
     return jnp.abs(jnp.concatenate([ends, ends + cotangents.picked[None]])).max()
 
 
@@ -111,7 +114,7 @@ def logits_gradient(
     cotangents: Cotangents,
     shift: PerToken,
     total: PerToken,
-    squash: Squash,
+    spec: HeadSpec,
     unit: Float32[Array, ""] | float = 1.0,
 ) -> LogitsGradient:
     """A word's probability is exp(logit - shift) / total.
@@ -121,12 +124,12 @@ def logits_gradient(
     # A slope of zero must not meet an infinite log-sum-exp.
     rise = jnp.where(cotangents.slope == 0, 0, cotangents.slope * (shift + jnp.log(total)))
     cotangents = cotangents._replace(logsumexp=cotangents.logsumexp + rise)
-    ratio = jnp.where((largest := _largest(cotangents)) == unit, 1.0, largest / unit)
+    ratio = jnp.where((largest := _largest(cotangents, spec)) == unit, 1.0, largest / unit)
     power_above = from_bits((to_bits(ratio) + 0x007FFFFF) & 0x7F800000)
-    bound = unit * squash.steepest * power_above
-    softmax, at_label, everywhere = (each * squash.steepest for each in cotangents[:3])
-    terms = jnp.stack([shift, softmax / total, at_label, everywhere], -1)
-    return LogitsGradient(products, terms, labels, words, bound, squash)
+    bound = unit * spec.squash.steepest * power_above
+    softmax, at_label, mean = (each * spec.squash.steepest for each in cotangents[:3])
+    terms = jnp.stack([shift, softmax / total, at_label, mean / spec.words], -1)
+    return LogitsGradient(products, terms, labels, words, bound, spec.squash)
 
 
 def _added(sums: Array | None, more: Array | None) -> Array | None:
@@ -158,26 +161,29 @@ def _local(
         gemms, (columns, width) = PlainGemms(spec), kernel.forward.shape[:: 2 * spec.transposed - 1]  # type: ignore[union-attr]
     first_word = device.index([_WORDS]) * columns
     words = jnp.clip(jnp.int32(spec.words - first_word), 0, columns)
-    labels, cotangents = jax.tree.map(jnp.ravel, (labels - first_word, cotangents))
+    labels, cotangents = jax.tree.map(jnp.ravel, (labels, cotangents))
     # With this in the scale, the -1 at a label that the model does not expect is cast exactly.
-    unit = 1.0 if cotangents is None else device.max(_largest(cotangents), tokens)
+    unit = 1.0 if cotangents is None else device.max(_largest(cotangents, spec), tokens)
     unit = jnp.where(unit > 0, unit, 1.0)
 
     def each(chunk: Chunk, sums: PyTree) -> PyTree:
-        rows, own_labels = chunk.of((x, labels))
+        rows, picks = chunk.of((x, labels))
         products = gemms.fprop(rows.forward, kernel.forward, bias)
-        own = SWEEP.alone(device.backend)(products, own_labels, words, squash=spec.squash)
+        own = SWEEP.alone(device.backend)(products, picks - first_word, words, squash=spec.squash)
         found = _pooled(device, own, first_word)
         shift = shift_of(found.peak)
         logsumexp = shift + jnp.log(found.total)
-        statistics = Statistics(logsumexp, found.picked, found.sum, found.peak, found.argmax)
+        picked = jnp.where(picks == PICKS_THE_PEAK, found.peak, found.picked)
+        mean = found.sum / (SUM_UNIT * spec.words)
+        statistics = Statistics(logsumexp, picked, mean, found.peak, found.argmax)
         if cotangents is None:
             return (None, None), (statistics, None)
 
+        own_labels = jnp.where(picks == PICKS_THE_PEAK, found.argmax, picks) - first_word
         given = products, own_labels, words, chunk.of(cotangents), shift, found.total
         place = chunk.start, device.index([*tokens, _WORDS])
         own_key = None if key is None else rounding.fold(key, *place)
-        dy = gemms.cast(logits_gradient(*given, spec.squash, unit), CastRequest(*needs), own_key)
+        dy = gemms.cast(logits_gradient(*given, spec, unit), CastRequest(*needs), own_key)
         dkernel, dbias = sums or (None, None)
         if needs.kernel:
             sides = dy.by_tokens, rows.backward

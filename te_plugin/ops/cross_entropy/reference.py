@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int32
 
-from te_plugin.ops.cross_entropy.types import Labels, PartialStatistics, shift_of
+from te_plugin.ops.cross_entropy.types import SUM_UNIT, Labels, PartialStatistics, shift_of
 from te_plugin.quant.sources import Squash
 
 Products = Float[Array, "tokens columns"]
@@ -21,6 +21,6 @@ def statistics(
         peak,
         jnp.exp(ranked - shift_of(peak)[:, None]).sum(1),
         jnp.where(real & (column == labels[:, None]), logits, 0).sum(1),
-        jnp.where(real, logits, 0).sum(1),
+        jnp.where(real, logits * SUM_UNIT, 0).sum(1),
         ranked.argmax(1).astype(jnp.int32),
     )

@@ -14,8 +14,11 @@ from te_plugin.recipe import FastAccumulation
 
 T = TypeVar("T")
 PerToken = Float32[Array, "*tokens"]
-# One outside the vocabulary picks nothing.
+# One outside the vocabulary picks nothing, but for PICKS_THE_PEAK.
 Labels = Int32[Array, "*tokens"]
+PICKS_THE_PEAK = -2
+# Logits are multiplied by this before they are added, as a few that mask words would overflow.
+SUM_UNIT = 2.0**-24
 
 
 class Statistics(NamedTuple):
@@ -26,7 +29,7 @@ class Statistics(NamedTuple):
 
     logsumexp: PerToken
     picked: PerToken
-    sum: PerToken
+    mean: PerToken
     peak: PerToken
     argmax: Labels
 
@@ -39,12 +42,12 @@ class Cotangents(NamedTuple):
 
     logsumexp: PerToken
     picked: PerToken
-    sum: PerToken
+    mean: PerToken
     slope: PerToken
 
 
 class PartialStatistics(NamedTuple):
-    """Of some of the words. `total` is the sum of exp(logit - shift_of(peak))."""
+    """Of some words. `total` sums exp(logit - shift_of(peak)), and `sum` logit * SUM_UNIT."""
 
     peak: PerToken
     total: PerToken

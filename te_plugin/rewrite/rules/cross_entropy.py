@@ -29,7 +29,7 @@ from te_plugin.rewrite.matches import (
 )
 from te_plugin.rewrite.rules import linear as linear_rule
 from te_plugin.rewrite.rules.linear import FEATURES, Linear
-from te_plugin.rewrite.rules.loss.atoms import ARGMAX, Capped, Statistic, all_atoms
+from te_plugin.rewrite.rules.loss.atoms import Capped, Statistic, all_atoms
 from te_plugin.rewrite.rules.loss.frames import Frame
 from te_plugin.rewrite.rules.loss.fused import FusedLoss
 from te_plugin.rewrite.rules.loss.reader import LossReader
@@ -100,8 +100,8 @@ class CrossEntropy(Match):
             "bias": self.bias,
             "soft cap": squash.cap,
             "temperature": not math.isclose(squash.steepest, 1, rel_tol=1e-2),
-            "smoothing": Statistic("sum", reader.logits.unit) in atoms,
-            "argmax": ARGMAX in atoms,
+            "smoothing": Statistic("mean", reader.logits.unit) in atoms,
+            "argmax": Statistic("argmax", reader.logits.unit) in atoms,
         }
         return [name for name, is_used in used.items() if is_used]
 

@@ -13,9 +13,9 @@ from te_plugin.rewrite.formulas import ZERO, Formula, atom, constant
 from te_plugin.rewrite.views import View
 from te_plugin.runtime.markers import with_gradient_of
 
-# These have a value for each word, and the next two one for each token.
+# These have a value for each word, and the next one for each token.
 PRODUCTS, SOFTMAX, HOT = "products", "softmax", "one-hot"
-LOGSUMEXP, ARGMAX = "logsumexp", "argmax"
+LOGSUMEXP = "logsumexp"
 # What a gather does with a label outside the vocabulary, if it gives no fixed number.
 CLIPS, CLIPS_WITHOUT_GRADIENT = "clips", "clips without gradient"
 
@@ -29,7 +29,7 @@ class Capped:
 
 @dataclasses.dataclass(frozen=True)
 class Statistic:
-    """The `peak`, the `picked` element or the `sum` of a unit."""
+    """The `peak`, its place `argmax`, the `picked` element or the `mean` of a unit."""
 
     name: str
     unit: Hashable
@@ -71,6 +71,11 @@ def all_atoms(formula: Formula, *, stopped: bool = True) -> Iterator[Hashable]:
         yield each
         if isinstance(each, Wrapped | Picked | Ruled):
             yield from all_atoms(each.formula, stopped=stopped)
+
+
+def uses(formula: Formula, statistic: str, *, stopped: bool = True) -> bool:
+    found = all_atoms(formula, stopped=stopped)
+    return any(isinstance(each, Statistic) and each.name == statistic for each in found)
 
 
 def by_word(each: Hashable) -> bool:
@@ -115,12 +120,16 @@ def is_affine(formula: Formula) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class Values:
-    """The logits are `factor` times their unit. `others` has the arrays that are atoms."""
+    """The logits are `factor` times their unit. `others` has the arrays that are atoms.
+
+    With `picks_the_peak`, a token with no label has its largest logit as the picked one.
+    """
 
     statistics: Statistics
     factor: float
     labelled: Array | None
     others: Mapping[View, Array]
+    picks_the_peak: bool
 
     def _key(self, each: Hashable) -> str:
         """A set's order changes from run to run, and the program must not."""
@@ -144,6 +153,8 @@ class Values:
         match each:
             case View():
                 return self.others[each].astype(jnp.float32)
+            case Statistic("peak") if self.picks_the_peak:
+                return jnp.where(self.labelled, found.peak, found.picked) / self.factor  # type: ignore[arg-type]
             case Statistic(name):
                 return getattr(found, name) / self.factor
             case Wrapped("exp", formula):

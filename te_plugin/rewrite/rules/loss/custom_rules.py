@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from te_plugin.rewrite.custom_passes import both_passes
 from te_plugin.rewrite.formulas import ZERO, Formula, NoFormulaError, atom
 from te_plugin.rewrite.graph import Graph, Node
+from te_plugin.rewrite.layouts import size_of
 from te_plugin.rewrite.reader import TOLERANCE
 from te_plugin.rewrite.rules.loss.atoms import (
     HOT,
@@ -27,13 +28,14 @@ class _Cotangent:
     output: int
 
 
-def _gradient(formula: Formula, unit: Hashable, factor: float) -> Formula:
+def _gradient(formula: Formula, words: int, unit: Hashable, factor: float) -> Formula:
     """By the unit, for each word."""
-    picked, total = Statistic("picked", unit), Statistic("sum", unit)
-    if not formula.atoms <= {LOGSUMEXP, picked, total}:
+    picked, mean = Statistic("picked", unit), Statistic("mean", unit)
+    if not formula.atoms <= {LOGSUMEXP, picked, mean}:
         raise NoFormulaError
     by_softmax = formula.derivative(LOGSUMEXP) * atom(SOFTMAX) * factor
-    return by_softmax + formula.derivative(picked) * atom(HOT) + formula.derivative(total)
+    everywhere = formula.derivative(mean) * (1 / words)
+    return by_softmax + formula.derivative(picked) * atom(HOT) + everywhere
 
 
 def results_of(reader: LossReader, node: Node, logits: View, results: list[View]) -> list[Formula]:
@@ -68,7 +70,7 @@ def results_of(reader: LossReader, node: Node, logits: View, results: list[View]
     for i, result in enumerate(values):
         formula, (own, rule) = in_vocabulary(result), rule.split(_Cotangent(i))
         agrees = own == ZERO or (own * slope).is_close(
-            _gradient(formula, *reader.logits), TOLERANCE
+            _gradient(formula, size_of(reader.words), *reader.logits), TOLERANCE
         )
         if not agrees or not in_vocabulary(forward[i]).is_close(formula, TOLERANCE):
             raise NoFormulaError

@@ -11,14 +11,14 @@ from jaxtyping import Array
 
 from te_plugin.fused.head import Head, expected_cotangents
 from te_plugin.ops.arguments import as_index
-from te_plugin.ops.cross_entropy.types import HeadArrays, Statistics
+from te_plugin.ops.cross_entropy.types import PICKS_THE_PEAK, HeadArrays, Statistics
 from te_plugin.rewrite import layouts
 from te_plugin.rewrite.graph import Graph, Steps, Value
 from te_plugin.rewrite.layouts import arranged, by_dim, relaid, size_of
 from te_plugin.rewrite.matches import in_types_of, install
 from te_plugin.rewrite.rules.linear import DEPTH, FEATURES, Linear
 from te_plugin.rewrite.rules.loss import tail as tails
-from te_plugin.rewrite.rules.loss.atoms import ARGMAX, Values, all_atoms, is_affine
+from te_plugin.rewrite.rules.loss.atoms import Values, all_atoms, is_affine, uses
 from te_plugin.rewrite.rules.loss.region import Region, Result
 from te_plugin.rewrite.views import View
 from te_plugin.sharding import meshes
@@ -49,6 +49,10 @@ class FusedLoss:
         return [view for view in self.region.reader.others if view in used]
 
     @functools.cached_property
+    def _picks_the_peak(self) -> bool:
+        return any(uses(each.formula, "peak", stopped=False) for each in self.region.results)
+
+    @functools.cached_property
     def operands(self) -> list[Value]:
         labels = self.region.reader.labels
         views = [self.linear.x, self.bias, labels and labels.view, *self._others]
@@ -69,7 +73,9 @@ class FusedLoss:
         assert self.region.reader.labels
         view, frame, clipped = self.region.reader.labels
         given, words = frame.laid_out(arrays[view.value], view.layout), self.head.spec.words
-        return frame.padded(as_index(given, words, clipped), -1), as_index(given, words) >= 0
+        index = as_index(given, words, clipped)
+        index = jnp.where(index < 0, PICKS_THE_PEAK, index) if self._picks_the_peak else index
+        return frame.padded(index, -1), as_index(given, words) >= 0
 
     def _value(self, result: Result, found: Statistics, labelled: Array, arrays: Arrays) -> Array:
         (view, frame, formula), reader = result, self.region.reader
@@ -79,8 +85,8 @@ class FusedLoss:
             found = found._replace(logsumexp=found.logsumexp + lost)
         found, used = jax.tree.map(frame.kept, found), set(all_atoms(formula))
         others = {v: frame.laid_out(arrays[v.value], v.layout) for v in self._others if v in used}
-        values = Values(found, reader.logits.factor, labelled, others)
-        y = found.argmax if ARGMAX in used else values.of(formula)
+        values = Values(found, reader.logits.factor, labelled, others, self._picks_the_peak)
+        y = found.argmax if uses(formula, "argmax") else values.of(formula)
         if summed := layouts.without(frame.layout, view.layout):
             # Each dimension is summed as it is, so that it keeps its sharding.
             axes = layouts.split_like(frame.layout, summed, *by_dim(frame.layout, frame.shape))
@@ -122,13 +128,13 @@ class FusedLoss:
     def _tail(self, graph: Graph) -> tails.Tail | None:
         results = {each.view.value: each for each in self.region.results}
         affine = {
-            value: is_affine(each.formula) and ARGMAX not in all_atoms(each.formula)
+            value: is_affine(each.formula) and not uses(each.formula, "argmax")
             for value, each in results.items()
         }
         differentiated = {
             value
             for value, each in results.items()
-            if set(all_atoms(each.formula, stopped=False)) - {ARGMAX}
+            if set(all_atoms(each.formula, stopped=False)) and not uses(each.formula, "argmax")
         }
         tail = tails.find(graph, affine, differentiated) if self.head.can_expect else None
         if not tail or not tail.results:

@@ -16,7 +16,6 @@ from te_plugin.rewrite.formulas import ONE, ZERO, Formula, NoFormulaError, atom,
 from te_plugin.rewrite.graph import Graph, Node, Value
 from te_plugin.rewrite.layouts import Layout
 from te_plugin.rewrite.rules.loss.atoms import (
-    ARGMAX,
     HOT,
     LOGSUMEXP,
     PRODUCTS,
@@ -28,6 +27,7 @@ from te_plugin.rewrite.rules.loss.atoms import (
     by_word,
     is_unit,
     substituted,
+    uses,
 )
 from te_plugin.rewrite.rules.loss.frames import Frame, has_words
 from te_plugin.rewrite.rules.loss.labels import counts_along
@@ -71,8 +71,23 @@ def _as_logits(formula: Formula) -> tuple[Logits, Formula]:
 
 def product(a: Formula, b: Formula) -> Formula:
     """A one-hot selects, as it does once XLA has compiled it: its zeros hide even an infinity."""
+    if min(len(a.terms), len(b.terms)) > 1 and not any(map(by_word, a.atoms | b.atoms)):
+        # Multiplied out, the square of a small loss would be a difference of large squares.
+        raise NoFormulaError
+    if ZERO in (a, b) and not a.atoms | b.atoms <= {HOT, LOGSUMEXP}:
+        # Zero times infinity is NaN. Where the log-sum-exp is not finite, no loss is.
+        raise NoFormulaError
     squared, rest = (a * b).split(HOT, 2)
     return squared * atom(HOT) + rest
+
+
+def _sum(a: Formula, b: Formula) -> Formula:
+    """Only the shift of a softmax may cancel. Anything else could have been inf minus inf."""
+    for each in (a.atoms | b.atoms) - (a + b).atoms - {HOT, LOGSUMEXP}:
+        is_shift = isinstance(each, Wrapped | Statistic) and uses(atom(each), "peak")
+        if not is_shift:
+            raise NoFormulaError
+    return a + b
 
 
 def _where_hot(formula: Formula, hot: float) -> Formula:
@@ -189,9 +204,9 @@ class LossReader:
         a, b = operands[0], operands[-1]
         match node.name:
             case "add" | "add_any":
-                return a + b
+                return _sum(a, b)
             case "sub":
-                return a - b
+                return _sum(a, b * -1)
             case "mul" | "dot_general" | "square":
                 return product(a, b)
             case "integer_pow" if node.params["y"] == 2:
@@ -216,7 +231,7 @@ class LossReader:
                 return ONE - a
             case "select_n" if len(operands) == 3 and a.atoms <= {HOT}:
                 return product(a, b) + product(ONE - a, operands[1])
-            case "ne" if (a - b).atoms <= {HOT}:
+            case "ne" if a.atoms | b.atoms <= {HOT}:
                 off, on = (_where_hot(a - b, hot) != ZERO for hot in (0, 1))
                 return atom(HOT) * (on - off) + constant(off)
         raise NoFormulaError
@@ -236,7 +251,7 @@ class LossReader:
         stopped = _only(formula, "stopped")
         logits, rest = _as_logits(stopped or formula)
         if name == "argmax":
-            return atom(ARGMAX)
+            return atom(Statistic("argmax", logits.unit))
         peak = atom(Statistic("peak", logits.unit)) * logits.factor + rest
         return atom(Wrapped("stopped", peak)) if stopped else peak
 
@@ -251,7 +266,7 @@ class LossReader:
             elif own == [SOFTMAX]:
                 total += shared
             elif len(own) == 1 and is_unit(own[0]):
-                total += shared * atom(Statistic("sum", own[0]))
+                total += shared * atom(Statistic("mean", own[0])) * layouts.size_of(self.words)
             else:
                 raise NoFormulaError
         return total

@@ -14,9 +14,9 @@ from te_plugin.rewrite.rules.loss import custom_rules
 from te_plugin.rewrite.rules.loss.atoms import (
     HOT,
     Picked,
-    Statistic,
     all_atoms,
     in_vocabulary,
+    uses,
 )
 from te_plugin.rewrite.rules.loss.frames import Frame, has_words
 from te_plugin.rewrite.rules.loss.labels import gather_of
@@ -59,11 +59,14 @@ class Region:
 
     def _is_read(self, value: Value) -> bool:
         """By what stays in the graph. A node that was only looked through stays if it is read."""
-        return any(
-            user not in self.nodes
-            or any(each not in self._found and self._is_read(each) for each in user.outputs)
-            for user in value.users
-        )
+        pending, seen = [value], {value}
+        for each in pending:
+            if not self.nodes.issuperset(each.users):
+                return True
+            later = {v for user in each.users for v in user.outputs if v not in self._found} - seen
+            seen |= later
+            pending += later
+        return False
 
     def _visit(self, node: Node) -> list[Result]:
         given = [self._found[value] for value in node.inputs if value in self._found]
@@ -131,12 +134,12 @@ class Region:
     def differentiates_the_peak(self) -> bool:
         """A maximum that is taken out of a softmax cancels. The sweep has no gradient for others.
 
-        A gather that fills with NaN hides one until it is subtracted, outside the gather.
+        A gather that fills with NaN hides one until it is subtracted, outside the gather. A token
+        that it fills has no label, and so can pick the largest logit for that gradient.
         """
 
         def has_peak(formula: Formula) -> bool:
-            found = all_atoms(formula, stopped=False)
-            return any(isinstance(each, Statistic) and each.name == "peak" for each in found)
+            return uses(formula, "peak", stopped=False)
 
         def is_lost_outside(formula: Formula) -> bool:
             picks = (each for each in formula.atoms if isinstance(each, Picked))
