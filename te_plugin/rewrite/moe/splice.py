@@ -1,6 +1,7 @@
 """Replaces the nodes of experts' planned chains by nodes that run them."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import jax.numpy as jnp
@@ -61,25 +62,31 @@ def _with_bias(weights: Weights[Array], branch: Branch, arrays: Arrays) -> Weigh
     return weights._replace(bias=table, bias_index=index)
 
 
+def _kept(mlp: Mlp, arrays: Arrays) -> Array | None:
+    """The rows whose activation the model does not set to zero."""
+    masks = [each.kept(arrays, mlp.down.rows) for each in mlp.weights if each.masks]
+    return functools.reduce(jnp.logical_and, masks) if masks else None
+
+
 def _routing(mlp: Mlp, arrays: Arrays, combined: Routing[Array]) -> Routing[Array]:
-    rows, factors, routing = mlp.down.rows, [combined.factor], combined
+    rows, routing, wanted = mlp.down.rows, combined, _kept(mlp, arrays)
     lookups = [b.bias for b in mlp.branches if isinstance(b.bias, RowGather)]
     spoiled = [lookup.picks(arrays[lookup.indices]).spoiled for lookup in lookups]
     if mlp.dispatch and mlp.masked:
         picks, kept = mlp.dispatch.picks(arrays), mlp.masked.kept(arrays, rows)
+        kept = kept if wanted is None else kept & wanted
         read, returned = (jnp.where(kept, index, -1) for index in picks[:2])
         routing = routing._replace(read=read, returned=returned)
         spoiled.append(None if picks.spoiled is None else picks.spoiled & kept)
-    # A row that the model would have filled with NaN gives NaN.
-    factors += [jnp.where(each, jnp.nan, jnp.float32(1)) for each in spoiled if each is not None]
-    factors += [each.factor(arrays, rows) for each in mlp.weights if each.is_weighted]
-    factor = None
-    for each in factors:
-        factor = factor if each is None else each if factor is None else factor * each
-    for masked in (each for each in mlp.weights if each.masks):
-        factor = jnp.where(
-            masked.kept(arrays, rows), jnp.float32(1) if factor is None else factor, 0
-        )
+    factors = [combined.factor, *(w.factor(arrays, rows) for w in mlp.weights if w.is_weighted)]
+    present = [each for each in factors if each is not None]
+    factor = functools.reduce(jnp.multiply, present) if present else None
+    # A row that the model would have filled with NaN gives NaN, unless it is masked or in no group.
+    # So that is selected: a product would give the other factors a gradient of NaN all the same.
+    for each in (each for each in spoiled if each is not None):
+        factor = jnp.where(each, jnp.nan, jnp.float32(1) if factor is None else factor)
+    if wanted is not None:
+        factor = jnp.where(wanted, jnp.float32(1) if factor is None else factor, 0)
     return routing._replace(factor=factor)
 
 
@@ -174,6 +181,9 @@ class _Splicer:
             tokens=size_of(combine.after.tokens) if combine else 0,
         )
         x = mlp.dispatch.matrix(arrays) if mlp.dispatch else _input(first, arrays)
+        if not mlp.dispatch and (wanted := _kept(mlp, arrays)) is not None:
+            # A factor of zero would not hide a row of NaN.
+            x = jnp.where(wanted[:, None], x, 0)
         combined = combine.routing(arrays) if combine else Routing[Array]()
         operands = Operands(
             (x.astype(first.x.value.dtype),),

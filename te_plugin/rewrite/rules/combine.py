@@ -89,11 +89,6 @@ class Combine(RowMove):
             by_slot = after.scaled.factor(arrays, after.slots).at[slot]
             later = by_slot.get(mode="fill", fill_value=0, unique_indices=True)
             factor = later if factor is None else factor * later
-        if (
-            self.bias
-            and (spoiled := self.bias.picks(arrays[self.bias.indices]).spoiled) is not None
-        ):
-            factor = jnp.where(spoiled, jnp.nan, 1.0 if factor is None else factor)
         return Routing(summed=jnp.where(before.kept(arrays, rows), token, -1), factor=factor)
 
     def finished(
@@ -103,8 +98,12 @@ class Combine(RowMove):
         after = self.after
         if self.bias:
             table, picks = self.bias.as_one_index(*(arrays[v] for v in self.bias.node.inputs))
-            picks = jnp.maximum(picks, 0) if self.bias.fill else picks
             total += weighted_biases(table, picks, routing, len(total))
+            if self.bias.fill:
+                # A bias that is filled with NaN spoils its token, and no gradient.
+                fills = jnp.where(picks < 0, jnp.nan, jnp.float32(0))
+                by_token = jnp.zeros(len(total), jnp.float32).at[routing.summed]
+                total += by_token.add(fills, mode="drop", wrap_negative_indices=False)[:, None]
         total = total + arrays[self.addend] if self.addend else total
         frame, output = joined(after.tokens, after.width), after.output
         return relaid(total, frame, whole(_RESULT, output.size), output.shape).astype(output.dtype)
