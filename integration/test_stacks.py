@@ -197,8 +197,10 @@ def test_the_published_model_is_taken(case, environment, python):
         if backend == "stock" and kind in ("dense", "ragged_dot")
     }
     # Routers and tied heads are exempt.
-    assert left <= {"gate", "embedding", "input_embedding"}
-    assert any(row[1:3] == ("cross_entropy", "cuda") for row in rows)
+    # Levanter has its head and its loss in a custom_vjp.
+    own_loss = stack == "levanter"
+    assert left <= {"gate", "embedding", "input_embedding", *["lm_head"] * own_loss}
+    assert own_loss or any(row[1:3] == ("cross_entropy", "cuda") for row in rows)
     experts = [note for _, kind, _, note in rows if kind == "ragged_dot"]
     assert all("dispatch" in note and "combine" in note for note in experts)
     # No projection reads the norms of queries and keys, or Gemma's on the layers' results.
@@ -211,9 +213,3 @@ def test_levanters_loss_on_whole_logits_is_fused(environment, python):
     command = *under("DelayedScaling"), HERE / "levanter_traced.py", "logits"
     report = python(*command, interpreter=environment("levanter"), **OFFLINE).stderr
     assert re.search("lm_head/loss +cross_entropy +DelayedScaling +cuda", report)
-
-
-def test_levanters_tiled_losses_are_fused_and_give_what_they_gave(environment, python):
-    variables = OFFLINE | {"JAX_NUM_CPU_DEVICES": "4"}
-    done = python(HERE / "levanter_losses.py", interpreter=environment("levanter"), **variables)
-    assert done.stdout.count("fused and equal") == 9

@@ -34,6 +34,16 @@ _SCALAR_OPS: dict[str, Callable[..., object]] = {
     "square": np.square,
     "sub": np.subtract,
 }
+# These are never folded.
+_CURVES: dict[str, Callable[..., object]] = {
+    "add_any": np.add,
+    "dot_general": np.multiply,
+    "erf": math.erf,
+    "erfc": math.erfc,
+    "logistic": lambda x: 1 / (1 + np.exp(-x)),
+    "one_minus_square": lambda x: 1 - x * x,
+    "tanh": np.tanh,
+}
 # These give an array of one number that same number.
 _FILLING = frozenset(
     {"broadcast_in_dim", "copy", "name", "pvary", "reshape", "reshard", "sharding_constraint"}
@@ -49,6 +59,16 @@ def is_scalar_op(name: str) -> bool:
     return name in _SCALAR_OPS or name == "integer_pow"
 
 
+def applied(eqn: JaxprEqn, numbers: Sequence[float]) -> float | None:
+    """An elementwise equation on those numbers, in float64. NaN and infinity are numbers here."""
+    name = eqn.primitive.name
+    with np.errstate(all="ignore"):
+        if name == "integer_pow":
+            return float(np.float64(numbers[0]) ** eqn.params["y"])
+        op = _SCALAR_OPS.get(name) or _CURVES.get(name)
+        return float(op(*map(np.float64, numbers))) if op else None  # type: ignore[arg-type]
+
+
 def folded(eqn: JaxprEqn, numbers: Sequence[float]) -> float | None:
     """The number that fills an equation's result, if those fill its operands."""
     name = eqn.primitive.name
@@ -58,12 +78,9 @@ def folded(eqn: JaxprEqn, numbers: Sequence[float]) -> float | None:
         return None
     if name in ("and", "or", "not") and dtype != np.dtype(bool):
         return None
+    exact = np.float64(applied(eqn, numbers))
+    if dtype.kind in "iu" and not np.iinfo(dtype).min <= exact <= np.iinfo(dtype).max:
+        return None
     with np.errstate(all="ignore"):
-        if name == "integer_pow":
-            exact = np.float64(numbers[0]) ** eqn.params["y"]
-        else:
-            exact = np.float64(_SCALAR_OPS[name](*map(np.float64, numbers)))  # type: ignore[arg-type]
-        if dtype.kind in "iu" and not np.iinfo(dtype).min <= exact <= np.iinfo(dtype).max:
-            return None
         number = float(np.asarray(exact).astype(dtype))
     return None if math.isnan(number) else number

@@ -12,7 +12,7 @@ from te_plugin.runtime import private
 from te_plugin.sharding import meshes
 
 
-def traced_beside(
+def _traced_beside(
     node: Node, fn: Callable[..., list[Array]], like: Sequence[Value]
 ) -> ClosedJaxpr | None:
     """`fn` on arrays of these types, as if it were called where the node is."""
@@ -44,5 +44,5 @@ def both_passes(node: Node, *sides: int) -> Graph | None:
         results, pull_back = jax.vjp(call, *(operands[side] for side in sides))
         return [*results, *pull_back(list(arrays[len(operands) :]))]
 
-    program = traced_beside(node, passes, [*node.inputs, *node.outputs])
+    program = _traced_beside(node, passes, [*node.inputs, *node.outputs])
     return Graph(program) if program else None

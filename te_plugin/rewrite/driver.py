@@ -5,18 +5,21 @@ import dataclasses
 from collections.abc import Hashable, Iterator, Mapping
 from typing import NamedTuple
 
+from jax.errors import InconclusiveDimensionOperation
+
 from te_plugin.config import Settings
 from te_plugin.ops.dispatch import SCOPE
-from te_plugin.rewrite import audit, entries, fuse, policy, routers, splice
+from te_plugin.rewrite import audit, entries, fuse, splice
 from te_plugin.rewrite.entries import Entry
 from te_plugin.rewrite.graph import Graph, Node, Value
-from te_plugin.rewrite.matches import Context, Match, Outcome, Refusal, leave
+from te_plugin.rewrite.layouts import NoLayoutError
+from te_plugin.rewrite.matches import Context, Match, Outcome, Refusal, Rule, leave
 from te_plugin.rewrite.moe.norms import feeding_norms
 from te_plugin.rewrite.moe.plan import plan_experts
 from te_plugin.rewrite.moe.splice import install_experts
-from te_plugin.rewrite.rules import RULES, cross_entropy
+from te_plugin.rewrite.roles import Roles
+from te_plugin.rewrite.rules import RULES, cross_entropy, kernels
 from te_plugin.rewrite.rules.linear import Linear
-from te_plugin.rewrite.tiles.untile import TiledLosses
 from te_plugin.rewrite.weights import Weights
 from te_plugin.runtime import control_flow
 from te_plugin.runtime.control_flow import Program
@@ -43,6 +46,14 @@ class _Found(NamedTuple):
     sealed: str | None
 
 
+def _tried(rule: Rule, anchor: Node, weights: Weights) -> Match | None:
+    """A rule that meets an empty array or a symbolic size has proved nothing."""
+    try:
+        return rule.match(anchor, weights)
+    except (NoLayoutError, InconclusiveDimensionOperation):
+        return None
+
+
 def _matches(graph: Graph, weights: Weights) -> list[Match]:
     nodes, by_name = list(graph.nodes), collections.defaultdict(list)
     for node in nodes:
@@ -53,7 +64,7 @@ def _matches(graph: Graph, weights: Weights) -> list[Match]:
             nodes if rule.anchors is None else [n for name in rule.anchors for n in by_name[name]]
         )
         for anchor in sorted(anchors, key=lambda node: node.position):
-            if anchor not in taken and (match := rule.match(anchor, weights)):
+            if anchor not in taken and (match := _tried(rule, anchor, weights)):
                 taken.update((anchor, *match.nodes))
                 found.append(match)
     return found
@@ -63,27 +74,24 @@ def _seal(node: Node) -> str | None:
     repair = "give its module a plain JAX form with te.register_layer"
     if node.name in control_flow.CUSTOM_DERIVATIVES:
         return f"it is inside a {node.name.removesuffix('_call')}, which keeps its rule; {repair}"
+    if node.unknown:
+        return f"it is inside a {node.primitive}, and {kernels.unknown_reason(node)}"
     if not control_flow.bodies(node.eqn):
         return f"it is inside {node.name}, which cannot be rebuilt; {repair}"
     return None
 
 
 def _recognise(
-    graph: Graph,
-    weights: Weights,
-    reasons: Mapping[Node, str],
-    trips: int = 1,
-    sealed: str | None = None,
+    graph: Graph, weights: Weights, trips: int = 1, sealed: str | None = None
 ) -> Iterator[_Found]:
-    """`reasons` say why some custom_vjps keep their rules."""
     matches = _matches(graph, weights)
     yield _Found(graph, matches, trips, sealed)
     # A function with its own derivative, such as JAX's softmax, is matched as a whole.
     claimed = {node for match in matches for node in (match.anchor, *match.nodes)}
     for node in graph.nodes:
         for body in () if node in claimed else node.bodies:
-            why = sealed or reasons.get(node) or _seal(node)
-            yield from _recognise(body, weights, reasons, trips * control_flow.trips(node.eqn), why)
+            why = sealed or _seal(node)
+            yield from _recognise(body, weights, trips * control_flow.trips(node.eqn), why)
 
 
 def _rewrite(found: _Found, context: Context) -> dict[Match, Outcome]:
@@ -121,36 +129,17 @@ def _with_advice(match: Match, outcome: Outcome) -> Outcome:
     return outcome._replace(decision=dataclasses.replace(outcome.decision, reason=reason))
 
 
-def _survey(
-    graph: Graph, losses: TiledLosses, paths: Mapping[Value, str], swap: Swap
-) -> tuple[list[_Found], Context]:
-    """The graph's typed nodes, with each tiled loss that will be fused in its plain form."""
-    while True:
-        weights = Weights(graph, paths)
-        found = list(_recognise(graph, weights, losses.reasons))
-        matches = [match for each in found for match in each.matches]
-        followed = policy.followed_values(
-            graph, {match.anchor for match in matches if isinstance(match, Linear)}
-        )
-        context = Context(
-            swap.settings, swap.owner, weights, followed, routers.find(graph), swap.is_loss
-        )
-        if not losses.withdraw_unfused(matches, context):
-            break
-    for each in found:
-        each.matches.extend(losses.refusals(each.graph, matches, weights))
-    return found, context
-
-
 def run_pass(
     graph: Graph, paths: Mapping[Value, str], swap: Swap, rules: audit.RuleAudit | None
 ) -> list[Entry]:
-    losses = TiledLosses(graph)
-    found, context = _survey(graph, losses, paths, swap)
-    weights, order = context.weights, {node: i for i, node in enumerate(graph.all_nodes())}
+    weights, order = Weights(graph, paths), {node: i for i, node in enumerate(graph.all_nodes())}
+    found = list(_recognise(graph, weights))
+    projections = {m.anchor for each in found for m in each.matches if isinstance(m, Linear)}
+    roles = Roles.of(graph, projections)
+    context = Context(swap.settings, swap.owner, weights, roles, swap.is_loss)
     if rules and swap.settings.rules:
         free = [m for each in found if not each.sealed for m in each.matches]
-        named = [m for m in (*free, *losses.withdrawn) if m.path is not None]
+        named = [m for m in free if m.path is not None]
         governed = ((m, swap.settings.rule_for(m.path or "")) for m in named)
         rules.record(
             [path for value, path in paths.items() if value.users],
@@ -177,7 +166,7 @@ def outside_swaps(program: Program) -> list[Entry]:
             return Outcome(leave(match.reason))
         return Outcome(leave("it is outside every swapped call; swap the function that holds it"))
 
-    found = _recognise(graph, Weights(graph, {}), {})
+    found = _recognise(graph, Weights(graph, {}))
     return entries.listed(
         [
             (match, outcome(match), each.trips)

@@ -2,7 +2,8 @@
 
 A formula is a sum of terms, each a number times a product of atoms. An atom is an array, or a
 function of a formula that has no simpler form. Each identity here holds for all real numbers, so
-equal formulas are a proof, where equal values at some points would not be.
+equal formulas are a proof, where equal values at some points would not be. NaN and infinity are no
+real numbers: a reader must not let an atom cancel, or compare one with itself.
 """
 
 import dataclasses

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from te_plugin.rewrite import views
-from te_plugin.rewrite.graph import Graph, Origin, Value
+from te_plugin.rewrite import roles, views
+from te_plugin.rewrite.graph import Graph, Node, Origin, Value
 from te_plugin.rewrite.weights import Weights
 
 
@@ -17,32 +17,40 @@ class Candidate(NamedTuple):
 
 
 class _Product(NamedTuple):
-    """The paths of the arrays that a matmul's operands are views of. An activation has none."""
+    """The paths of the arrays that a matmul's operands are views of. An activation has none.
+
+    It is `no_layer` if it is batched, sums over nothing, multiplies literals or gives angles.
+    """
 
     lhs: str | None
     rhs: str | None
-    batched: bool
+    no_layer: bool
+
+
+def _is_no_layer(dot: Node) -> bool:
+    (summed, _), (batch, _) = dot.params["dimension_numbers"]
+    outer = all(dot.inputs[0].shape[dim] == 1 for dim in summed)
+    return bool(batch) or outer or any(value.origin == Origin.LITERALS for value in dot.inputs)
 
 
 def _products(graph: Graph, paths: Mapping[Value, str]) -> list[_Product]:
     """The graph's matmuls, if all those values were weights. Their origins are left as data."""
     weights, found = Weights(graph, paths), []
+    angles = roles.feeding(graph, "complex", "cos", "sin")
     for node in graph.all_nodes():
         is_dot = node.name == "dot_general" and views.contracts(node)
         if is_dot or node.name == "ragged_dot_general":
             tags = map(weights.get, node.inputs[:2])
             lhs, rhs = (tag.path if tag and not tag.altered_by else None for tag in tags)
-            found.append(
-                _Product(lhs, rhs, is_dot and bool(node.params["dimension_numbers"][1][0]))
-            )
+            found.append(_Product(lhs, rhs, node in angles or (is_dot and _is_no_layer(node))))
     for value in paths:
         value.origin = Origin.DATA
     return found
 
 
 def _either_way(products: list[_Product]) -> Iterator[_Product]:
-    for lhs, rhs, batched in products:
-        yield from (_Product(lhs, rhs, batched), _Product(rhs, lhs, batched))
+    for each in products:
+        yield from (each, each._replace(lhs=each.rhs, rhs=each.lhs))
 
 
 def frozen_weights(
@@ -62,7 +70,7 @@ def frozen_weights(
     trained = set(parameters.values())
     data = {own for own, other, _ in products(candidates) if other in trained}
     rest = {value: each for value, each in candidates.items() if each.path not in data}
-    kernels = {own for own, other, batched in products(rest) if other is None and not batched}
+    kernels = {own for own, other, no_layer in products(rest) if other is None and not no_layer}
     holders = {each.holder for each in rest.values() if each.path in kernels}
     return {
         value: each.path

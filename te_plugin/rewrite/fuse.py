@@ -126,7 +126,7 @@ def _activation_refusal(stage: StagePlan, activation: Activation) -> str | None:
     inner = (node.outputs[0] for node in activation.nodes)
     readers = {*activation.nodes, *stage.dots}
     private = all(views.only_feeds(value, readers) for value in inner)
-    return None if private else "it has another consumer"
+    return activation.obstacle if private else "it has another consumer"
 
 
 def _check_prologue(stage: StagePlan, context: Context, left: dict[Match, Decision]) -> None:

@@ -13,7 +13,7 @@ from jax.extend.core import JaxprEqn, Literal, Var
 from jaxtyping import Array, PyTree
 
 from te_plugin.ops.dispatch import SCOPE
-from te_plugin.rewrite import constants
+from te_plugin.rewrite import constants, primitives
 from te_plugin.runtime import control_flow, private
 from te_plugin.runtime.control_flow import Emitted, Program
 
@@ -79,8 +79,9 @@ Steps = Mapping["Node", Array | None]
 class Node:
     """An equation, or a `replacement` for several that runs in the context of one of them.
 
-    The name is the primitive's, or "opaque" for what no rule may look at. After the equation's
-    operands, `inputs` has what its bodies captured.
+    The name is the primitive's, or "opaque" for what no rule may look at. If the equation has a
+    parameter that is `unknown` to the rules, the name says so, and no rule reads it or changes its
+    bodies. After the equation's operands, `inputs` has what its bodies captured.
     """
 
     name: str
@@ -91,6 +92,11 @@ class Node:
     bodies: Sequence["Graph"] = ()
     replacement: Callable[[Sequence[Array], Steps], Sequence[Array]] | None = None
     position: int = 0
+    unknown: str | None = None
+
+    @property
+    def primitive(self) -> str:
+        return self.eqn.primitive.name if self.unknown else self.name
 
     @property
     def params(self) -> Mapping[str, PyTree]:
@@ -182,7 +188,9 @@ class Graph:
         for eqn in jaxpr.eqns:
             inputs = list(map(read, eqn.invars))
             visible = self._opaque.isdisjoint(private.scope_names(eqn))
-            if visible and (control_flow.is_plain_call(eqn) or private.is_plain_logsumexp(eqn)):
+            if visible and (unknown := primitives.unknown_parameter(eqn)):
+                outputs = self._append(eqn, inputs, callers, visible, unknown).outputs
+            elif visible and (control_flow.is_plain_call(eqn) or private.is_plain_logsumexp(eqn)):
                 outputs = self._inline(control_flow.bodies(eqn)[0].jaxpr, inputs, (*callers, eqn))
             elif visible and _takes_all(eqn):
                 outputs = inputs[:1]
@@ -192,9 +200,17 @@ class Graph:
         return list(map(read, jaxpr.outvars))
 
     def _append(
-        self, eqn: JaxprEqn, inputs: list[Value], callers: tuple[JaxprEqn, ...], visible: bool
+        self,
+        eqn: JaxprEqn,
+        inputs: list[Value],
+        callers: tuple[JaxprEqn, ...],
+        visible: bool,
+        unknown: str | None = None,
     ) -> Node:
-        node = Node(eqn.primitive.name if visible else "opaque", eqn, inputs, [], callers)
+        name = eqn.primitive.name if visible else "opaque"
+        if unknown and not control_flow.bodies(eqn):
+            name += f" with {unknown}"
+        node = Node(name, eqn, inputs, [], callers, unknown=unknown)
         node.outputs = [Value(var.aval, node) for var in eqn.outvars]  # type: ignore[arg-type]
         if visible:
             node.bodies = [
@@ -207,7 +223,7 @@ class Graph:
                 for jaxpr, operands in control_flow.bodies(eqn) or control_flow.hidden_bodies(eqn)
             ]
         numbers = [value.number for value in inputs if value.number is not None]
-        if numbers and len(numbers) == len(inputs) and len(node.outputs) == 1:
+        if numbers and len(numbers) == len(inputs) and len(node.outputs) == 1 and not unknown:
             node.outputs[0].number = constants.folded(eqn, numbers)
         self._slots.append(node)
         return node
@@ -286,28 +302,6 @@ class Graph:
         for value in new.outputs:
             value.producer = new
         self._edited = True
-
-    def expand(self, node: Node, jaxpr: Program) -> Callable[[], None]:
-        """Inlines a program in place of a node, and gives the function that undoes this.
-
-        Each of its results must come from an equation of its own, and be read by no other.
-        """
-        slots, edited = self._slots, self._edited
-        self._slots = slots[: node.position]
-        results = self._inline(jaxpr, node.inputs, (*node.callers, node.eqn))
-        for result, output in zip(results, node.outputs, strict=True):
-            assert result.producer
-            output.producer, result.producer.outputs = result.producer, [output]
-        self._slots, self._edited = self._slots + slots[node.position + 1 :], True
-        self.prune()
-
-        def undo() -> None:
-            self._slots, self._edited = slots, edited
-            for output in node.outputs:
-                output.producer = node
-            self.prune()
-
-        return undo
 
     def capture(self, value: Value) -> None:
         if value.is_captured and value not in self.captures and self._caller and value.outer:

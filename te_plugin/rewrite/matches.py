@@ -11,6 +11,7 @@ from te_plugin.config import Rule as ConfigRule
 from te_plugin.config import Settings
 from te_plugin.recipe import Recipe, none
 from te_plugin.rewrite.graph import Graph, Node, Steps, Value
+from te_plugin.rewrite.roles import Roles
 from te_plugin.rewrite.weights import Weights
 from te_plugin.runtime.resolver import Backend
 from te_plugin.sharding import meshes
@@ -46,15 +47,13 @@ class Outcome(NamedTuple):
 class Context:
     """What a decision may depend on, beside its own node. `owner` is set if the model keeps scales.
 
-    `followed` has the values that some projection depends on, and `routers` the matmuls whose
-    results pick indices. If `is_loss`, a trainer differentiates the call itself.
+    If `is_loss`, a trainer differentiates the call itself.
     """
 
     settings: Settings
     owner: Hashable
     weights: Weights
-    followed: Collection[Value] = ()
-    routers: Collection[Node] = ()
+    roles: Roles = Roles()
     is_loss: bool = False
 
 

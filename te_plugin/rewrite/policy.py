@@ -1,14 +1,15 @@
 """What the decisions about layers share: `auto`'s limits, exemptions and named recipes."""
 
-from collections.abc import Collection, Sequence
+import re
+from collections.abc import Sequence
 
+import numpy as np
 from jax import lax
 
 from te_plugin.config import Rule, Settings
 from te_plugin.ops.matmul.contraction import Contraction
 from te_plugin.recipe import Recipe, none
-from te_plugin.rewrite import views
-from te_plugin.rewrite.graph import Graph, Node, Origin, Value
+from te_plugin.rewrite.graph import Node
 from te_plugin.rewrite.matches import Decision
 from te_plugin.runtime import resolver
 
@@ -20,8 +21,11 @@ _MIN_DENSE_FLOPS = 2**34
 _MIN_COLUMNS = 128
 # For experts, which have a table of their own.
 MIN_FLOPS = 2**35
+_ONE_PASS = re.compile(r"DEFAULT|ANY_F8\w+|(B?F16|TF32)_\1_B?F\d\d")
 
-ASKS_FOR_HIGHEST = "it asks for precision=HIGHEST; name it in a rule to quantize it"
+ASKS_FOR_HIGHEST = (
+    "it asks for precision=HIGHEST, or an algorithm like it; name it in a rule to quantize it"
+)
 NAME_A_RECIPE = "a named recipe takes it all the same"
 
 
@@ -45,36 +49,24 @@ def too_small(products: Sequence[Contraction], fused: bool) -> str | None:
     return "a batched matmul would run one GEMM at a time" if products[0].batch else None
 
 
-def followed_values(
-    graph: Graph, projections: Collection[Node], escaping: bool = False
-) -> set[Value]:
-    """The values that some projection depends on, here or, if `escaping`, after this graph."""
-    followed = set(graph.sink.inputs if escaping else ())
-    for node in reversed(list(graph.nodes)):
-        used = not followed.isdisjoint(node.outputs)
-        inner = (child for body in node.bodies for child in body.all_nodes())
-        if used or node in projections or any(child in projections for child in inner):
-            followed.update(node.inputs)
-        for body in node.bodies:
-            followed |= followed_values(body, projections, used or node.name in ("scan", "while"))
-    return followed
-
-
-def joins_residual(dot: Node) -> bool:
-    """Whether the result, perhaps after dropout or scaling, is added to an older activation."""
-    value = dot.outputs[0]
-    while (user := value.only_user) and views.is_pointwise(user):
-        if user.name == "add":
-            other = user.inputs[user.inputs[0] is value]
-            if other.origin == Origin.DATA and other.shape == value.shape:
-                return True
-        value = user.outputs[0]
-    return False
-
-
 def asks_for_highest(node: Node) -> bool:
     precision = node.params.get("precision")
-    return isinstance(precision, tuple) and lax.Precision.HIGHEST in precision
+    return (
+        (isinstance(precision, tuple)
+        and lax.Precision.HIGHEST in precision)
+        or asks_for_an_algorithm(node)
+    )
+
+
+def asks_for_an_algorithm(node: Node) -> bool:
+    """One that keeps more bits than a single pass of the tensor cores does."""
+    algorithm = node.params.get("precision")
+    if isinstance(algorithm, lax.DotAlgorithm):
+        types = algorithm.lhs_precision_type, algorithm.rhs_precision_type
+        return algorithm.num_primitive_operations > 1 or any(
+            np.dtype(t).itemsize > 2 for t in types
+        )
+    return isinstance(algorithm, lax.DotAlgorithmPreset) and not _ONE_PASS.fullmatch(algorithm.name)
 
 
 def is_switched_by(rule: Rule, settings: Settings) -> bool:

@@ -114,6 +114,9 @@ class Reader:
             raise NoFormulaError
         operands = [part.formula for part in parts]
         formula = operands[0] * earlier.factor if earlier else self._applied(node, view, operands)
+        # x - x and 0 * x are NaN for some x. Past a kink, the caller must try those itself.
+        if _cancels(node, operands, formula) and not (self.met_a_kink and self._sign is not None):
+            raise NoFormulaError
         return Reading(formula, frozenset({node}).union(*(p.nodes for p in parts)), x_layouts)
 
     def _applied(self, node: Node, view: View, operands: list[Formula]) -> Formula:
@@ -163,6 +166,9 @@ class Reader:
         if name == "max" and ZERO in operands and _is_a_variance(a + b):
             # Only rounding makes a variance negative.
             return a + b
+        if name in (*_COMPARISONS, "max", "min") and a.atoms and (a - b).number is not None:
+            # Such as x != x, which asks for NaN.
+            raise NoFormulaError
         if name in _COMPARISONS:
             return ONE if self._sign_of(a - b) in _COMPARISONS[name] else ZERO
         if name in ("max", "min"):
@@ -206,6 +212,14 @@ class Reader:
         if not leaves(reading.formula) <= known or not reading.rounds_only_to(result.dtype):
             raise NoFormulaError
         return reading.formula
+
+
+def _cancels(node: Node, operands: list[Formula], result: Formula) -> bool:
+    """Whether an atom of the operands has dropped out of a sum, or been multiplied by zero."""
+    atoms = set().union(*(each.atoms for each in operands))
+    if node.name in ("add", "add_any", "sub"):
+        return not atoms <= result.atoms
+    return node.name in ("div", "dot_general", "mul") and bool(atoms) and result == ZERO
 
 
 def is_readable(node: Node) -> bool:

@@ -33,6 +33,11 @@ class Step(NamedTuple):
     factor: float = 1.0
 
 
+def is_tame(factor: float) -> bool:
+    """Whether a factor can be moved past other arithmetic, and stay far from float32's ends."""
+    return 2.0**-40 <= abs(factor) <= 2.0**40
+
+
 def step_of(node: Node) -> Step | None:
     """What `node` is a view of, if it is one."""
     name, inputs = node.name, node.inputs
@@ -53,7 +58,7 @@ def step_of(node: Node) -> Step | None:
         number, other = inputs[side].number, inputs[1 - side]
         if name in ("add", "sub") and number == 0:
             return Step(other)
-        if name in ("mul", "div") and number and math.isfinite(number):
+        if name in ("mul", "div") and number and is_tame(number):
             return Step(other, number if name == "mul" else 1 / number)
     return None
 
@@ -134,7 +139,8 @@ class View:
             layout = _operand_layout(node, step.operand, self.layout)
         except NoLayoutError:
             return None
-        return View(step.operand, layout, self.factor * step.factor)
+        factor = self.factor * step.factor
+        return View(step.operand, layout, factor) if is_tame(factor) else None
 
     def trail(self) -> Iterator["View"]:
         """Itself, and each step back."""
@@ -222,7 +228,8 @@ class View:
             layout = self.layout if order is None else joined(*(self.dims[d] for d in order))
         except NoLayoutError:
             return None
-        return View(user.outputs[0], layout, self.factor / step.factor)
+        factor = self.factor / step.factor
+        return View(user.outputs[0], layout, factor) if is_tame(factor) else None
 
     def result_of(self, user: Node, theirs: Layout = ()) -> "View":
         """That of an elementwise op or a dot_general. `theirs` has the other operand's own axes."""
@@ -247,7 +254,12 @@ def nodes_of(trail: Sequence[View]) -> list[Node]:
 def only_feeds(value: Value, reads: Collection[Node] | Callable[[Node], bool]) -> bool:
     """Whether every use of `value`, perhaps through views, ends in a node that `reads` accepts."""
     accepts = reads if callable(reads) else reads.__contains__
-    return all(
-        accepts(user) or (step_of(user) is not None and only_feeds(user.outputs[0], reads))
-        for user in value.users
-    )
+    pending = [value]
+    for each in pending:
+        for user in dict.fromkeys(each.users):
+            if accepts(user):
+                continue
+            if step_of(user) is None:
+                return False
+            pending.append(user.outputs[0])
+    return True

@@ -17,9 +17,11 @@ STANDARD_LEAVES = ("kernel", "weight", "w", "scale")
 
 # No views, but their results hold elements of their first operand, and only those.
 _SELECTING = frozenset(
-    {"all_gather", "device_put", "dynamic_slice", "reshard", "slice", "split", "stop_gradient"}
+    {"all_gather", "dynamic_slice", "reshard", "slice", "split", "stop_gradient"}
     | {"unstack", "preduced", "reduced_vary_cast", "reduced_vary_cast_p"}
 )
+# Each of their results is the operand in the same place.
+_PASSING = frozenset({"device_put", "optimization_barrier"})
 
 
 def key_names(keys: KeyPath) -> tuple[str, ...]:
@@ -93,6 +95,8 @@ class Weights:
                 output.origin = Origin.DATA if node.has_effects else origin
             if node.bodies:
                 self._enter(node)
+            elif node.name in _PASSING:
+                self._pass_each(node)
             # What goes into te.ops has its recipe already.
             elif not node.is_ours:
                 self._pass_on(node)
@@ -128,6 +132,13 @@ class Weights:
     def _altered(weight: Weight, node: Node) -> Weight:
         return dataclasses.replace(weight, altered_by=weight.altered_by or node.name)
 
+    def _pass_each(self, node: Node) -> None:
+        for place, (value, output) in enumerate(zip(node.inputs, node.outputs, strict=True)):
+            output.origin = value.origin
+            if weight := self.get(value):
+                optional = weight.optional or (node.name, place) != ("device_put", 0)
+                self._tags[output] = dataclasses.replace(weight, optional=optional)
+
     def _pass_on(self, node: Node) -> None:
         first, step = self.get(node.inputs[0]) if node.inputs else None, views.step_of(node)
         if (
@@ -140,8 +151,7 @@ class Weights:
             self._tags[node.outputs[0]] = dataclasses.replace(viewed, optional=optional)
             return
         if first and node.name in _SELECTING:
-            outputs = node.outputs[:1] if node.name == "device_put" else node.outputs
-            self._tags.update(dict.fromkeys(outputs, first))
+            self._tags.update(dict.fromkeys(node.outputs, first))
             return
         if first and node.name == "gather":
             self.lookup_tables.add(first.path)

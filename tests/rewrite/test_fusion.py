@@ -128,7 +128,7 @@ def test_a_bfloat16_chain(gated, backend):
         (lambda x: 0.5 * x * (1 + jnp.tanh(0.7978845608 * x * (1 + 0.044715 * x * x))), "gelu"),
         (lambda x: x * 0.5 * (1 + lax.erf(x / 2**0.5)), "gelu_erf"),
         (lambda x: nn.silu(x.astype(jnp.float32)).astype(x.dtype), "silu"),
-        (lambda x: jnp.where(x > 0, x, 0), "relu"),
+        (lambda x: jnp.where(x <= 0, 0, x), "relu"),
         (lambda x: jnp.square(jnp.maximum(x, 0)), "squared_relu"),
     ],
 )

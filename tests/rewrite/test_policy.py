@@ -44,7 +44,7 @@ def test_auto_takes_large_layers_but_no_head_or_router(head):
     }
     assert layers["block/up"].recipe == CURRENT
     if head:
-        assert "too narrow" in layers["block/router"].reason
+        assert "feeds a softmax" in layers["block/router"].reason
         assert "output head" in layers["head"].reason
 
 

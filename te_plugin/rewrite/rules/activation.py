@@ -2,11 +2,12 @@
 
 import dataclasses
 import functools
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from te_plugin.quant.sources import FLOATS
-from te_plugin.rewrite import layouts, reader
+from te_plugin.rewrite import constants, layouts, reader, views
 from te_plugin.rewrite.formulas import ZERO, Applied, Formula, NoFormulaError, atom
 from te_plugin.rewrite.graph import Node, Value
 from te_plugin.rewrite.matches import Context, Decision, Match, Rule, leave, type_obstacle
@@ -24,18 +25,20 @@ _SMOOTH = {
 }
 # Each is zero for a negative x. Here are its value for a positive x, and its slope at zero.
 _KINKED = {"relu": (_x, 0.0), "maximum": (_x, 0.5), "squared_relu": (_x**2, 0.0)}
+_OTHER_SPECIAL_VALUES = "it treats NaN or infinity as the kernel does not; write it with jax.nn"
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
 class Activation(Match):
     """output = name(x), times a linear factor if it is gated. `inputs` has those one or two.
 
-    Layouts are in terms of the offset into `output`.
+    Layouts are in terms of the offset into `output`. With an `obstacle`, no kernel may compute it.
     """
 
     name: str
     output: Value
     inputs: tuple[View, ...]
+    obstacle: str | None = None
 
     @property
     def label(self) -> str:
@@ -80,6 +83,38 @@ def _name(read: Callable[[int], Reading], linear: View | None, kinked: bool) -> 
     return None
 
 
+def _at(value: Value, known: Mapping[Value, float], depth: int = 40) -> float:
+    """An element of the value, where the known arrays hold these numbers."""
+    if (number := known.get(value, value.number)) is not None:
+        return number
+    if not (node := value.producer) or depth == 0:
+        raise NoFormulaError
+    if step := views.step_of(node):
+        return _at(step.operand, known, depth - 1) * step.factor
+    numbers = [_at(each, known, depth - 1) for each in node.inputs]
+    if node.name == "custom_jvp_call":
+        (body,) = node.bodies
+        return _at(body.sink.inputs[0], dict(zip(body.inputs, numbers, strict=True)), depth - 1)
+    if not views.is_pointwise(node) or (number := constants.applied(node.eqn, numbers)) is None:
+        raise NoFormulaError
+    return number
+
+
+def _keeps_special_values(name: str, output: Value, inputs: list[Value]) -> bool:
+    """Whether it is finite exactly where the kernel's is. A select can hide NaN and infinity.
+
+    Each side of a kink has one formula, so these points stand for all.
+    """
+    special = math.nan, math.inf, -math.inf
+    points = [(*special, -1.0, 0.0, 1.0), (*special, 1.0)][: len(inputs)]
+    for x, *linear in itertools.product(*points):
+        ours = (0.0 if name in _KINKED and x < 0 else x) * math.prod(linear)
+        theirs = _at(output, dict(zip(inputs, (x, *linear), strict=True)))
+        if math.isfinite(ours) != math.isfinite(theirs):
+            return False
+    return True
+
+
 def _proven(
     anchor: Node, x: Value, result: View, readers: Callable[[int], Reader]
 ) -> Activation | None:
@@ -98,6 +133,8 @@ def _proven(
     dtypes = (result.value.dtype, *(view.value.dtype for view in inputs))
     if type_obstacle(positive.nodes) or not positive.rounds_only_to(*dtypes):
         return None
+    read = [x, *(view.value for view in others)]
+    faithful = not kinked or _keeps_special_values(name, result.value, read)
     return Activation(
         anchor=anchor,
         nodes=positive.nodes,
@@ -106,6 +143,7 @@ def _proven(
         name=name,
         output=result.value,
         inputs=tuple(inputs),
+        obstacle=None if faithful else _OTHER_SPECIAL_VALUES,
     )
 
 

@@ -7,6 +7,7 @@ from jax.extend.core import Primitive, primitives
 from te_plugin.rewrite.graph import Node
 from te_plugin.rewrite.matches import Refusal, Rule, scope_path
 from te_plugin.rewrite.rules.attention import attention_path
+from te_plugin.rewrite.rules.matmul import flops_of
 from te_plugin.rewrite.weights import Weights
 
 _KNOWN = {
@@ -15,6 +16,7 @@ _KNOWN = {
     "pure_callback": "a callback",
     "io_callback": "a callback",
 }
+_MATMULS = {"dot_general": "dense", "ragged_dot_general": "ragged_dot"}
 # JAX's own primitives. Any other that takes several matrices is some library's kernel.
 _ORDINARY = frozenset(
     {p.name for m in (primitives, jax.lax) for p in vars(m).values() if isinstance(p, Primitive)}
@@ -23,7 +25,29 @@ _ORDINARY = frozenset(
 )
 
 
+def unknown_reason(node: Node) -> str:
+    return (
+        f"its {node.primitive} has the parameter {node.unknown}, which te_plugin does not know; "
+        "leave that unset"
+    )
+
+
+def _unknown(node: Node, weights: Weights) -> Refusal:
+    """It keeps any layer that it is a part of from being recognised."""
+    weight = next(filter(None, map(weights.get, node.inputs[::-1])), None)
+    kind = _MATMULS.get(node.primitive, "kernel")
+    return Refusal(
+        anchor=node,
+        kind=kind,
+        path=weight.path if weight else scope_path(node, node.primitive),
+        flops=flops_of(node) if node.primitive in _MATMULS else 0,
+        reason=unknown_reason(node),
+    )
+
+
 def match(node: Node, weights: Weights) -> Refusal | None:
+    if node.unknown and not node.bodies:
+        return _unknown(node, weights)
     if node.bodies or node.is_ours or (node.name in _ORDINARY and node.name not in _KNOWN):
         return None
     matrices = [

@@ -34,6 +34,7 @@ from te_plugin.runtime.registry import Call
 BATCH, TOKENS, DEPTH, FEATURES = "batch", "tokens", "depth", "features"
 
 _ROUTER = "it is a router, whose picks rounding would change; name it in a rule to quantize it"
+_ANGLES = "it gives angles, which rounding would turn; name it in a rule to quantize it"
 
 
 class StoredKernel(NamedTuple):
@@ -63,7 +64,7 @@ def _stored(kernel: View) -> StoredKernel:
     value, factor, steps = near.value, near.factor, list[Node]()
     while node := value.producer:
         step = views.step_of(node)
-        if step and step.operand.size != value.size:
+        if step and (step.operand.size != value.size or not views.is_tame(factor * step.factor)):
             break
         if step and node.name in views.ELEMENTWISE:
             value, factor = step.operand, factor * step.factor
@@ -164,7 +165,9 @@ class Linear(Match):
             return "its weight is also a lookup table; name it in a rule to quantize it"
         if policy.asks_for_highest(self.anchor):
             return policy.ASKS_FOR_HIGHEST
-        return _ROUTER if self.anchor in context.routers else None
+        if self.anchor in context.roles.routers:
+            return _ROUTER
+        return _ANGLES if self.anchor in context.roles.angles else None
 
     def decide(self, context: Context) -> Decision:
         settings = context.settings
@@ -185,17 +188,19 @@ class Linear(Match):
         if choice.is_reference:
             cause = choice.cause or "the back end is reference"
             return leave(f"auto never emulates: {cause}; name a recipe to have it emulated")
-        if self.anchor.outputs[0] not in context.followed and not policy.joins_residual(
-            self.anchor
-        ):
-            return leave("auto: it is an output head; name it in a rule to quantize it")
+        if self.anchor in context.roles.heads:
+            return leave(
+                "auto: it is an output head, or feeds a softmax; name it in a rule to quantize it"
+            )
         return Decision(chosen, choice.backend, "auto: large enough to gain", if_faster=True)
 
     def reservation(self, decision: Decision, context: Context) -> Callable[[Array], Array] | None:
-        """A router that is left alone keeps its entries in the scale state, by this mark."""
+        """What is exempt by its use or its algorithm keeps its entries in the scale state."""
         casts = context.settings.recipe_for(self.path).casts
         stateful = casts and casts.input.history and not self.weight.optional
-        if decision.reason != _ROUTER or not casts or not stateful:
+        by_algorithm = policy.asks_for_an_algorithm(self.anchor)
+        reasons = _ROUTER, _ANGLES, policy.ASKS_FOR_HIGHEST if by_algorithm else None
+        if decision.reason not in reasons or not casts or not stateful:
             return None
         path = self.weight.scale_path(context.settings.name, context.owner)
         return functools.partial(scale_marks.reserved, weight=path, casts=casts)

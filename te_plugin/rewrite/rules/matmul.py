@@ -22,7 +22,7 @@ def flops_of(node: Node) -> int:
             * rhs.size
             // max(rhs.shape[node.params["dimension_numbers"].rhs_spec[0]], 1)
         )
-    if node.name == "dot_general":
+    if node.primitive == "dot_general":
         return (
             2
             * result.size
