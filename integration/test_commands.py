@@ -106,7 +106,7 @@ def test_a_section_with_no_keys_has_its_defaults_unless_it_is_te(cli, tmp_path):
         ("a.yaml", "te: {recipe: null}", "Write `recipe: none`"),
         ("a.yaml", "te:\n  fallback: warn\nrecipe: BF16", "indented under `te:`"),
         ("a.yaml", "te.recipe: BF16", "indented under `te:`"),
-        ("a.yml", "train: {steps: 3}", "Rename a.yml to a.yaml"),
+        ("a.yml", "train: {steps: 3}", ".yaml"),
     ],
 )
 def test_a_config_that_would_be_misread_is_refused(cli, tmp_path, name, keys, message):

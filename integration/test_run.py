@@ -168,11 +168,13 @@ def settings_of(cli, script, tmp_path, monkeypatch):
         ("te:\n  recipe: DelayedScaling\nDelayedScaling: {margin: 1}", "indented under `te:`"),
         ("DelayedScaling: {margin: wide}", "margin"),
         ("defaults: [_self_, {te: default}]\nte: {recipe: none}", "Put `_self_` last"),
+        ("defaults: [unwanted]\nte: {name: a}", "unwanted.yaml, te is False"),
         ("defaults: [bsae]\nte: {name: a}", "bsae"),
     ],
 )
 def test_a_file_never_means_auto_by_accident(cli, script, tmp_path, text, message):
     (tmp_path / "te.yaml").write_text(text)
+    (tmp_path / "unwanted.yaml").write_text("te: off")
     printed = cli("run", "--config", "te.yaml", "te.fallback=error", "a.py", status=2)
     assert not printed.out and message in printed.err and printed.err.count("\n") == 1
 
@@ -185,7 +187,7 @@ def test_a_file_never_means_auto_by_accident(cli, script, tmp_path, text, messag
         "recipe: BF16\nrules:\nDelayedScaling:\n  # margin: 1",
         "recipe: BF16\nte:\n  recipe: ${recipe}",
         "te: {recipe: BF16}\nname: a\nrecipe: sft\nbackend: nccl\nout: ${now:%Y}",
-        "defaults: [schema, _self_]\nrecipe: BF16",
+        "defaults: [default, _self_]\nrecipe: BF16",
         "defaults: [{te: default}, base, _self_]\nte: {name: a}",
         "defaults: [stored_by_the_program, _self_]\nte: {recipe: BF16}",
     ],

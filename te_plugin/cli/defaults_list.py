@@ -44,27 +44,25 @@ def composed(cfg: DictConfig, folder: str) -> DictConfig:
 def _compose(text: str, folder: str) -> tuple[str, str]:
     import hydra
     from hydra.core.config_store import ConfigStore
-    from hydra.core.global_hydra import GlobalHydra
 
     from te_plugin.cli import hydra_files
 
     store = ConfigStore.instance()
     store.store(_PRIMARY, OmegaConf.create(text))
+    # A file with the te keys by themselves names the files of our group as its neighbours.
+    store.store("default", OmegaConf.load(conf_folder() / "te" / "default.yaml"))
     try:
         with hydra_files.our_reader(), hydra.initialize_config_dir(folder, **hydra_files.VERSION):
-            # A file with the te keys by themselves names the files of our group as its neighbours.
-            search_path = GlobalHydra.instance().config_loader().get_search_path()
-            search_path.prepend("te_plugin", f"file://{conf_folder() / 'te'}", anchor="schema")
             # The caller applies the schema, once it has the command line's keys too.
             store.repo.pop("te", None)
             for group in (None, "te"):
                 store.store("schema", {}, group)
             return "config", OmegaConf.to_yaml(hydra.compose(_PRIMARY))
-    except hydra_files.CompositionError as error:
+    except ValueError as error:
+        if type(error) is UsageError:
+            return "refused", str(error)
         cause = str(error).partition("Config search path")[0].replace(_PRIMARY, "defaults")
         return "uncomposed", " ".join(cause.split())
-    except UsageError as error:
-        return "refused", str(error)
 
 
 if __name__ == "__main__":

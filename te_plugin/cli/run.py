@@ -48,7 +48,7 @@ def _with_defaults_list(own: DictConfig, path: str) -> DictConfig:
     except defaults_list.UncomposedError as error:
         cause = f"Cannot follow the defaults list of {path}: {str(error).rstrip('.')}."
         if "te" not in keys or recipe is None:
-            raise UsageError(f"{cause} Mend the list, or name te.recipe in the file.") from None
+            raise UsageError(f"{cause} Mend the list, or remove it.") from None
         print(f"warning: {cause} Only the file's own te section is used.", file=sys.stderr)
         return own
     found: Any = OmegaConf.to_container(whole)
