@@ -74,7 +74,7 @@ ffi::Error Attention(cudaStream_t stream, ffi::RemainingArgs operands, ffi::Rema
                      Word buffers, float scale, float soft_cap, int32_t min_behind,
                      int32_t max_behind, int32_t relations, int32_t heads_per_block,
                      int32_t sets_together) {
-  Call call(buffers, operands, results);
+  Call call(stream, buffers, operands, results);
   // "joined" has the queries, keys and values side by side: [batch, tokens, 3, heads, width].
   const Buffer joined = call.Optional("joined");
   const bool is_joined = joined.dimensions().size() == 5;

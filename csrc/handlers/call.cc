@@ -24,7 +24,8 @@ std::vector<Word> Split(Word list) {
   return words;
 }
 
-Call::Call(Word names, ffi::RemainingArgs operands, ffi::RemainingRets results) {
+Call::Call(cudaStream_t stream, Word names, ffi::RemainingArgs operands, ffi::RemainingRets results)
+    : copies_(stream) {
   const auto words = Split(names);
   if (words.size() != operands.size() + results.size()) {
     Fail("the call does not name each of its buffers");
@@ -32,8 +33,18 @@ Call::Call(Word names, ffi::RemainingArgs operands, ffi::RemainingRets results) 
   }
   entries_.reserve(words.size());
   for (size_t i = 0; i < words.size(); ++i) {
-    const Buffer buffer =
+    Buffer buffer =
         i < operands.size() ? *operands.get<Buffer>(i) : **results.get<Buffer>(i - operands.size());
+    if (!IsAligned(buffer)) {
+      const cudaError_t error =
+          i < operands.size() ? copies_.Replace(buffer) : cudaErrorMisalignedAddress;
+      if (error) {
+        Fail("XLA passed '" + std::string(words[i]) +
+             "' as a slice that is not aligned, and it could not be copied (" +
+             cudaGetErrorString(error) +
+             "). Add --xla_gpu_enable_dynamic_slice_fusion=false to XLA_FLAGS.");
+      }
+    }
     Require(entries_.emplace(words[i], Entry{buffer}).second, "two buffers have one name");
   }
 }

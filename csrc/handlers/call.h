@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "aligned_copies.h"
 #include "handlers.h"
 
 namespace te {
@@ -23,7 +24,9 @@ std::vector<Word> Split(Word list);
 class Call {
  public:
   // `names` has the operands' names and then the results', with commas between them.
-  Call(Word names, ffi::RemainingArgs operands, ffi::RemainingRets results);
+  // Every buffer that it gives out is aligned, for work on `stream` that is enqueued while it
+  // lives.
+  Call(cudaStream_t stream, Word names, ffi::RemainingArgs operands, ffi::RemainingRets results);
 
   // An empty buffer if the call has none of that name.
   Buffer Optional(Word name);
@@ -63,6 +66,7 @@ class Call {
     if (mistake_.empty()) mistake_ = std::move(message);
   }
 
+  AlignedCopies copies_;
   std::unordered_map<Word, Entry> entries_;
   std::string mistake_;
 };

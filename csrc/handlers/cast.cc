@@ -93,7 +93,7 @@ int64_t ColumnwisePitch(const Source& source) { return (source.rows + 15) / 16 *
 ffi::Error Cast(cudaStream_t stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
                 Word buffers, Word prologue, Word activation, Word round_to, Numbers clamps,
                 Word format, bool power_of_two) {
-  Call call(buffers, operands, results);
+  Call call(stream, buffers, operands, results);
   const Source source = ReadSource(call, prologue, activation, round_to, clamps);
   CastArgs args = {
       .source = source,
@@ -123,7 +123,7 @@ ffi::Error BlockCast(cudaStream_t stream, ffi::RemainingArgs operands, ffi::Rema
                      Word buffers, Word prologue, Word activation, Word round_to, Numbers clamps,
                      Word format, int32_t length, bool square, Word scale_format, bool power_of_two,
                      bool hadamard, bool stochastic, bool measure) {
-  Call call(buffers, operands, results);
+  Call call(stream, buffers, operands, results);
   const Source source = ReadSource(call, prologue, activation, round_to, clamps, true);
   call.Require(source.prologue != Prologue::kLogitsGrad, "no block cast computes that source");
   call.Require(length == 16 || length == 128 || (!square && (length == 0 || length == 32)),
@@ -158,7 +158,7 @@ ffi::Error BlockCast(cudaStream_t stream, ffi::RemainingArgs operands, ffi::Rema
 
 ffi::Error Activate(cudaStream_t stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
                     Word buffers, Word prologue, Word activation, Word round_to, Numbers clamps) {
-  Call call(buffers, operands, results);
+  Call call(stream, buffers, operands, results);
   const Source source = ReadSource(call, prologue, activation, round_to, clamps);
   void* outputs[kMaxOutputs] = {};
   for (size_t o = 0; o < OutputsOf(source); ++o) outputs[o] = Data(call.Required("y", o));

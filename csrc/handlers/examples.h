@@ -7,10 +7,6 @@
 
 namespace te {
 
-inline bool IsLike(const Buffer& a, const Buffer& b) {
-  return a.element_type() == b.element_type() && a.element_count() == b.element_count();
-}
-
 // The rows of each example, or 0 if the vectors are shared. Absent ones do not count.
 inline uint32_t ExampleRows(Call& call, int64_t rows, int64_t cols,
                             std::initializer_list<Buffer> vectors) {

@@ -54,7 +54,7 @@ void* ReadMatrix(Call& call, const Buffer& buffer, const Products& products, int
 
 ffi::Error Gemms(cudaStream_t stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
                  Word buffers, bool summed) {
-  Call call(buffers, operands, results);
+  Call call(stream, buffers, operands, results);
   GemmsArgs args = {.products = ReadProducts(call, summed)};
   const Products& products = args.products;
   if (summed) args.addend = ReadMatrix(call, call.Optional("addend"), products, 0);
@@ -90,7 +90,7 @@ GemmValue ReadValue(Call& call, const std::string& name, Word format, Word power
 ffi::Error ActivatedGemm(cudaStream_t stream, ffi::RemainingArgs operands,
                          ffi::RemainingRets results, Word buffers, Word activation, Word formats,
                          Word powers_of_two) {
-  Call call(buffers, operands, results);
+  Call call(stream, buffers, operands, results);
   ActivatedGemmArgs args = {.products = ReadProducts(call, false),
                             .activation = ChooseActivation(call, activation)};
   const Products& products = args.products;

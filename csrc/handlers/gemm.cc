@@ -89,7 +89,7 @@ ffi::Error Enqueue(const cudaStream_t* streams, int32_t device,
 ffi::Error Gemm(cudaStream_t stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
                 Word buffers, int32_t device, Word scale_modes, bool fast_accumulation,
                 Word algorithm) {
-  Call call(buffers, operands, results);
+  Call call(stream, buffers, operands, results);
   const auto problems = ReadProblems(call, scale_modes, fast_accumulation);
   call.Require(problems.size() == 1, "te_gemm takes one problem");
   if (const ffi::Error mistake = call.Check(); mistake.failure()) return mistake;
@@ -118,7 +118,7 @@ struct Lanes {
 ffi::Error ConcurrentGemms(cudaStream_t stream, ffi::RemainingArgs operands,
                            ffi::RemainingRets results, Word buffers, int32_t device,
                            Word scale_modes, bool fast_accumulation) {
-  Call call(buffers, operands, results);
+  Call call(stream, buffers, operands, results);
   const auto problems = ReadProblems(call, scale_modes, fast_accumulation);
   if (const ffi::Error mistake = call.Check(); mistake.failure()) return mistake;
   static std::mutex mutex;

@@ -37,7 +37,7 @@ GroupedOperand ReadOperand(Call& call, const std::string& name, int products) {
 ffi::Error GroupedGemm(cudaStream_t stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
                        Word buffers, Word gemm, int32_t m, int32_t n, int32_t depth,
                        bool fast_accumulation, bool square_blocks) {
-  Call call(buffers, operands, results);
+  Call call(stream, buffers, operands, results);
   const Buffer starts = call.Required("starts"), ends = call.Required("ends");
   const Buffer scales = call.Required("scales"), out = call.Required("out");
   const Buffer bias = call.Optional("bias");
@@ -92,7 +92,7 @@ ffi::Error GroupedGemm(cudaStream_t stream, ffi::RemainingArgs operands, ffi::Re
 
 ffi::Error Transpose(cudaStream_t stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
                      Word buffers) {
-  Call call(buffers, operands, results);
+  Call call(stream, buffers, operands, results);
   const Buffer from = call.Required("from"), to = call.Required("to");
   if (!IsMatrix(from, 8) || !IsMatrix(to, 16) || to.dimensions()[0] != from.dimensions()[1] ||
       from.size_bytes() != from.element_count()) {

@@ -33,7 +33,8 @@ XLA_FFI_DECLARE_HANDLER_SYMBOL(kSegmentSum);
 XLA_FFI_DECLARE_HANDLER_SYMBOL(kPack);
 XLA_FFI_DECLARE_HANDLER_SYMBOL(kUnpack);
 
-// No handler waits for the device or allocates on it, so XLA may record each in a command buffer.
+// No handler waits for the device, and only AlignedCopies allocates on it. So XLA may record each
+// in a command buffer.
 #define TE_DEFINE_HANDLER(symbol, function, binding) \
   XLA_FFI_DEFINE_HANDLER_SYMBOL(symbol, function, binding, {ffi::Traits::kCmdBufferCompatible})
 
@@ -55,6 +56,20 @@ inline DType TypeOf(const Buffer& buffer) {
 inline bool IsMatrix(const Buffer& buffer, int64_t column_multiple) {
   const auto shape = buffer.dimensions();
   return shape.size() == 2 && buffer.element_count() && shape[1] % column_multiple == 0;
+}
+
+inline bool IsLike(const Buffer& a, const Buffer& b) {
+  return a.element_type() == b.element_type() && a.element_count() == b.element_count();
+}
+
+// For a kernel that updates a result in place. XLA may drop the alias that was asked for, as it
+// does when the operand is a slice, so this puts the operand there. A command buffer can record it.
+inline cudaError_t CopyUnlessAliased(const Buffer& operand, const Buffer& result,
+                                     cudaStream_t stream) {
+  if (!IsLike(operand, result)) return cudaErrorInvalidValue;
+  if (Data(operand) == Data(result)) return cudaSuccess;
+  return cudaMemcpyAsync(Data(result), Data(operand), result.size_bytes(), cudaMemcpyDeviceToDevice,
+                         stream);
 }
 
 inline ffi::Error Invalid(const std::string& message) {

@@ -7,7 +7,7 @@ namespace {
 
 ffi::Error LogitStatistics(cudaStream_t stream, ffi::RemainingArgs operands,
                            ffi::RemainingRets results, Word buffers, float scale, float cap) {
-  Call call(buffers, operands, results);
+  Call call(stream, buffers, operands, results);
   const Buffer products = call.Required("products");
   if (!IsFloat(products) || !IsMatrix(products, 8)) {
     return Invalid("logits are a float matrix whose width is a multiple of 8");

@@ -17,7 +17,7 @@ ffi::Error Misfit() {
 
 ffi::Error NormForward(cudaStream_t stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
                        Word buffers, float epsilon, Word round_to) {
-  Call call(buffers, operands, results);
+  Call call(stream, buffers, operands, results);
   const Buffer x = call.Required("x");
   if (!Fits(x)) return Misfit();
   const int64_t rows = x.dimensions()[0], cols = x.dimensions()[1];
@@ -55,7 +55,7 @@ ffi::Error NormForward(cudaStream_t stream, ffi::RemainingArgs operands, ffi::Re
 
 ffi::Error NormBackward(cudaStream_t stream, ffi::RemainingArgs operands,
                         ffi::RemainingRets results, Word buffers) {
-  Call call(buffers, operands, results);
+  Call call(stream, buffers, operands, results);
   const Buffer x = call.Required("x"), partial_sums = call.Required("partial_sums");
   if (!Fits(x) || partial_sums.dimensions().size() != 4) return Misfit();
   const Buffer gamma = call.Optional("gamma"), dgamma = call.Optional("dgamma"),

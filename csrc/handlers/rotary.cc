@@ -19,7 +19,7 @@ bool HoldsFloats(const Buffer& buffer, int64_t count) {
 
 ffi::Error Rotary(cudaStream_t stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
                   Word buffers, int32_t start, bool interleaved, bool normalized, float epsilon) {
-  Call call(buffers, operands, results);
+  Call call(stream, buffers, operands, results);
   const Buffer output = call.Required("output"), dy = call.Optional("dy");
   const Buffer cos = call.Required("cos"), sin = call.Required("sin");
   const bool backward = Data(dy), reads_x = normalized || !backward;

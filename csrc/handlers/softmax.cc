@@ -7,7 +7,7 @@ namespace {
 
 ffi::Error Softmax(cudaStream_t stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
                    Word buffers, float scale, bool causal) {
-  Call call(buffers, operands, results);
+  Call call(stream, buffers, operands, results);
   const Buffer input = call.Required("input"), mask = call.Optional("mask");
   const auto shape = input.dimensions();
   if (shape.size() != 4 || TypeOf(input) == DType::kF32 || shape[3] > kMaxSoftmaxKeys) {

@@ -88,7 +88,8 @@ def call(
 ) -> Mapping[str, Array]:
     """Runs a handler that reads its buffers by name, and refuses a name that it does not know.
 
-    `in_place` names operands, and the results that take over their memory.
+    `in_place` names operands, and the results that should take over their memory. XLA does not
+    always grant that, so the handler must work either way: see `CopyUnlessAliased`.
 
     In a scan, XLA lets a kernel write a result straight into the stack of saved values. If the
     loop reads that result too, XLA runs the kernel twice. A barrier prevents both, so every array
