@@ -84,9 +84,8 @@ def _contracted_last(tensor: ScaledTensor, side: Side, role: str) -> ScaledTenso
     axes = tuple(range(split)), tuple(range(split, len(tensor.shape)))
     along, across = axes[not tensor.columnwise], axes[tensor.columnwise]
     data = stored_matrix(tensor).astype(rule.storage)
-    scales = tensor.scale_inv.reshape(
-        -(-data.shape[0] // rule.blocks.width), -1 if data.size else 0
-    )
+    along_depth = -(-data.shape[1] // rule.blocks.length) if rule.blocks.length else 1
+    scales = tensor.scale_inv.reshape(-(-data.shape[0] // rule.blocks.width), along_depth)
     if side.contracted == across and rule.symmetric:
         data, scales = data.T, scales.T
     elif side.contracted != along:

@@ -128,7 +128,7 @@ class _Gemm:
         rows, cols = self._shape
         out = out[: math.prod(rows), : math.prod(cols)]
         if self._late_bias is not None:
-            out += self._late_bias.astype(self._dtype).reshape(1, -1)
+            out += self._late_bias.astype(self._dtype).astype(out.dtype).reshape(1, -1)
         return out.reshape(*rows, *cols).astype(self._dtype)
 
 
