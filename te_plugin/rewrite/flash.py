@@ -12,23 +12,24 @@ from jaxtyping import Array
 
 from te_plugin.ops.attention import hopper
 from te_plugin.ops.attention.as_written import (
-    ScoreOp,
-    Written,
+    Specs,
     attend_as_written,
     attend_joined_as_written,
     specs_of,
 )
 from te_plugin.ops.attention.joined import JOINED_FORWARD
 from te_plugin.ops.attention.op import BACKWARD, FORWARD
-from te_plugin.ops.attention.spec import AttentionSpec, call_of
+from te_plugin.ops.attention.spec import call_of
 from te_plugin.ops.attention.visibility import Visibility, by_query
+from te_plugin.ops.attention.written import ScoreOp, Written, Zeroing
 from te_plugin.recipe import BF16
 from te_plugin.rewrite import conditions, thirds
-from te_plugin.rewrite.conditions import Arrays, Comparison, Condition, MaskArray, ScoreAxes
+from te_plugin.rewrite.conditions import Arrays, Condition, MaskArray, Operand, ScoreAxes
 from te_plugin.rewrite.graph import Steps, Value
 from te_plugin.rewrite.layouts import Layout, arranged, joined, relaid, size_of, split_like, without
 from te_plugin.rewrite.matches import Context, Decision, Replacement, leave
 from te_plugin.rewrite.views import View
+from te_plugin.rewrite.weighting import Weighting
 from te_plugin.runtime.registry import Call
 from te_plugin.runtime.resolver import Backend
 from te_plugin.sharding import meshes
@@ -47,21 +48,7 @@ class ScoreStep(NamedTuple):
     condition: Condition | None = None
     fill: float = 0.0
     adds_fill: bool = False
-
-
-@dataclasses.dataclass
-class Weighting:
-    """How scores become weights, in the terms of `Written`, and what multiplies those.
-
-    That is dropout's mask, a number, and arrays with a number for each row.
-    """
-
-    sinks: View | float | None = None
-    limit: Condition | None = None
-    logsumexp_dtype: DTypeLike | None = None
-    kept: MaskArray | None = None
-    factor: float = 1.0
-    row_factors: list[View] = dataclasses.field(default_factory=list)
+    waits: bool = False
 
 
 def _named(layout: Layout, name: str) -> Layout:
@@ -88,11 +75,12 @@ class Flash:
         self._steps = [scale, *(s._replace(bias=s.bias and s.bias.compact()) for s in steps)]
         self._widths = _named(query.layout, WIDTH), _named(value.layout, VALUE_WIDTH)
         self._parts = [*(weighting.limit or ()), *(p for s in steps for p in s.condition or ())]
+        self._zeroing = [part for each in weighting.zeroings for part in each.kept or ()]
         compared = [
             conditions.axes_of(term)
             for part in self._parts
-            if isinstance(part, Comparison)
-            for term, _ in part.difference.terms
+            if not isinstance(part, MaskArray)
+            for term in part.terms
         ]
         masked = [part.operand.axes for part in self._parts if isinstance(part, MaskArray)]
 
@@ -120,7 +108,8 @@ class Flash:
         # Each raises now if it cuts across the axes, and not when the program runs.
         for view in self._views:
             split_like(view.layout, *self._dims, *self._widths)
-        for layout in (*compared, *masked, output.layout):
+        zeroed = (conditions.axes_of(term) for part in self._zeroing for term in part.terms)
+        for layout in (*compared, *masked, *zeroed, output.layout):
             split_like(layout, *self._dims)
             split_like(joined(*self._dims), layout)
 
@@ -146,10 +135,11 @@ class Flash:
 
     @property
     def _views(self) -> list[View]:
-        kept, sinks = self._weighting.kept, self._weighting.sinks
+        sinks = self._weighting.sinks
+        terms = (term for part in (*self._zeroing, *self._parts) for term in part.terms)
         return [
             *(view for view, _ in self._operands),
-            *(each.view for part in filter(None, [kept, *self._parts]) for each in part.operands),
+            *(term.view for term in terms if isinstance(term, Operand)),
             *(step.bias for step in self._steps if step.bias),
             *([sinks] if isinstance(sinks, View) else []),
             *self._weighting.row_factors,
@@ -160,33 +150,36 @@ class Flash:
             x = arranged(arrays[view.value], view.layout, self._dims)
             return x if view.factor == 1 else x * view.factor
 
-        def visible(condition: Condition | None) -> Visibility | None:
-            return (
-                None if condition is None else conditions.visibility(condition, arrays, self._dims)
-            )
+        def op(s: ScoreStep) -> ScoreOp:
+            visible, differences = None, ()
+            if s.condition is not None:
+                visible, differences = conditions.with_differences(s.condition, arrays, self._dims)
+            bias = laid_out(s.bias) if s.bias else None
+            fill = s.fill, s.adds_fill, s.waits
+            return ScoreOp(s.dtype, s.factor, s.tanh, bias, visible, differences, *fill)
 
-        ops = [
-            ScoreOp(
-                *(s.dtype, s.factor, s.tanh),
-                laid_out(s.bias) if s.bias else None,
-                *(visible(s.condition), s.fill, s.adds_fill),
-            )
-            for s in self._steps
-        ]
+        def visible(condition: Condition) -> Visibility:
+            return conditions.visibility(condition, arrays, self._dims)
+
         weighting, sinks = self._weighting, None
         if isinstance(weighting.sinks, View):
             sinks = laid_out(weighting.sinks)
         elif weighting.sinks is not None:
             sinks = jnp.full((1, 1, 1, 1), weighting.sinks, jnp.float32)
-        kept = weighting.kept.read(arrays, self._dims) if weighting.kept else None
-        return Written(ops, sinks, kept, visible(weighting.limit), weighting.logsumexp_dtype)
+        zeroings = [
+            Zeroing(visible(z.kept).dense(*self._lengths) if z.kept else None, z.selects, z.early)
+            for z in weighting.zeroings
+        ]
+        limit = None if weighting.limit is None else visible(weighting.limit)
+        ops = list(map(op, self._steps))
+        return Written(ops, sinks, zeroings, limit, weighting.form, weighting.clears_nan)
 
     @functools.cached_property
-    def _specs(self) -> tuple[AttentionSpec, AttentionSpec]:
-        """In shapes: what the model asks for, and what the kernel is given."""
+    def _specs(self) -> Specs:
+        """In shapes."""
         values = list(dict.fromkeys(view.value for view in self._views))
 
-        def specs(*arrays: Array) -> tuple[AttentionSpec, AttentionSpec]:
+        def specs(*arrays: Array) -> Specs:
             return specs_of(self._written(dict(zip(values, arrays, strict=True))), self._lengths)
 
         with jax.sharding.use_abstract_mesh(meshes.NO_MESH):
@@ -200,14 +193,14 @@ class Flash:
             )
 
         query, key, value = (aval(*operand) for operand in self._operands)
-        return call_of(query, key, value, self._specs[1])  # type: ignore[arg-type]
+        return call_of(query, key, value, self._specs.given)  # type: ignore[arg-type]
 
     def _joined(self, dtype: DTypeLike) -> Value | None:
         """The array that its operands were cut from, if the kernel will read them there."""
-        if not self._whole or self._whole.dtype != dtype:
+        if not self._whole or self._whole.dtype != dtype or self._specs.mending:
             return None
         call = dataclasses.replace(
-            self._call(dtype), features=self._specs[0].features(*self._lengths)
+            self._call(dtype), features=self._specs.asked.features(*self._lengths)
         )
         return None if JOINED_FORWARD.choose("auto", call).is_reference else self._whole
 
@@ -235,7 +228,7 @@ class Flash:
         if choice.is_reference:
             narrowing = "it is float32; te.attention_dtype=bfloat16 would narrow it"
             return leave(narrowing if dtype == jnp.float32 else choice.refusal or "")
-        spec, kernel = self._specs[0], FORWARD.pick(choice.backend, call).name
+        spec, kernel = self._specs.asked, FORWARD.pick(choice.backend, call).name
         sized = {"window": f"window of {(spec.visible.max_behind or 0) + 1}"}
         features = [sized.get(name, name) for name in spec.features(*self._lengths)]
         if self._joined(dtype):
@@ -267,9 +260,12 @@ class Flash:
 
         def compute(given: Sequence[Array], _: Steps) -> list[Array]:
             out = attended(arrays := dict(zip(inputs, given, strict=True)))
-            out = out if weighting.factor == 1 else out * weighting.factor
+            if weighting.factor != 1 or weighting.row_factors:
+                # The model's factors need not fit the kernel's type.
+                out = out.astype(jnp.float32) * weighting.factor
             for view in weighting.row_factors:
-                out *= by_query(arranged(arrays[view.value], view.layout, self._dims)).astype(dtype)
+                factor = arranged(arrays[view.value], view.layout, self._dims)
+                out *= by_query(factor).astype(jnp.float32)
             dims, result = self._dims, self.output
             layout = joined(dims.batch, dims.queries, dims.heads, self._widths[1])
             return [

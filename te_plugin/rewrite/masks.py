@@ -10,17 +10,24 @@ import jax
 import numpy as np
 
 from te_plugin.rewrite import conditions, constants, layouts, views
-from te_plugin.rewrite.conditions import Comparison, Condition, MaskArray, Operand, Sum, Term
+from te_plugin.rewrite.conditions import (
+    Comparison,
+    Condition,
+    Inequality,
+    MaskArray,
+    Operand,
+    Part,
+    Sum,
+    Term,
+)
 from te_plugin.rewrite.graph import Node, Value
+from te_plugin.rewrite.intervals import INT32, Interval, interval_of, is_integer
 from te_plugin.rewrite.layouts import Layout, NoLayoutError
 from te_plugin.rewrite.views import View
 
 _MAX_DEPTH = 32
-# Indices and their differences are exact in these.
-_COUNTING = (np.int32, np.int64)
-# A cast to int32 keeps these apart, and all but the last in order.
-_IDS = (np.int8, np.int16, np.int32, np.uint8, np.uint16, np.uint32)
-_MAX_OFFSET = 2**30
+# A value's `number` is a float, which has every integer below this.
+_MAX_WHOLE = 2**53
 _ELEMENTWISE = views.ELEMENTWISE | {
     "clamp",
     "floor",
@@ -62,43 +69,59 @@ def _number(value: float) -> TwoValued:
 
 def _as_sum(found: _Found) -> Sum | None:
     if isinstance(found, TwoValued) and not found.condition:
-        return Sum((), int(found.inside)) if abs(found.inside) < _MAX_OFFSET else None
+        return Sum((), int(found.inside)) if abs(found.inside) < _MAX_WHOLE else None
     return found if isinstance(found, Sum) else None
 
 
-def _at_least_zero(difference: Sum) -> TwoValued:
-    return TwoValued(
-        (Comparison(difference),), 1, 0, (Comparison(Sum((), -1).plus(difference, -1)),)
-    )
+def _is_held(total: Sum, dtype: np.dtype) -> bool:
+    """Whether both that type and int32 have its true value."""
+    return total.is_exact and total.interval.within(Interval.of_type(dtype))
+
+
+def _stands_for(total: Sum, dtype: np.dtype) -> bool:
+    """Whether it has the bits that the model has in that type. All 32-bit sums wrap alike."""
+    return dtype.itemsize == 4 or _is_held(total, dtype)
+
+
+def _parts(inequality: Inequality) -> Condition:
+    return inequality.comparisons() or inequality.clipped() or (inequality,)
+
+
+def _greater(left: _Found, right: _Found, dtype: np.dtype, *, strictly: bool) -> TwoValued | None:
+    absolute = isinstance(right, _Distance)
+    a, b = _as_sum(left), right.signed if isinstance(right, _Distance) else _as_sum(right)
+    # One array against a number is a mask of that array's size, and as good as it is.
+    if not a or not b or len(a.plus(b, -1).terms) < 2:
+        return None
+    if dtype != np.int32:
+        # A number beyond int32 is as far from a small sum as its ends are.
+        a, b = (
+            Sum((), min(max(own.offset, INT32.low), INT32.high))
+            if not own.terms and other.magnitude < INT32.high
+            else own
+            for own, other in ((a, b), (b, a))
+        )
+        if not (_is_held(a, dtype) and _is_held(b, dtype)):
+            return None
+    otherwise = None if absolute else _parts(Inequality(b, a, not strictly))
+    return TwoValued(_parts(Inequality(a, b, strictly, absolute)), 1, 0, otherwise)
 
 
 def _compared(node: Node, left: _Found, right: _Found) -> TwoValued | None:
-    name = node.name
+    name, dtype = node.name, node.inputs[0].dtype
     if name in ("le", "lt"):
         name, left, right = f"g{name[1]}", right, left
     if name in ("ge", "gt") and isinstance(left, _Distance):
-        within = _greater(right, left, strictly=name == "ge")
+        within = _greater(right, left, dtype, strictly=name == "ge")
         return within and dataclasses.replace(within, inside=0, outside=1)
     if name in ("ge", "gt"):
-        ordered = node.inputs[0].dtype != np.uint32
-        return _greater(left, right, strictly=name == "gt") if ordered else None
+        return _greater(left, right, dtype, strictly=name == "gt")
     a, b = _as_sum(left), _as_sum(right)
     if not a or not b or len((difference := a.plus(b, -1)).terms) < 2:
         return None
+    if not (_stands_for(a, dtype) and _stands_for(b, dtype)):
+        return None
     return TwoValued((Comparison(difference, equal=True),), name == "eq", name == "ne")
-
-
-def _greater(left: _Found, right: _Found, *, strictly: bool) -> TwoValued | None:
-    a, b = _as_sum(left), right.signed if isinstance(right, _Distance) else _as_sum(right)
-    if not a or not b:
-        return None
-    a = a.plus(Sum((), -strictly))
-    # One array against a number is a mask of that array's size, and as good as it is.
-    if len(a.plus(b, -1).terms) < 2:
-        return None
-    if isinstance(right, _Distance):
-        return TwoValued((Comparison(a.plus(b, -1)), Comparison(a.plus(b))), 1, 0)
-    return _at_least_zero(a.plus(b, -1))
 
 
 def _known(array: View) -> _Found:
@@ -109,27 +132,37 @@ def _known(array: View) -> _Found:
         return None
     known = np.squeeze(np.asarray(array.value.constant))
     if known.ndim == 1:
-        counts = dtype in _COUNTING and np.array_equal(known, np.arange(known.size))
+        counts = is_integer(array.value) and np.array_equal(known, np.arange(known.size))
         return Sum(((dims[0], 1),)) if counts else None
     inside, outside = known[0, 0], known[0, -1]
     if not np.array_equal(known, np.where(np.tri(*known.shape) > 0, inside, outside)):
         return None
-    lower = _at_least_zero(conditions.behind(dims[0], dims[1], 0)[0].difference)  # type: ignore[union-attr]
-    return dataclasses.replace(lower, inside=float(inside), outside=float(outside))
+    lower, upper = conditions.behind(dims[0], dims[1], 0), conditions.behind(dims[1], dims[0], 1)
+    return TwoValued(lower, float(inside), float(outside), upper)
 
 
 def _on_integers(node: Node, operands: Sequence[_Found]) -> _Found:
     if node.name in ("eq", "ne", "ge", "gt", "le", "lt"):
         return _compared(node, *operands)
     sums = [each for each in map(_as_sum, operands) if each]
-    if node.outputs[0].dtype not in _COUNTING or len(sums) < len(operands):
+    if not is_integer(node.outputs[0]) or len(sums) < len(operands):
         return None
-    if node.name == "convert_element_type" and node.inputs[0].dtype != np.uint32:
-        return sums[0]
+    before, dtype, total = node.inputs[0].dtype, node.outputs[0].dtype, sums[0]
+    if node.name == "abs":
+        fits = dtype == np.int32 or (
+            _is_held(total, dtype) and _is_held(Sum().plus(total, -1), dtype)
+        )
+        return _Distance(total) if fits else None
     if node.name in ("add", "sub"):
-        total = sums[0].plus(sums[1], 1 if node.name == "add" else -1)
-        return total if abs(total.offset) < _MAX_OFFSET else None
-    return _Distance(sums[0]) if node.name == "abs" else None
+        total = total.plus(sums[1], 1 if node.name == "add" else -1)
+    elif node.name == "neg":
+        total = Sum().plus(total, -1)
+    elif node.name != "convert_element_type":
+        return None
+    elif before.itemsize != dtype.itemsize and not _is_held(total, before):
+        # What has wrapped around stays so in a wider type.
+        return None
+    return total if _stands_for(total, dtype) else None
 
 
 def _combined(node: Node, operands: Sequence[TwoValued]) -> TwoValued | None:
@@ -170,7 +203,10 @@ def _moved(found: _Found, move: Callable[[Term], Sum | None]) -> _Found:
             new = new and (each := move(term)) and new.plus(each, factor)
         return new
 
-    def moved_part(part: Comparison | MaskArray) -> Comparison | MaskArray | None:
+    def moved_part(part: Part) -> Part | None:
+        if isinstance(part, Inequality):
+            large, small = moved_sum(part.large), moved_sum(part.small)
+            return dataclasses.replace(part, large=large, small=small) if large and small else None
         if isinstance(part, Comparison):
             new = moved_sum(part.difference)
             return Comparison(new, part.equal) if new else None
@@ -188,7 +224,9 @@ def _moved(found: _Found, move: Callable[[Term], Sum | None]) -> _Found:
     return TwoValued(condition, found.inside, found.outside, moved_condition(found.otherwise))
 
 
-class _Reader:
+class MaskReader:
+    """Two masks that one reader finds equal conditions for are equal."""
+
     def __init__(self) -> None:
         self.read = functools.cache(self._read_or_keep)
         self._axes = functools.cache(self._varying_axes)
@@ -220,7 +258,7 @@ class _Reader:
                     own = self._captured.setdefault(value, value.captured())
                 else:
                     return None
-                term = Operand(View(own, term.view.layout), term.axes)
+                term = dataclasses.replace(term, view=View(own, term.view.layout))
             return Sum(((term, 1),))
 
         return _moved(self.read(View(outer, array.layout), depth), move)
@@ -248,7 +286,10 @@ class _Reader:
             return None
         if node.name == "iota":
             dim = array.dims[node.params["dimension"]]
-            return (Sum(((dim, 1),)) if value.dtype in _COUNTING else None) if dim else _number(0)
+            if not dim:
+                return _number(0)
+            index = Sum(((dim, 1),))
+            return index if is_integer(value) and _is_held(index, value.dtype) else None
         if node.name == "slice":
             return self._sliced(array, node, depth - 1)
         if node.name not in views.ELEMENTWISE and (earlier := array.back()):
@@ -268,27 +309,26 @@ class _Reader:
             found = None
         is_mask = array.value.dtype == bool
         lacks_negation = isinstance(found, TwoValued) and found.condition and not found.otherwise
-        if not (found is None and array.value.dtype in _IDS) and not (
-            is_mask and (not found or lacks_negation)
-        ):
+        is_ids = found is None and is_integer(array.value)
+        if not is_ids and not (is_mask and (not found or lacks_negation)):
             return found
+        interval = Interval(0, 1) if is_mask else interval_of(array.value)
         try:
-            itself = Operand(array, self._axes(array, depth))
+            itself = Operand(array, self._axes(array, depth), interval)
         except NoLayoutError:
-            itself = Operand(array, array.layout)
+            itself = Operand(array, array.layout, interval)
         if not is_mask:
-            return Sum(((itself, 1),))
+            ids = Sum(((itself, 1),))
+            return ids if _stands_for(ids, array.value.dtype) else None
         if isinstance(found, TwoValued):
             return dataclasses.replace(found, otherwise=(MaskArray(itself, bool(found.inside)),))
         return TwoValued((MaskArray(itself),), 1, 0, (MaskArray(itself, negated=True),))
 
+    def two_valued(self, array: View) -> TwoValued | None:
+        """What `array` holds, if that is at most two numbers. A boolean array always does."""
+        found = self.read(array, _MAX_DEPTH)
+        return found if isinstance(found, TwoValued) else None
 
-def two_valued(array: View) -> TwoValued | None:
-    """What `array` holds, if that is at most two numbers. A boolean array always does."""
-    found = _Reader().read(array, _MAX_DEPTH)
-    return found if isinstance(found, TwoValued) else None
-
-
-def integers(array: View) -> Sum | None:
-    """An array of ids, in terms of what it is a view of."""
-    return _as_sum(_Reader().read(array, _MAX_DEPTH))
+    def integers(self, array: View) -> Sum | None:
+        """An array of ids, in terms of what it is a view of."""
+        return _as_sum(self.read(array, _MAX_DEPTH))

@@ -1,12 +1,14 @@
 """Follows attention's scores back from the softmax to their matmul."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 
-from te_plugin.ops.attention.as_written import HIDING
-from te_plugin.rewrite import layouts, masks, views
+from te_plugin.ops.attention.written import HIDING, SoftmaxForm
+from te_plugin.rewrite import layouts, views
 from te_plugin.rewrite.flash import ScoreStep
 from te_plugin.rewrite.graph import Node, Value
+from te_plugin.rewrite.masks import MaskReader
 from te_plugin.rewrite.rules.softmax import Softmax, copies_ahead, unshifted
 from te_plugin.rewrite.views import View
 
@@ -53,9 +55,11 @@ def _without_column(joint: View, softmax: Softmax) -> tuple[Value, View | float,
 
 def with_appended_sinks(softmax: Softmax) -> Softmax:
     """The softmax of the real keys, if it has one column more whose weights are cut off again."""
+    if softmax.where or softmax.masked:
+        return softmax
     logits, nodes = softmax.logits, set(softmax.nodes)
     # Some models take the maximum out before they call a softmax that does so too.
-    if softmax.sinks is None and not softmax.by_logsumexp:
+    if softmax.sinks is None and softmax.form == SoftmaxForm():
         shift = unshifted(logits, softmax.keys)
         if not shift.floor:
             logits, nodes = shift.logits, nodes | shift.nodes
@@ -90,7 +94,7 @@ def with_appended_sinks(softmax: Softmax) -> Softmax:
     return softmax
 
 
-def _undo(scores: View) -> tuple[View, ScoreStep]:
+def _undo(scores: View, reader: MaskReader) -> tuple[View, ScoreStep]:
     """The scores as they were before the op that made them, and what that op does."""
     node, dtype = scores.value.producer, scores.value.dtype
     assert node is not None
@@ -107,7 +111,7 @@ def _undo(scores: View) -> tuple[View, ScoreStep]:
             return inner, ScoreStep(dtype, bias=dataclasses.replace(bias, factor=-1.0))
     if node.name == "select_n" and len(node.inputs) == 3:
         which, *cases = scores.operands()
-        found = masks.two_valued(which)
+        found = reader.two_valued(which)
         for visible in (True, False):
             if found and (fill := cases[not visible].value.number) is not None:
                 if (condition := found.where(visible)) is None:
@@ -116,16 +120,25 @@ def _undo(scores: View) -> tuple[View, ScoreStep]:
     raise NotFlashError(f"its scores go through {node.name}; {REPAIR}")
 
 
-def as_masks(step: ScoreStep, later_scale: float) -> list[ScoreStep] | None:
+def as_masks(
+    step: ScoreStep, later_scale: float, reader: MaskReader, depth: int = _MAX_DEPTH
+) -> list[ScoreStep] | None:
     """A bias of zeros and huge negative numbers is a mask, and a sum of such is several."""
     assert step.bias
-    if not (found := masks.two_valued(dataclasses.replace(step.bias, factor=1.0))):
+    if not (found := reader.two_valued(dataclasses.replace(step.bias, factor=1.0))):
         source = step.bias.source
-        if not (node := source.value.producer) or node.name != "add":
+        if not (node := source.value.producer) or node.name != "add" or not depth:
             return None
         terms = (dataclasses.replace(each, factor=source.factor) for each in source.operands())
-        first, second = (as_masks(step._replace(bias=term), later_scale) for term in terms)
-        return None if first is None or second is None else first + second
+        own = step._replace(dtype=source.value.dtype)
+        first, second = (
+            as_masks(own._replace(bias=term), later_scale, reader, depth // 2) for term in terms
+        )
+        if first is None or second is None:
+            return None
+        waiting = [each._replace(waits=True) for each in first + second]
+        # The last step hides nothing more, and adds the sum to the scores.
+        return waiting and [*waiting, ScoreStep(step.dtype, adds_fill=True)]
     if found.inside == found.outside == 0:
         return []
     fill, condition = step.bias.factor * (found.inside or found.outside), found.where(False)
@@ -134,12 +147,20 @@ def as_masks(step: ScoreStep, later_scale: float) -> list[ScoreStep] | None:
     return [ScoreStep(step.dtype, condition=condition, fill=fill, adds_fill=True)]
 
 
-def score_steps(softmax: Softmax, members: set[Node]) -> tuple[View, Sequence[ScoreStep]]:
+def score_steps(
+    softmax: Softmax, members: set[Node], reader: MaskReader
+) -> tuple[View, Sequence[ScoreStep]]:
     """The result of the first matmul, and what is done to it, in order."""
     scores, steps, scales = softmax.logits, list[ScoreStep](), [1.0]
+    if softmax.where:
+        found = reader.two_valued(softmax.where)
+        if not found or (condition := found.where(True)) is None:
+            raise NotFlashError(f"its scores go through select_n; {REPAIR}")
+        steps.append(ScoreStep(scores.value.dtype, condition=condition, fill=-math.inf))
+        scales.append(1.0)
     while (node := scores.value.producer) and not views.contracts(node):
         members.add(node)
-        scores, step = _undo(scores)
+        scores, step = _undo(scores, reader)
         if (step.tanh or step.bias or step.condition is not None) and any(s.tanh for s in steps):
             raise NotFlashError(
                 "its soft cap comes after a mask, a bias or another cap; cap the scores first"
@@ -154,8 +175,9 @@ def score_steps(softmax: Softmax, members: set[Node]) -> tuple[View, Sequence[Sc
     if node is None or scores.value.size != softmax.weights.value.size:
         raise NotFlashError(f"its scores are not a matmul's; {REPAIR}")
     members.add(node)
-    read = [as_masks(s, scale) if s.bias else [s] for s, scale in zip(steps, scales, strict=False)]
+    steps, scales = steps[::-1], scales[-2::-1]
+    read = [as_masks(s, k, reader) if s.bias else [s] for s, k in zip(steps, scales, strict=True)]
     # Beside a real bias, an added mask is best left a part of it.
     if None not in read:
         steps = [step for each in read for step in each or ()]
-    return scores, steps[::-1]
+    return scores, [ScoreStep(scores.value.dtype), *steps]

@@ -101,7 +101,7 @@ def attention(
 
     visible = Visibility(min_behind=0 if causal else None, max_behind=window and int(window) - 1)
     if mask is not None:
-        visible &= Visibility.where(_like_scores(mask, "mask", scores) != 0)
+        visible &= Visibility.where(_like_scores(mask, "mask", scores).astype(bool))
     if key_lengths is not None:
         lengths = jnp.ceil(_shaped(key_lengths, "key_lengths", batch).astype(jnp.float32))
         last = jnp.clip(lengths, 0, keys).astype(jnp.int32) - 1

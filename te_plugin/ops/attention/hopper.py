@@ -93,7 +93,8 @@ def _mask(visible: Visibility, queries: int, keys: int) -> dict[str, Array]:
     words = _words(bits.packed(visible.mask, keys), queries)
     granules = words.reshape(*words.shape[:3], -1, _GRANULE)
     some_visible, some_hidden = (granules != 0).any(-1), (~granules != 0).any(-1)
-    return {"mask": words, "mask_summary": (some_visible + 2 * some_hidden).astype(jnp.uint8)}
+    summary = some_visible.astype(jnp.uint8) + 2 * some_hidden.astype(jnp.uint8)
+    return {"mask": words, "mask_summary": summary}
 
 
 def _call(

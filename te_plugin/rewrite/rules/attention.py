@@ -4,17 +4,18 @@ import dataclasses
 import math
 from collections.abc import Sequence
 
+from jax import lax
 from jaxtyping import Array
 
 from te_plugin.config import Rule as ConfigRule
 from te_plugin.ops.softmax import api as softmax_op
 from te_plugin.ops.softmax.op import SOFTMAX_FORWARD
 from te_plugin.recipe import BF16, none
-from te_plugin.rewrite import layouts, masks, policy, views
-from te_plugin.rewrite.conditions import MaskArray
-from te_plugin.rewrite.flash import VALUE_WIDTH, WIDTH, Flash, Weighting
+from te_plugin.rewrite import layouts, policy, views
+from te_plugin.rewrite.flash import VALUE_WIDTH, WIDTH, Flash, ScoreStep
 from te_plugin.rewrite.graph import Node, Origin, Steps, Value
 from te_plugin.rewrite.layouts import NoLayoutError
+from te_plugin.rewrite.masks import MaskReader
 from te_plugin.rewrite.matches import (
     Context,
     Decision,
@@ -34,6 +35,7 @@ from te_plugin.rewrite.scores import (
     with_appended_sinks,
 )
 from te_plugin.rewrite.views import View
+from te_plugin.rewrite.weighting import Weighting, ZeroStep, after_weights, kept_by, nan_test
 from te_plugin.rewrite.weights import Weights
 from te_plugin.runtime.registry import REFERENCE, Call
 
@@ -42,6 +44,11 @@ _MIN_SOFTMAX_KEYS = 256
 _MIN_SOFTMAX_SIZE = 2**22
 _MAX_DEPTH = 16
 _FUSED_SOFTMAX = "fused softmax"
+_USUAL_ALGORITHMS = (
+    None,
+    *(lax.DotAlgorithmPreset[name] for name in ("DEFAULT", "BF16_BF16_BF16", "BF16_BF16_F32")),
+    *(lax.DotAlgorithmPreset[name] for name in ("F16_F16_F16", "F16_F16_F32")),
+)
 _SHARED = "its {} have another consumer; do not return or sow them in training"
 
 
@@ -84,7 +91,7 @@ class Attention(Match):
         logits, weights = self.softmax.logits, self.softmax.weights
         alike = logits.layout == weights.layout and logits.value.dtype == weights.value.dtype
         shape, nodes = weights.value.shape, self.softmax.nodes
-        plain = not (self.softmax.total or self.softmax.by_logsumexp) and self.softmax.sinks is None
+        plain = self.softmax.is_plain
         if not plain or not alike or logits.value.shape != shape or type_obstacle(nodes):
             return False
         inner = (node.outputs[0] for node in nodes if node.outputs[0] is not weights.value)
@@ -148,34 +155,17 @@ def _queries_and_keys(scores: View, softmax: Softmax) -> Sequence[View]:
     return query, key
 
 
-def _after_weights(found: Weighting, weights: View, user: Node, softmax: Softmax) -> View:
-    """Records what `user` does to the weights, and returns its result."""
-    if later := weights.ahead(user):
-        found.factor /= later.factor
-        return dataclasses.replace(later, factor=1.0)
-    same_size = len(user.outputs) == 1 and user.outputs[0].size == weights.value.size
-    if same_size and user.name in ("dot_general", "mul", "select_n"):
-        result, side = weights.result_of(user), user.inputs.index(weights.value)
-        others = [view for i, view in enumerate(result.operands()) if i != side]
-        two = masks.two_valued(others[0])
-        # Dropout selects the weights, or multiplies them by a mask of 0 and 1 / (1 - rate).
-        if user.name == "select_n":
-            kept = (
-                two.where(side == 2)
-                if two and len(others) == 2 and others[1].value.number == 0
-                else None
-            )
-        else:
-            kept = two.condition if two and two.outside == 0 else None
-        if two and kept and len(kept) == 1 and isinstance(kept[0], MaskArray) and not found.kept:
-            found.kept = kept[0]
-            found.factor *= 1 if user.name == "select_n" else two.inside
-            return result
-        factor = others[0].compact()
-        if user.name != "select_n" and layouts.without(softmax.keys, factor.layout) == softmax.keys:
-            found.row_factors.append(factor)
-            return result
-    raise NotFlashError(f"its weights go through {user.name}; {REPAIR}")
+def _check_precision(dot: Node, operands: Sequence[View]) -> None:
+    """Our kernels multiply 16-bit numbers, so a wider one is rounded first."""
+    precision = dot.params["precision"]
+    if isinstance(precision, tuple):
+        usual = set(precision) <= {lax.Precision.DEFAULT}
+    else:
+        usual = precision in _USUAL_ALGORITHMS
+    if not usual and any(view.compact(factors=True).value.dtype.itemsize > 2 for view in operands):
+        raise NotFlashError(
+            "it asks for a precision that 16-bit kernels do not have; leave its precision unset"
+        )
 
 
 def _readers(value: Value) -> list[Node]:
@@ -184,28 +174,55 @@ def _readers(value: Value) -> list[Node]:
 
 
 def _only_user(view: View, members: set[Node]) -> Node:
-    users = [user for user in _readers(view.value) if user not in members]
+    users = [user for user in _readers(view.value) if user not in members and not nan_test(user)]
     if len(users) != 1 or not users[0].outputs:
         raise NotFlashError(_SHARED.format("weights"))
     members.add(users[0])
     return users[0]
 
 
-def _flash(softmax: Softmax, members: set[Node]) -> Flash:
-    softmax = with_appended_sinks(softmax)
-    members |= softmax.nodes
-    scores, steps = score_steps(softmax, members)
-    rounded = softmax.weights.value.dtype if softmax.by_logsumexp else None
-    found, weights = Weighting(softmax.sinks, logsumexp_dtype=rounded), softmax.weights
+def _to_the_values(
+    softmax: Softmax, steps: Sequence[ScoreStep], members: set[Node], reader: MaskReader
+) -> tuple[Weighting, View, Node]:
+    """What is done to the weights, their last form, and the matmul that reads it."""
+    found, trail = Weighting(softmax.sinks, form=softmax.form), [softmax.weights]
+    if softmax.where and steps[-1].condition:
+        found.zeroings.append(ZeroStep(steps[-1].condition, selects=True))
     # Exponentials may reach their sum and their matmul through the same views.
-    while softmax.total and (shared := weights.value.only_user):
-        if not (later := weights.ahead(shared)) or later.factor != 1:
+    while softmax.total and (shared := trail[-1].value.only_user):
+        if not (later := trail[-1].ahead(shared)) or later.factor != 1:
             break
-        weights = later
+        trail.append(later)
         members.add(shared)
-    while not views.contracts(user := _only_user(weights, members)):
-        weights = _after_weights(found, weights, user, softmax)
+    while not views.contracts(user := _only_user(trail[-1], members)):
+        if not (later := after_weights(found, trail, user, softmax.keys, members, reader)):
+            raise NotFlashError(f"its weights go through {user.name}; {REPAIR}")
+        trail.append(later)
 
+    form = softmax.form
+    if found.clears_nan and (softmax.total or form.guards_total or not form.shifted):
+        raise NotFlashError(f"its weights go through select_n; {REPAIR}")
+    hiding = {part for step in steps for part in step.condition or ()}
+    found.zeroings = [
+        # A total of NaN divides the result later, whatever was selected.
+        ZeroStep(None if set(kept or ()) == hiding else kept, selects and not softmax.total)
+        for kept, selects, _ in found.zeroings
+    ]
+    if softmax.masked:
+        early = kept_by(softmax.masked[1], softmax.masked[0], reader)
+        if not early or set(early.condition) != hiding:
+            raise NotFlashError(
+                "its exponentials are masked otherwise than its scores; apply one mask to both"
+            )
+        found.zeroings.append(ZeroStep(None, early.selects, early=True))
+    return found, trail[-1], user
+
+
+def _flash(softmax: Softmax, members: set[Node]) -> Flash:
+    softmax, reader = with_appended_sinks(softmax), MaskReader()
+    members |= softmax.nodes
+    scores, steps = score_steps(softmax, members, reader)
+    found, weights, user = _to_the_values(softmax, steps, members, reader)
     ours, dims = user.inputs.index(weights.value), weights.dims
     summed = layouts.joined(*(dims[d] for d in user.params["dimension_numbers"][0][ours]))
     width = math.prod(user.inputs[1 - ours].shape[d] for d in views.free_dims(user, 1 - ours))
@@ -214,6 +231,9 @@ def _flash(softmax: Softmax, members: set[Node]) -> Flash:
     output = weights.result_of(user, layouts.whole(VALUE_WIDTH, width))
     value = output.operands(summed)[1 - ours]
     query, key = _queries_and_keys(scores, softmax)
+    assert scores.value.producer
+    _check_precision(scores.value.producer, [query, key])
+    _check_precision(user, [weights, value])
     while softmax.total:
         user = _only_user(output, members)
         if divided := softmax_rule.division(output, user, softmax.total):

@@ -2,16 +2,19 @@
 
 import contextlib
 import dataclasses
+import math
+from collections.abc import Collection, Mapping
 
 import jax.numpy as jnp
 
 from te_plugin.config import Rule as ConfigRule
 from te_plugin.ops.attention import hopper
-from te_plugin.rewrite import conditions, layouts, masks, policy
+from te_plugin.rewrite import conditions, layouts, policy
 from te_plugin.rewrite.conditions import Comparison, Condition
-from te_plugin.rewrite.flash import VALUE_WIDTH, WIDTH, Flash, ScoreStep, Weighting
+from te_plugin.rewrite.flash import VALUE_WIDTH, WIDTH, Flash, ScoreStep
 from te_plugin.rewrite.graph import Node, Value
 from te_plugin.rewrite.layouts import Layout, NoLayoutError, joined, whole
+from te_plugin.rewrite.masks import MaskReader
 from te_plugin.rewrite.matches import (
     Context,
     Decision,
@@ -23,20 +26,33 @@ from te_plugin.rewrite.matches import (
 from te_plugin.rewrite.rules.attention import attention_path, exemption
 from te_plugin.rewrite.scores import as_masks
 from te_plugin.rewrite.views import View
+from te_plugin.rewrite.weighting import Weighting
 from te_plugin.rewrite.weights import Weights
 from te_plugin.runtime import private
 from te_plugin.sharding import meshes
 
 _CUDNN, _PALLAS = "cuDNN's", "JAX's Pallas"
+# The parameters that the rule understands. A call that sets any other stays, as JAX adds them.
+_CUDNN_PARAMETERS = frozenset(
+    {"dropout_rate", "is_training", "layout", "mask_type", "scale", "seed"}
+    | {"sliding_window_length", "variadic_args"}
+)
+_PALLAS_PARAMETERS = frozenset(
+    {"backward_pass_impl", "block_sizes", "causal", "debug", "grid", "interpret", "num_stages"}
+    | {"num_warps", "return_residuals", "sm_scale"}
+)
+# JAX's own mask for cuDNN in bfloat16 is this low.
+_SWAMPING = -(2.0**41)
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
 class KernelAttention(Match):
-    """`flash` is None if the call has nothing that we could do faster."""
+    """`flash` is None if the call has nothing that we do faster, or an `unknown` parameter."""
 
     path: str
     maker: str
     flash: Flash | None
+    unknown: str | None
 
     def decide(self, context: Context) -> Decision:
         if exempt := exemption(self.path, context):
@@ -46,7 +62,8 @@ class KernelAttention(Match):
         if decision.backend and (self.maker != _CUDNN or hopper.NAME in decision.reason):
             reason = f"{decision.reason}; in place of {self.maker} kernel"
             return dataclasses.replace(decision, reason=reason)
-        return leave(f"it is {self.maker} flash attention already")
+        unknown = f", with {self.unknown}, which te_plugin does not know" if self.unknown else ""
+        return leave(f"it is {self.maker} flash attention already{unknown}")
 
     def replacement(self, decision: Decision, context: Context) -> Replacement | None:
         if not (self.flash and decision.backend):
@@ -103,31 +120,41 @@ def _cudnn(node: Node, kernel: Node) -> Flash | None:
         return None
     operands, steps = _Operands(query, key, value, options.heads_first), None
     if bias and len(bias.shape) == 4:
-        steps = as_masks(ScoreStep(jnp.float32, bias=operands.like_scores(bias)), 1.0)
+        steps = as_masks(ScoreStep(jnp.float32, bias=operands.like_scores(bias)), 1.0, MaskReader())
     if kernel.inputs[3].size and not steps:
         return None
-    # The gradient that cuDNN gives a row with no visible key is wrong, so such a row gets none.
-    selected = [step._replace(adds_fill=False) for step in steps or ()]
+    fills = [step.fill for step in steps or () if step.condition is not None]
+    # Releases of cuDNN differ in what they give a row of minus infinity.
+    if -math.inf in fills:
+        return None
+    # The gradient that cuDNN gives a row that a mask swamps is wrong, so such a row gets none.
+    if steps and len(steps) == 1 and fills[0] <= _SWAMPING:
+        steps = [steps[0]._replace(adds_fill=False)]
     last = options.window and options.window - 1
     limit = conditions.behind(operands.queries, operands.keys, 0, last) if options.causal else None
     return operands.flash(
-        node.outputs[0], [ScoreStep(jnp.float32, options.scale), *selected], limit
+        node.outputs[0], [ScoreStep(jnp.float32, options.scale), *(steps or ())], limit
     )
 
 
 def _pallas(node: Node, scale: float, causal: bool) -> Flash | None:
     query, key, value, *ids = node.inputs
-    if len(node.outputs) != 1 or query.shape[1:3] != key.shape[1:3]:
+    if len(ids) > 1 or len(node.outputs) != 1 or query.shape[1:3] != key.shape[1:3]:
         return None
-    operands = _Operands(query, key, value)
+    operands, reader = _Operands(query, key, value), MaskReader()
     limit = conditions.behind(operands.queries, operands.keys, 0) if causal else ()
     for each in ids:
         tokens = operands.queries, operands.keys
-        of_query, of_key = (masks.integers(View(each, joined(operands.batch, t))) for t in tokens)
+        of_query, of_key = (reader.integers(View(each, joined(operands.batch, t))) for t in tokens)
         if not of_query or not of_key:
             return None
         limit += (Comparison(of_query.plus(of_key, -1), equal=True),)
     return operands.flash(node.outputs[0], [ScoreStep(jnp.float32, scale)], limit)
+
+
+def _unknown(given: Mapping[str, object], known: Collection[str]) -> str | None:
+    """The first parameter that is set, and that the rule does not understand."""
+    return next((k for k, value in given.items() if value is not None and k not in known), None)
 
 
 def match(node: Node, weights: Weights) -> KernelAttention | None:
@@ -137,7 +164,11 @@ def match(node: Node, weights: Weights) -> KernelAttention | None:
     pallas, flash = private.pallas_attention_options(node.eqn), None
     if not pallas and not (kernel and private.has_cudnn_rule(node.eqn)):
         return None
-    plain = not any(meshes.defers_a_sum(value.aval) for value in node.inputs)
+    if kernel and not pallas:
+        unknown = _unknown(kernel.params, _CUDNN_PARAMETERS)
+    else:
+        unknown = _unknown(private.backward_rule(node.eqn)[1], _PALLAS_PARAMETERS)
+    plain = not unknown and not any(meshes.defers_a_sum(value.aval) for value in node.inputs)
     with contextlib.suppress(NoLayoutError):
         if pallas and plain:
             flash = _pallas(node, *pallas)
@@ -149,6 +180,7 @@ def match(node: Node, weights: Weights) -> KernelAttention | None:
         path=attention_path(node, weights),
         maker=_PALLAS if pallas else _CUDNN,
         flash=flash,
+        unknown=unknown,
     )
 
 
