@@ -122,6 +122,7 @@ _FIXED: dict[str, object] = {
     ),
     **dict.fromkeys(("scaling_factor_compute_algo", "backward_override"), None),
     "reduce_amax": True,
+    "interval": 1,
     "margin": 0,
 }
 _GEMMS = ("fp8_gemm_fprop", "fp8_gemm_dgrad", "fp8_gemm_wgrad")

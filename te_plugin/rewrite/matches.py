@@ -93,7 +93,12 @@ def install(
     outputs: Sequence[Value],
     run: Callable[[Sequence[Array], Steps], Sequence[Array]],
 ) -> Node:
-    node = Node("opaque", like.eqn, [*inputs], [*outputs], like.callers, replacement=run)
+    def leniently(args: Sequence[Array], steps: Steps) -> Sequence[Array]:
+        # A user's strict promotion is for the user's code, which is traced by now.
+        with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+            return run(args, steps)
+
+    node = Node("opaque", like.eqn, [*inputs], [*outputs], like.callers, replacement=leniently)
     graph.install(node)
     return node
 

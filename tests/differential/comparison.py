@@ -90,9 +90,10 @@ class Case:
         self.config = {"recipe": Identity(self.delayed, fast=seed % 3 > 0)}
         if rng.random() < 0.5:
             self.config["rules"] = [{"match": ".", "recipe": self.config["recipe"]}]
+        self.strict = rng.random() < 0.25
         builder, batch = Builder(seed, self.mesh), BATCH // (DEVICES if self.inside else 1)
         jax.eval_shape(lambda x: model(builder, x), jnp.zeros((batch, TOKENS, WIDTH)))
-        self.features = builder.features | {self.mesh}
+        self.features = builder.features | {self.mesh, *["strict"] * self.strict}
         self.params, self.specs = builder.arrays()
         self.x, self.dy = np.float32(
             np.random.default_rng(seed).standard_normal((2, BATCH, TOKENS, WIDTH))
@@ -114,7 +115,9 @@ class Case:
             return jax.shard_map(fn, **options) if self.inside == part else fn
 
         def stock(params, x):
-            return model(Builder(self.seed, self.mesh, params, dtype), x)
+            # The models mix dtypes freely, so only our own code is held to strict promotion.
+            with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+                return model(Builder(self.seed, self.mesh, params, dtype), x)
 
         specs = self.specs, P("d")
         apply = by_shard(swap(by_shard(stock, "model", specs, P("d"))), "swap", specs, P("d"))
@@ -127,6 +130,12 @@ class Case:
 
     def swap(self, fn):
         return te.swap_function(fn, self.config)
+
+    @contextlib.contextmanager
+    def promotion(self):
+        dtypes, ranks = ("strict", "raise") if self.strict else ("standard", "allow")
+        with jax.numpy_dtype_promotion(dtypes), jax.numpy_rank_promotion(ranks):
+            yield
 
     @contextlib.contextmanager
     def placed(self):
@@ -142,7 +151,7 @@ class Case:
 
 def difference(case, layers=None):
     """How swapped differs from stock, or None. `layers` gains the report's entries."""
-    with case.placed() as args, exact_h100():
+    with case.placed() as args, exact_h100(), case.promotion():
         stock, swapped = (jax.jit(case.step(swap)) for swap in (lambda fn: fn, case.swap))
         try:
             expected = stock(*args)

@@ -7,6 +7,22 @@ import jax.numpy as jnp
 from jax import P, lax
 
 
+def guarded(b, y):
+    """y with zeros in place of NaN."""
+    return b.pick(
+        lambda: jnp.where(jnp.isnan(y), 0, y),
+        lambda: jnp.where(y == y, y, 0),
+        lambda: jnp.where(y - y == 0, y, 0),
+        lambda: jnp.where(jnp.isfinite(y), y, 0),
+        lambda: jnp.nan_to_num(y),
+    )()
+
+
+def _spoiled(x, number=jnp.nan):
+    """One token holds that number, and gives x no gradient."""
+    return jnp.where((jnp.arange(x.shape[-2]) == 3)[:, None], number, x)
+
+
 def _weight(b, *shape, split=None):
     """A matrix, stored in one of several ways."""
     how = b.pick(
@@ -102,6 +118,7 @@ NORMS = {
     "another norm": lambda b, x: _standardized(b, x, 1e-5),
     # Its gradient would overflow in the row of zeros.
     "tiny epsilon": lambda b, x: _standardized(b, lax.stop_gradient(x).at[:, 1].multiply(0), 1e-30),
+    "guarded norm": lambda b, x: guarded(b, _standardized(b, _spoiled(x, b.pick(0, jnp.nan)), 0)),
     "norm look-alike": lambda b, x: b.pick(
         lambda: x / (jnp.sqrt((x * x).mean(-1, keepdims=True) + 1e-6) + 0.1),
         lambda: x * lax.rsqrt((x * x).sum(-1, keepdims=True) + 0.01),
@@ -255,6 +272,11 @@ ACTIVATIONS = {
         lambda x: x * (x > 0),
         lambda x: jnp.square(jnp.maximum(0, x)),
         _with_rule(lambda x, s: s + x * s * (1 - s)),
+    ),
+    "guarded activation": lambda b: b.pick(
+        lambda x: guarded(b, b.pick(jax.nn.silu, jax.nn.gelu, jax.nn.relu)(_spoiled(x))),
+        lambda x: jnp.where((y := _spoiled(x)) > 0, y, 0),
+        lambda x: jax.nn.relu(_spoiled(x, -jnp.inf)),
     ),
     "activation look-alike": lambda b: b.pick(
         lambda x: jax.nn.leaky_relu(x, 0.01),

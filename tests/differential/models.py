@@ -6,9 +6,11 @@ import numpy as np
 from jax import lax
 
 from differential.attention import attention
-from differential.layers import activated, dense, ended, modulated, norm
+from differential.layers import activated, dense, ended, guarded, modulated, norm
 from expert_layers import COMBINES, DISPATCHES, MLPS, by_capacity, routed
-from losses import FUSED, LEFT, LOOK_ALIKES
+from losses import FUSED, LEFT, LOOK_ALIKES, by_index
+
+EXTREMES = -(2**31), -100, -1, 2**31 - 1
 
 
 def _normed(b, x):
@@ -92,6 +94,7 @@ def mixture(b, x):
     h, count = _normed(b, x).reshape(-1, x.shape[-1]), 4
     # The picks do not depend on the data, so that rounding cannot change them.
     picks = np.random.default_rng(b.pick(*range(99))).integers(count + b.maybe(), size=(len(h), 3))
+    picks = np.where(picks < count, picks, b.pick(count, count, EXTREMES[-1]))
     picks = jnp.asarray(picks[:, : b.pick(1, 2, 3)])
     weights = jax.nn.softmax(h @ b.param(x.shape[-1], 3))[:, : picks.shape[1]]
 
@@ -138,7 +141,21 @@ def custom_rule(b, x):
     return x + jax.jit(_scaled)(dense(b, x, x.shape[-1]), jnp.array([0.5, 1.5]))
 
 
+def empty_prefix(b, x):
+    """The same kinds of layer, on no tokens and on all."""
+    width = x.shape[-1]
+    gain, up, down = b.param(width, offset=1.0), b.param(width, 24), b.param(24, width)
+    activation = b.pick(jax.nn.gelu, jax.nn.relu, lambda h: jax.nn.silu(h) * h)
+
+    def layer(x):
+        h = x * lax.rsqrt((x * x).mean(-1, keepdims=True) + 0.01) * gain
+        return x + activation(h @ up) @ down
+
+    return jnp.concatenate([layer(x[:, :0]), layer(x)], 1)
+
+
 BLOCKS = {
+    "empty prefix": empty_prefix,
     "mlp": mlp,
     "another mlp": mlp,
     "tensor parallel": lambda b, x: mlp(b, x, parallel=True),
@@ -208,7 +225,13 @@ def scored(b, x):
         spellings, x = fits | LOOK_ALIKES, x + table[labels // 2]
     h = _normed(b, x)
     logits = b.viewed(h @ table.T if b.maybe() else dense(b, h, words))
-    loss = b.one_of(spellings)(jnp.float32(logits), labels, 1.0 + labels % 3)
+    weights = 1.0 + labels % 3
+    if b.mesh != "explicit" and b.maybe(0.3):
+        b.features.add("extreme labels")
+        labels = jnp.where(labels == 2, b.pick(*EXTREMES), labels)
+        spellings = {"guarded loss": lambda z, y, w: guarded(b, by_index(z, y)) * w}
+        x += table[labels]
+    loss = b.one_of(spellings)(jnp.float32(logits), labels, weights)
     return x * jnp.cos(jax.tree.leaves(loss)[0].mean() / 64).astype(x.dtype)
 
 
@@ -220,4 +243,4 @@ def model(b, x):
             x = wrap(b, lambda x, block=block: block(b, x), x)
         else:
             x = wrap(b, b.branch(lambda x, block=block: block(b, x)), x)
-    return scored(b, x) if b.maybe(0.15) else x
+    return scored(b, x) if b.maybe(0.2) else x
