@@ -1,16 +1,14 @@
 """Attention as published models write it: packed, capped, with sinks, or on a kernel already."""
 
-import contextlib
 import functools
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from cudnn_calls import cudnn_can_be_traced
 from flax import linen as nn
 from jax import lax
-from jax._src.cudnn import fused_attention_stablehlo as jax_cudnn
 
 import te_plugin as te
 from te_plugin.runtime.probes import posing_as
@@ -260,16 +258,6 @@ def test_the_forward_kernel_runs_again_only_if_the_policy_says_so(policy, calls,
     with posing_as(H100):
         step = pulled_back(functools.partial(te.swap_function(stock, "BF16"), SINKS, IDS))
         assert cuda_calls(step, *QKV) == ["te_attention"] * calls
-
-
-@contextlib.contextmanager
-def cudnn_can_be_traced():
-    if jax.default_backend() == "gpu":
-        yield
-        return
-    checks = {"check_cudnn_version": lambda: 91900, "check_compute_capability": lambda _: True}
-    with mock.patch.multiple(jax_cudnn, **checks):
-        yield
 
 
 def on_cudnn(mask_of, implementation="cudnn", **options):

@@ -86,7 +86,7 @@ def _local_forward(
         return out, log_sum
     total = jnp.logaddexp(log_sum[..., None], sinks)
     share = jnp.where(total == -jnp.inf, 0.0, jnp.exp(log_sum[..., None] - total))
-    return (out * by_query(share)).astype(out.dtype), total[..., 0]
+    return (out.astype(jnp.float32) * by_query(share)).astype(out.dtype), total[..., 0]
 
 
 def _local_backward(

@@ -14,11 +14,17 @@ Mask = Bool[Array, "#batch #heads #queries #keys"]
 RowFlags = Bool[Array, "#batch #heads #queries 1"]
 QueryMarks = Int32[Array, "#batch 1 #queries 1"]
 KeyMarks = Int32[Array, "#batch 1 1 #keys"]
+# No two tokens of a row are this far apart.
+_FAR = 2**31 - 1
 
 
 def places(count: int, axis: int) -> Array:
     """The indices of the queries (axis 2) or of the keys (axis 3), laid out like the scores."""
     return jnp.arange(count, dtype=jnp.int32).reshape(1, 1, *((-1, 1) if axis == 2 else (1, -1)))
+
+
+def _are_symbolic(*lengths: int) -> bool:
+    return any(map(jax.export.is_symbolic_dim, lengths))
 
 
 class Order(NamedTuple):
@@ -85,6 +91,9 @@ class Visibility:
     def fitted(self, queries: int, keys: int) -> "Visibility":
         """Without a bound that hides nothing at these lengths, and with the others in range."""
         low, high = self.min_behind, self.max_behind
+        if _are_symbolic(queries, keys):
+            high = None if high is None or high >= _FAR else high
+            return dataclasses.replace(self, max_behind=high)
         return dataclasses.replace(
             self,
             min_behind=None if low is None or low < min(2 - keys, 0) else min(low, queries),
@@ -119,6 +128,8 @@ class Visibility:
 
     def blind_rows(self, queries: int, keys: int) -> RowFlags | None:
         """True where no key is visible. None if that cannot happen."""
+        if _are_symbolic(queries, keys):
+            return ~self.dense(queries, keys).any(-1, keepdims=True)
         low = -keys if self.min_behind is None else self.min_behind
         high = queries if self.max_behind is None else self.max_behind
         if self.is_band and low <= min(high, 0) and queries - keys <= high:
