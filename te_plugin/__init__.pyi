@@ -2,8 +2,6 @@ from . import flax as flax
 from . import ops as ops
 from . import recipe as recipe
 from . import testing as testing
-from .delayed.scales import init_scales as init_scales
-from .delayed.scales import with_scales as with_scales
 from .flax.context import autocast as autocast
 from .flax.context import fp8_autocast as fp8_autocast
 from .flax.sharding import MeshResource as MeshResource
@@ -22,3 +20,5 @@ from .runtime.probes import is_mxfp8_supported as is_mxfp8_supported
 from .runtime.probes import is_nvfp4_supported as is_nvfp4_supported
 from .runtime.registry import register_backend as register_backend
 from .runtime.registry import register_layer as register_layer
+from .step.scales import init_scales as init_scales
+from .step.scales import with_scales as with_scales

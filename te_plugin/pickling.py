@@ -33,7 +33,7 @@ _MOVED = {
     "surgery": {},
     "surgery.linen": {"swap_module": ("frontends.linen", "swap_module")},
     "surgery.nnx": {"_blank": ("frontends.nnx", "blank")},
-    "surgery.rewrite": {"Swap": ("rewrite.driver", "Swap")},
+    "surgery.rewrite": {"Swap": ("passes.driver", "Swap")},
     "surgery.swapping": {"_SwappedFunction": ("frontends.functions", "SwappedFunction")},
 }
 

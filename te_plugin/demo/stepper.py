@@ -12,12 +12,12 @@ from jaxtyping import Array, PyTree
 from omegaconf import DictConfig
 
 import te_plugin as te
-from te_plugin.delayed.scales import Scales
 from te_plugin.demo import memory
 from te_plugin.demo.job import Job
 from te_plugin.demo.layout import BATCH_AXES, Layout
 from te_plugin.demo.loss import Batch
 from te_plugin.report.monitor import Findings, Monitor
+from te_plugin.step.scales import Scales
 
 # "params", "optimizer" and "scales", as plain dicts: checkpoints outlive optax's classes.
 State = dict[str, PyTree[Array]]

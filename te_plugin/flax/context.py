@@ -14,8 +14,8 @@ from te_plugin.errors import UsageError
 from te_plugin.flax import metas
 from te_plugin.flax.sharding import MeshResource, resource_in_force
 from te_plugin.frontends import linen
-from te_plugin.rewrite.audit import RuleAudit
-from te_plugin.rewrite.driver import Swap
+from te_plugin.passes.audit import RuleAudit
+from te_plugin.passes.driver import Swap
 from te_plugin.runtime import private
 
 T = TypeVar("T")

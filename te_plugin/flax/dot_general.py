@@ -11,9 +11,9 @@ from te_plugin.config import Config, parse
 from te_plugin.flax import metas
 from te_plugin.flax.context import audit_in_force, swap_in_force
 from te_plugin.frontends import linen
-from te_plugin.rewrite.audit import RuleAudit
-from te_plugin.rewrite.calls import run_swapped
-from te_plugin.rewrite.driver import Swap
+from te_plugin.frontends.calls import run_swapped
+from te_plugin.passes.audit import RuleAudit
+from te_plugin.passes.driver import Swap
 from te_plugin.runtime import private
 
 

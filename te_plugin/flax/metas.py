@@ -16,7 +16,6 @@ from jax.interpreters.ad import zeros_like_aval
 from jaxtyping import PyTree
 
 from te_plugin.config import Settings
-from te_plugin.delayed.scales import Scales, with_scales
 from te_plugin.errors import UsageError
 from te_plugin.flax import gradient_state
 from te_plugin.flax.gradient_state import State
@@ -26,6 +25,7 @@ from te_plugin.runtime import control_flow
 from te_plugin.runtime.markers import reverse_only
 from te_plugin.runtime.residuals import ResidualPacker
 from te_plugin.runtime.tracing import trace
+from te_plugin.step.scales import Scales, with_scales
 
 COLLECTION = "fp8_metas"
 # Flax's TrainState replaces this collection by its gradient.

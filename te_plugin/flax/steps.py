@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from te_plugin.delayed.scales import init_scales, with_scales
 from te_plugin.errors import UsageError, check_choice
 from te_plugin.flax import metas
 from te_plugin.flax.context import autocast
+from te_plugin.step.scales import init_scales, with_scales
 
 Options = Mapping[str, Any] | None
 # By collection.

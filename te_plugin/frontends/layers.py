@@ -9,8 +9,8 @@ from jaxtyping import PyTree
 
 from te_plugin.config import Settings
 from te_plugin.errors import UsageError
+from te_plugin.passes import audit
 from te_plugin.recipe import none
-from te_plugin.rewrite import audit
 from te_plugin.runtime import registry, resolver
 from te_plugin.runtime.tracing import StructureChangedError
 

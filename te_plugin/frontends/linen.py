@@ -12,11 +12,11 @@ from flax.core import meta
 from jaxtyping import Array, PyTree
 
 import te_plugin
+from te_plugin.frontends.calls import run_swapped
 from te_plugin.frontends.layers import call_module, whole_or_by_layer
-from te_plugin.rewrite.audit import RuleAudit
-from te_plugin.rewrite.calls import run_swapped
-from te_plugin.rewrite.driver import Swap
-from te_plugin.rewrite.weights import key_names, layer_paths
+from te_plugin.ir.weights import key_names, layer_paths
+from te_plugin.passes.audit import RuleAudit
+from te_plugin.passes.driver import Swap
 from te_plugin.runtime import private, registry
 from te_plugin.runtime.contexts import by_layer_for, tracing_for
 from te_plugin.runtime.tracing import is_array, partition

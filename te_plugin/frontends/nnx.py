@@ -10,11 +10,11 @@ from flax import nnx
 from jaxtyping import PyTree
 
 import te_plugin
+from te_plugin.frontends.calls import run_swapped
 from te_plugin.frontends.layers import call_module, whole_or_by_layer
-from te_plugin.rewrite.audit import RuleAudit
-from te_plugin.rewrite.calls import run_swapped
-from te_plugin.rewrite.driver import Swap
-from te_plugin.rewrite.weights import key_names, layer_paths
+from te_plugin.ir.weights import key_names, layer_paths
+from te_plugin.passes.audit import RuleAudit
+from te_plugin.passes.driver import Swap
 from te_plugin.runtime.contexts import tracing_for
 from te_plugin.runtime.nnx_types import is_nnx_object
 from te_plugin.runtime.tracing import PureCall, StructureChangedError, is_array, partition

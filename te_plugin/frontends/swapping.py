@@ -12,7 +12,7 @@ from te_plugin.errors import UsageError
 from te_plugin.frontends import functions, linen
 from te_plugin.ops.cast.op import CAST
 from te_plugin.ops.matmul.op import MATMUL
-from te_plugin.rewrite.driver import Swap
+from te_plugin.passes.driver import Swap
 from te_plugin.runtime.nnx_types import is_nnx
 from te_plugin.runtime.registry import Call
 

@@ -14,9 +14,10 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from te_plugin.layers import RULES
+from te_plugin.passes.driver import outside_swaps
+from te_plugin.passes.entries import Layer, SwappedCall, report_p
 from te_plugin.report import placements
-from te_plugin.rewrite.driver import outside_swaps
-from te_plugin.rewrite.entries import Layer, SwappedCall, report_p
 from te_plugin.runtime import control_flow
 from te_plugin.runtime.control_flow import Program
 from te_plugin.runtime.tracing import on_arrays
@@ -100,7 +101,7 @@ def explain(fn: Callable[..., PyTree], /, *args: PyTree, **kwargs: PyTree) -> Re
     program = jax.make_jaxpr(run)(*arrays)
     calls = _trips(program)
     if calls:
-        calls[SwappedCall(None, outside_swaps(program))] = 1
+        calls[SwappedCall(None, outside_swaps(program, RULES))] = 1
     entries = [(call.name, e, max(trips, 1)) for call, trips in calls.items() for e in call.entries]
     distinct = dict.fromkeys((name, entry.layer) for name, entry, _ in entries)
     total = sum(entry.flops * trips for _, entry, trips in entries)

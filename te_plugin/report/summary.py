@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 from rich.table import Table
 from rich.text import Text
 
+from te_plugin.passes.entries import Entry, Layer, flop_counts
 from te_plugin.report.explain import as_text
-from te_plugin.rewrite.entries import Entry, Layer, flop_counts
 
 _MAX_LINES = 40
 

@@ -203,7 +203,9 @@ def test_the_statistics_kernel(dtype, squash, columns, words):
         for name in ("cuda", "reference")
     )
     for name, a, b in zip(actual._fields, actual, expected, strict=True):
-        np.testing.assert_allclose(a, b, 2e-5, 0.05 * SUM_UNIT if name == "sum" else 1e-5, err_msg=name)
+        np.testing.assert_allclose(
+            a, b, 2e-5, 0.05 * SUM_UNIT if name == "sum" else 1e-5, err_msg=name
+        )
 
 
 @pytest.mark.parametrize("summed", [False, True])

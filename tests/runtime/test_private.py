@@ -10,7 +10,7 @@ import pytest
 from flax import linen as nn
 
 import te_plugin
-from te_plugin.rewrite.graph import Graph
+from te_plugin.ir.graph import Graph
 from te_plugin.runtime import control_flow, private
 
 

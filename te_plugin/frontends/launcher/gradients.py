@@ -13,12 +13,13 @@ from jaxtyping import Array, PyTree
 
 from te_plugin.config import Settings
 from te_plugin.errors import UsageError
+from te_plugin.frontends import calls
 from te_plugin.frontends.launcher import parameters
 from te_plugin.frontends.launcher.steps import ScaleKeeper
+from te_plugin.passes import audit, driver
+from te_plugin.passes.entries import STOCK, Entry
 from te_plugin.recipe import none
 from te_plugin.report.summary import summary
-from te_plugin.rewrite import audit, calls, driver
-from te_plugin.rewrite.entries import STOCK, Entry
 from te_plugin.runtime import resolver
 from te_plugin.runtime.preview import preview
 from te_plugin.runtime.tracing import PureCall, is_array, partition

@@ -12,8 +12,8 @@ from flax.core import meta
 from jax.tree_util import FlattenedIndexKey, GetAttrKey, KeyPath
 from jaxtyping import Array, PyTree
 
-from te_plugin.rewrite.frozen import Candidate
-from te_plugin.rewrite.weights import STANDARD_LEAVES, key_names, layer_paths
+from te_plugin.ir.weights import STANDARD_LEAVES, key_names, layer_paths
+from te_plugin.passes.frozen import Candidate
 from te_plugin.runtime.nnx_types import is_nnx, is_nnx_object
 from te_plugin.runtime.tracing import is_array
 

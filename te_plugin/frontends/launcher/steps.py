@@ -68,7 +68,7 @@ class _Step:
     """A function with the state as its first argument, and that state on each set of devices."""
 
     def __init__(self, fn: Function, options: Options, stock_jit: Function) -> None:
-        from te_plugin.delayed.scales import init_scales, with_scales
+        from te_plugin.step.scales import init_scales, with_scales
 
         self._jit, self.states = stock_jit, dict[jax.sharding.Sharding | None, KeptState]()
         self._static = {key: value for key, value in options.items() if key.startswith("static_")}

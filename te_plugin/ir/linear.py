@@ -1,0 +1,210 @@
+"""A matmul with a parameter: its logical axes, and how its kernel is stored."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+from jaxtyping import Array
+
+from te_plugin.config import Rule as ConfigRule
+from te_plugin.fused import scale_marks
+from te_plugin.ir import layouts, views
+from te_plugin.ir.graph import Node, Origin, Value
+from te_plugin.ir.layouts import Layout, by_dim, joined
+from te_plugin.ir.matches import Context, Decision, Match, Replacement, type_obstacle
+from te_plugin.ir.views import View
+from te_plugin.ir.weights import Weight, Weights
+from te_plugin.ops.matmul.contraction import Contraction, Side
+from te_plugin.quant.sources import FLOATS
+from te_plugin.runtime import private
+
+# The axes of [BATCH, TOKENS, DEPTH] by [BATCH, DEPTH, FEATURES]. Its layouts are in terms of these.
+BATCH, TOKENS, DEPTH, FEATURES = "batch", "tokens", "depth", "features"
+L = TypeVar("L", bound="Linear")
+
+
+class StoredKernel(NamedTuple):
+    """The kernel is `factor` times what `steps` make of `value`, and that has `layout`.
+
+    `value` comes before any cast, so that it is quantized, and gets its gradient, as it is stored.
+    """
+
+    value: Value
+    steps: tuple[Node, ...]
+    layout: Layout
+    factor: float
+
+    def read(self, stored: Array) -> Array:
+        for node in self.steps:
+            (stored,) = node.run([stored], {})
+        return stored
+
+
+def _stored(kernel: View) -> StoredKernel:
+    """The cast writes both layouts, so the last moves are not made. Earlier ones are redone."""
+    near = kernel
+    while (earlier := near.back()) and earlier.value.size == kernel.value.size:
+        if near.value.producer and near.value.producer.name in (*views.ANNOTATIONS, "pvary"):
+            break
+        near = earlier
+    value, factor, steps = near.value, near.factor, list[Node]()
+    while node := value.producer:
+        step = views.step_of(node)
+        if step and (step.operand.size != value.size or not views.is_tame(factor * step.factor)):
+            break
+        if step and node.name in views.ELEMENTWISE:
+            value, factor = step.operand, factor * step.factor
+        elif step or node.name in ("slice", "stop_gradient"):
+            value, steps = node.inputs[0], [node, *steps]
+        else:
+            break
+    return StoredKernel(value, tuple(steps), near.layout, factor)
+
+
+def _view(value: Value, *parts: tuple[Layout, tuple[int, ...]]) -> View:
+    """Each part has some logical axes, and the dimensions of `value` that they run over."""
+    dims = {
+        dim: axes
+        for layout, own in parts
+        for dim, axes in zip(own, by_dim(layout, [value.shape[d] for d in own]), strict=True)
+    }
+    return View(value, joined(*(dims[dim] for dim in sorted(dims))))
+
+
+@dataclasses.dataclass(eq=False, kw_only=True)
+class Linear(Match):
+    """`kernel_side` is the anchor's operand that is the weight."""
+
+    path: str
+    weight: Weight
+    kernel_side: int
+    contraction: Contraction
+
+    @functools.cached_property
+    def _sizes(self) -> dict[str, int]:
+        shapes = self.contraction
+        return {BATCH: shapes.batch_size, TOKENS: shapes.m, DEPTH: shapes.k, FEATURES: shapes.n}
+
+    def axis(self, name: str) -> Layout:
+        return layouts.whole(name, self._sizes[name])
+
+    def frame(self, width: str) -> Layout:
+        """The layout of a GEMM's input, with DEPTH, or of its result, with FEATURES."""
+        return joined(*map(self.axis, (BATCH, TOKENS, width)))
+
+    def _operand(self, value: Value, side: Side, free: str) -> View:
+        parts = zip((BATCH, free, DEPTH), (side.batch, side.free, side.contracted), strict=True)
+        return _view(value, *((self.axis(name), dims) for name, dims in parts))
+
+    @functools.cached_property
+    def x(self) -> View:
+        value = self.anchor.inputs[1 - self.kernel_side]
+        return self._operand(value, self.contraction.input, TOKENS)
+
+    @functools.cached_property
+    def kernel(self) -> StoredKernel:
+        return _stored(self.kernel_operand)
+
+    @property
+    def kernel_operand(self) -> View:
+        value = self.anchor.inputs[self.kernel_side]
+        return self._operand(value, self.contraction.kernel, FEATURES)
+
+    @property
+    def kernel_dims(self) -> list[Layout]:
+        """As the GEMM takes the kernel."""
+        matrix = self.axis(DEPTH), self.axis(FEATURES)
+        batch = by_dim(self.axis(BATCH), self.contraction.batch)
+        return [*batch, *matrix[:: -1 if self.transposed else 1]]
+
+    @property
+    def transposed(self) -> bool:
+        """Whether the kernel is stored as [out, in]."""
+        matrix, stored = (self.axis(DEPTH), self.axis(FEATURES)), self.kernel.layout
+        return joined(*matrix) != layouts.without(stored, self.axis(BATCH)) == joined(*matrix[::-1])
+
+    @property
+    def output(self) -> View:
+        own = (TOKENS, FEATURES) if self.kernel_side else (FEATURES, TOKENS)
+        return View(self.anchor.outputs[0], joined(*map(self.axis, (BATCH, *own))))
+
+    def obstacle(self, weights: Weights) -> str | None:
+        """Why no config can have it quantized."""
+        values = (*self.anchor.inputs[:2], *self.anchor.outputs)
+        if odd := [value.dtype for value in values if value.dtype not in FLOATS]:
+            return f"it computes in {odd[0]}; cast it to bfloat16, float16 or float32"
+        if obstacle := type_obstacle([self.anchor]):
+            return obstacle
+        if op := self.weight.altered_by:
+            return f"its weight goes through {op} first; pass the result of that as the parameter"
+        x = self.anchor.inputs[1 - self.kernel_side]
+        if (other := weights.get(x)) and not other.altered_by and x.origin != Origin.DATA:
+            return "both of its operands are weights; multiply the input by each in turn"
+        return None
+
+    def obeys(self, rule: ConfigRule, context: Context) -> bool:
+        return self.obstacle(context.weights) is None
+
+    def reservation(self, decision: Decision, context: Context) -> Callable[[Array], Array] | None:
+        """What is exempt by its use or its algorithm keeps its entries in the scale state."""
+        casts = context.settings.recipe_for(self.path).casts
+        stateful = casts and casts.input.history and not self.weight.optional
+        if not decision.reserves or not casts or not stateful:
+            return None
+        path = self.weight.scale_path(context.settings.name, context.owner)
+        return functools.partial(scale_marks.reserved, weight=path, casts=casts)
+
+    def replacement(self, decision: Decision, context: Context) -> Replacement | None:
+        if not (marked := self.reservation(decision, context)):
+            return None
+        return Replacement(
+            self.anchor.inputs,
+            self.anchor.outputs,
+            lambda y, _: [y],
+            lambda arrays: marked(private.bind(self.anchor.eqn, arrays)[0]),
+        )
+
+
+def linear_of(cls: type[L], dot: Node, weights: Weights) -> L | None:
+    """The matmul as that kind of projection, if one of its operands is a weight."""
+    tagged = [(weight, side) for side in (1, 0) if (weight := weights.get(dot.inputs[side]))]
+    if not tagged or not views.contracts(dot):
+        return None
+    weight, side = min(tagged, key=lambda pair: bool(pair[0].altered_by))
+    contracted, batch = dot.params["dimension_numbers"]
+    x, kernel = (
+        Side(dot.inputs[i].shape, (*contracted[i],), (*batch[i],)) for i in (1 - side, side)
+    )
+    shapes = Contraction.of(x, kernel)
+    return cls(
+        anchor=dot,
+        kind="dense",
+        path=weight.path,
+        flops=shapes.flops,
+        weight=weight,
+        kernel_side=side,
+        contraction=shapes,
+    )
+
+
+def flops_of(node: Node) -> int:
+    lhs, rhs, result = *node.inputs[:2], node.outputs[0]
+    if node.name == "conv_general_dilated":
+        return (
+            2
+            * result.size
+            * rhs.size
+            // max(rhs.shape[node.params["dimension_numbers"].rhs_spec[0]], 1)
+        )
+    if node.primitive == "dot_general":
+        return (
+            2
+            * result.size
+            * math.prod(lhs.shape[d] for d in node.params["dimension_numbers"][0][0])
+        )
+    dims = node.params["ragged_dot_dimension_numbers"]
+    (_, contracted), (_, batch) = dims.dot_dimension_numbers
+    shared = (*contracted, *batch, *dims.rhs_group_dimensions)
+    return 2 * lhs.size * math.prod(n for d, n in enumerate(rhs.shape) if d not in shared)

@@ -1,0 +1,172 @@
+"""Names parameters by their paths, and follows them through a graph."""
+
+import collections
+import dataclasses
+from collections.abc import Hashable, Mapping, Sequence
+
+import jax
+from jax.tree_util import KeyPath
+from jaxtyping import Array
+
+from te_plugin.fused.scale_marks import WeightPath
+from te_plugin.ir import views
+from te_plugin.ir.graph import Graph, Node, Origin, Steps, Value
+from te_plugin.runtime import control_flow
+
+STANDARD_LEAVES = ("kernel", "weight", "w", "scale")
+
+# No views, but their results hold elements of their first operand, and only those.
+_SELECTING = frozenset(
+    {"all_gather", "dynamic_slice", "reshard", "slice", "split", "stop_gradient"}
+    | {"unstack", "preduced", "reduced_vary_cast", "reduced_vary_cast_p"}
+)
+# Each of their results is the operand in the same place.
+_PASSING = frozenset({"device_put", "optimization_barrier"})
+
+
+def key_names(keys: KeyPath) -> tuple[str, ...]:
+    """A pytree path as plain names."""
+    return tuple(jax.tree_util.keystr((key,), simple=True) for key in keys)
+
+
+def layer_paths(parameters: Sequence[tuple[str, ...]]) -> list[str]:
+    """Each parameter's path, without a standard leaf name unless two would then share a path."""
+    short = [keys[:-1] if keys and keys[-1] in STANDARD_LEAVES else keys for keys in parameters]
+    counts = collections.Counter(short)
+    return [
+        "/".join(brief if counts[brief] == 1 else keys)
+        for brief, keys in zip(short, parameters, strict=True)
+    ]
+
+
+@dataclasses.dataclass(frozen=True)
+class Weight:
+    """`scans` are those that slice it. `altered_by` is the first op that changed its values.
+
+    It is `optional` if it goes through something that a scale state of format 1 had no entry for.
+    """
+
+    path: str
+    scans: tuple[Node, ...] = ()
+    altered_by: str | None = None
+    optional: bool = False
+
+    def scale_path(self, name: str | None, owner: Hashable) -> WeightPath:
+        stack = tuple(scan.params["length"] for scan in self.scans)
+        return WeightPath(name, self.path, stack, owner, self.optional)
+
+    def layer(self, steps: Steps) -> Array | None:
+        """Its index in the flattened stack, if it is scanned."""
+        index = None
+        for scan in self.scans:
+            index = steps[scan] if index is None else index * scan.params["length"] + steps[scan]
+        return index
+
+
+class Weights:
+    """Which values of a graph and its bodies are weights. It also sets each value's origin."""
+
+    def __init__(self, graph: Graph, paths: Mapping[Value, str]) -> None:
+        self._tags: dict[Value, Weight] = {}
+        self.lookup_tables: set[str] = set()
+        self.vocabularies: set[int] = set()
+        for value, path in paths.items():
+            self._tags[value], value.origin = Weight(path), Origin.PARAMETERS
+        self._follow(graph)
+
+    def get(self, value: Value) -> Weight | None:
+        return self._tags.get(value)
+
+    def nearest(self, values: Sequence[Value], limit: int = 256) -> Weight | None:
+        """The first weight that is met on the way back from these values."""
+        pending, seen = collections.deque(values), set[Value]()
+        while pending and len(seen) < limit:
+            if weight := self.get(value := pending.popleft()):
+                return weight
+            if value.producer and value not in seen:
+                seen.add(value)
+                pending.extend(value.producer.inputs)
+        return None
+
+    def _follow(self, graph: Graph) -> None:
+        for node in graph.nodes:
+            origin = max((value.origin for value in node.inputs), default=Origin.LITERALS)
+            for output in node.outputs:
+                output.origin = Origin.DATA if node.has_effects else origin
+            if node.bodies:
+                self._enter(node)
+            elif node.name in _PASSING:
+                self._pass_each(node)
+            # What goes into te.ops has its recipe already.
+            elif not node.is_ours:
+                self._pass_on(node)
+
+    def _enter(self, node: Node) -> None:
+        for graph in node.bodies:
+            for inner, outer in zip(graph.inputs, graph.operands, strict=True):
+                if outer is None:
+                    continue
+                # It does not depend on the data, but only a number is known inside the body.
+                inner.origin = max(outer.origin, Origin.PARAMETERS)
+                if weight := self.get(outer):
+                    sliced = node.name == "scan" and inner.shape != outer.shape
+                    scans = (*weight.scans, node) if sliced else weight.scans
+                    self._tags[inner] = dataclasses.replace(weight, scans=scans)
+            self._follow(graph)
+        if node.name in ("cond", "while"):
+            return
+        if not control_flow.bodies(node.eqn):
+            return self._pass_on(node)
+        custom = node.name in control_flow.CUSTOM_DERIVATIVES
+        for outer, inner in zip(node.outputs, node.bodies[0].sink.inputs, strict=True):
+            weight = self.get(inner)
+            if weight and node.name == "scan":
+                # NNX scans stack their weights again on the way out.
+                restacked = weight.scans[-1:] == (node,) and outer.shape != inner.shape
+                weight = dataclasses.replace(weight, scans=weight.scans[:-1]) if restacked else None
+            if weight:
+                outer.origin = inner.origin
+                self._tags[outer] = self._altered(weight, node) if custom else weight
+
+    @staticmethod
+    def _altered(weight: Weight, node: Node) -> Weight:
+        return dataclasses.replace(weight, altered_by=weight.altered_by or node.name)
+
+    def _pass_each(self, node: Node) -> None:
+        for place, (value, output) in enumerate(zip(node.inputs, node.outputs, strict=True)):
+            output.origin = value.origin
+            if weight := self.get(value):
+                optional = weight.optional or (node.name, place) != ("device_put", 0)
+                self._tags[output] = dataclasses.replace(weight, optional=optional)
+
+    def _pass_on(self, node: Node) -> None:
+        first, step = self.get(node.inputs[0]) if node.inputs else None, views.step_of(node)
+        if (
+            step
+            and (viewed := self.get(step.operand))
+            and step.operand.size == node.outputs[0].size
+        ):
+            computed = node.name in views.ELEMENTWISE and node.name != "convert_element_type"
+            optional = viewed.optional or computed or node.name == "tile"
+            self._tags[node.outputs[0]] = dataclasses.replace(viewed, optional=optional)
+            return
+        if first and node.name in _SELECTING:
+            self._tags.update(dict.fromkeys(node.outputs, first))
+            return
+        if first and node.name == "gather":
+            self.lookup_tables.add(first.path)
+            self.vocabularies.update(node.inputs[0].shape[:1])
+        for value in node.inputs:
+            if not (weight := self.get(value)) or len(value.shape) < 2:
+                continue
+            for output in node.outputs:
+                masked = output.shape == value.shape and node.name in ("mul", "select_n")
+                if output.origin < Origin.DATA or masked:
+                    self._tags.setdefault(output, self._altered(weight, node))
+
+
+def stored_vector(view: views.View, weights: Weights) -> views.View:
+    """Before it is broadcast, and if it is a parameter, before it is rounded."""
+    *_, copy = view.compact().copies()
+    stored = weights.get(copy.value)
+    return copy if stored and not stored.altered_by else view.compact()

@@ -1,0 +1,36 @@
+"""The table of rules. Each layer is one folder, and has its lines here.
+
+They are tried in this order, and a node that one rule has taken is no anchor for the later ones.
+"""
+
+from te_plugin.layers.activation.match import RULE as ACTIVATION
+from te_plugin.layers.attention.kernels import RULE as ATTENTION_KERNEL
+from te_plugin.layers.attention.match import RULE as ATTENTION
+from te_plugin.layers.attention.softmax import RULE as SOFTMAX
+from te_plugin.layers.embedding.match import RULE as EMBEDDING
+from te_plugin.layers.experts.combine import RULE as COMBINE
+from te_plugin.layers.experts.dispatch import RULE as DISPATCH
+from te_plugin.layers.experts.rule import RULE as EXPERTS
+from te_plugin.layers.linear.match import RULE as LINEAR
+from te_plugin.layers.loss.match import RULE as LOSS
+from te_plugin.layers.norm.match import RULE as NORM
+from te_plugin.layers.others.kernels import RULE as OTHER_KERNEL
+from te_plugin.layers.others.matmul import RULE as OTHER_MATMUL
+from te_plugin.layers.rotary.match import RULE as ROTARY
+
+RULES = (
+    ATTENTION,
+    ATTENTION_KERNEL,
+    LOSS,
+    SOFTMAX,
+    ROTARY,
+    NORM,
+    ACTIVATION,
+    COMBINE,
+    DISPATCH,
+    EXPERTS,
+    LINEAR,
+    EMBEDDING,
+    OTHER_MATMUL,
+    OTHER_KERNEL,
+)

@@ -1,0 +1,181 @@
+"""Attention that the model runs on a kernel already: cuDNN's, or JAX's Pallas one."""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Collection, Mapping
+
+import jax.numpy as jnp
+
+from te_plugin.config import Rule as ConfigRule
+from te_plugin.ir import layouts
+from te_plugin.ir.graph import Node, Value
+from te_plugin.ir.layouts import Layout, NoLayoutError, joined, whole
+from te_plugin.ir.matches import Context, Decision, Match, Replacement, Rule, leave, module_path
+from te_plugin.ir.views import View
+from te_plugin.ir.weights import Weights
+from te_plugin.layers.attention import conditions
+from te_plugin.layers.attention.conditions import Comparison, Condition
+from te_plugin.layers.attention.flash import VALUE_WIDTH, WIDTH, Flash, ScoreStep
+from te_plugin.layers.attention.masks import MaskReader
+from te_plugin.layers.attention.scores import as_masks
+from te_plugin.layers.attention.weighting import Weighting
+from te_plugin.ops.attention import hopper
+from te_plugin.passes import policy
+from te_plugin.runtime import private
+from te_plugin.sharding import meshes
+
+_CUDNN, _PALLAS = "cuDNN's", "JAX's Pallas"
+# The parameters that the rule understands. A call that sets any other stays, as JAX adds them.
+_CUDNN_PARAMETERS = frozenset(
+    {"dropout_rate", "is_training", "layout", "mask_type", "scale", "seed"}
+    | {"sliding_window_length", "variadic_args"}
+)
+_PALLAS_PARAMETERS = frozenset(
+    {"backward_pass_impl", "block_sizes", "causal", "debug", "grid", "interpret", "num_stages"}
+    | {"num_warps", "return_residuals", "sm_scale"}
+)
+# JAX's own mask for cuDNN in bfloat16 is this low.
+_SWAMPING = -(2.0**41)
+
+
+@dataclasses.dataclass(eq=False, kw_only=True)
+class KernelAttention(Match):
+    """`flash` is None if the call has nothing that we do faster, or an `unknown` parameter."""
+
+    path: str
+    maker: str
+    flash: Flash | None
+    unknown: str | None
+
+    def decide(self, context: Context) -> Decision:
+        if exempt := policy.switched_off(self.path, context):
+            return exempt
+        decision = self.flash.decide(context) if self.flash else leave("")
+        # Unless a kernel of ours runs one of the passes, it would be the same cuDNN.
+        if decision.backend and (self.maker != _CUDNN or hopper.NAME in decision.kernels):
+            reason = f"{decision.reason}; in place of {self.maker} kernel"
+            return dataclasses.replace(decision, reason=reason)
+        unknown = f", with {self.unknown}, which te_plugin does not know" if self.unknown else ""
+        return leave(f"it is {self.maker} flash attention already{unknown}")
+
+    def replacement(self, decision: Decision, context: Context) -> Replacement | None:
+        if not (self.flash and decision.backend):
+            return None
+        return self.flash.replacement(decision.backend, context)
+
+    def obeys(self, rule: ConfigRule, context: Context) -> bool:
+        return self.flash is not None and policy.is_switched_by(rule, context.settings)
+
+
+class _Operands:
+    """The axes of a kernel's [batch, tokens, heads, width] arrays, or with the heads first."""
+
+    def __init__(self, query: Value, key: Value, value: Value, heads_first: bool = False) -> None:
+        self._values, self._heads_first = (query, key, value), heads_first
+        tokens, heads = (2, 1) if heads_first else (1, 2)
+        self.batch, self.heads = whole("batch", query.shape[0]), whole("heads", query.shape[heads])
+        self.queries, self.keys = (
+            whole("queries", query.shape[tokens]),
+            whole("keys", key.shape[tokens]),
+        )
+        self._kv_heads = layouts.part(
+            self.heads, query.shape[heads] // key.shape[heads], query.shape[heads]
+        )
+
+    def _view(self, x: Value, tokens: Layout, heads: Layout, width: str) -> View:
+        middle = (heads, tokens) if self._heads_first else (tokens, heads)
+        return View(x, joined(self.batch, *middle, whole(width, x.shape[3])))
+
+    def like_scores(self, x: Value) -> View:
+        dims = zip((self.batch, self.heads, self.queries, self.keys), x.shape, strict=True)
+        return View(x, joined(*(dim for dim, size in dims if size > 1)))
+
+    def flash(self, output: Value, steps: list[ScoreStep], limit: Condition | None) -> Flash:
+        query, key, value = self._values
+        return Flash(
+            self._view(query, self.queries, self.heads, WIDTH),
+            self._view(key, self.keys, self._kv_heads, WIDTH),
+            self._view(value, self.keys, self._kv_heads, VALUE_WIDTH),
+            self._view(output, self.queries, self.heads, VALUE_WIDTH),
+            self.keys,
+            steps,
+            Weighting(limit=limit),
+        )
+
+
+def _cudnn(node: Node, kernel: Node) -> Flash | None:
+    """A call with no bias, or whose bias is a mask."""
+    options = private.cudnn_options(kernel.eqn)
+    query, key, value, bias = (each.outer for each in kernel.inputs[:4])
+    if not (options and query and key and value):
+        return None
+    if node.bodies[0].sink.inputs != kernel.outputs[:1]:
+        return None
+    operands, steps = _Operands(query, key, value, options.heads_first), None
+    if bias and len(bias.shape) == 4:
+        steps = as_masks(ScoreStep(jnp.float32, bias=operands.like_scores(bias)), 1.0, MaskReader())
+    if kernel.inputs[3].size and not steps:
+        return None
+    fills = [step.fill for step in steps or () if step.condition is not None]
+    # Releases of cuDNN differ in what they give a row of minus infinity.
+    if -math.inf in fills:
+        return None
+    # The gradient that cuDNN gives a row that a mask swamps is wrong, so such a row gets none.
+    if steps and len(steps) == 1 and fills[0] <= _SWAMPING:
+        steps = [steps[0]._replace(adds_fill=False)]
+    last = options.window and options.window - 1
+    limit = conditions.behind(operands.queries, operands.keys, 0, last) if options.causal else None
+    return operands.flash(
+        node.outputs[0], [ScoreStep(jnp.float32, options.scale), *(steps or ())], limit
+    )
+
+
+def _pallas(node: Node, scale: float, causal: bool) -> Flash | None:
+    query, key, value, *ids = node.inputs
+    if len(ids) > 1 or len(node.outputs) != 1 or query.shape[1:3] != key.shape[1:3]:
+        return None
+    operands, reader = _Operands(query, key, value), MaskReader()
+    limit = conditions.behind(operands.queries, operands.keys, 0) if causal else ()
+    for each in ids:
+        tokens = operands.queries, operands.keys
+        of_query, of_key = (reader.integers(View(each, joined(operands.batch, t))) for t in tokens)
+        if not of_query or not of_key:
+            return None
+        limit += (Comparison(of_query.plus(of_key, -1), equal=True),)
+    return operands.flash(node.outputs[0], [ScoreStep(jnp.float32, scale)], limit)
+
+
+def _unknown(given: Mapping[str, object], known: Collection[str]) -> str | None:
+    """The first parameter that is set, and that the rule does not understand."""
+    return next((k for k, value in given.items() if value is not None and k not in known), None)
+
+
+def match(node: Node, weights: Weights) -> KernelAttention | None:
+    kernel = next(
+        (n for n in node.bodies[0].nodes if n.name.startswith("dot_product_attention")), None
+    )
+    pallas, flash = private.pallas_attention_options(node.eqn), None
+    if not pallas and not (kernel and private.has_cudnn_rule(node.eqn)):
+        return None
+    if kernel and not pallas:
+        unknown = _unknown(kernel.params, _CUDNN_PARAMETERS)
+    else:
+        unknown = _unknown(private.backward_rule(node.eqn)[1], _PALLAS_PARAMETERS)
+    plain = not unknown and not any(meshes.defers_a_sum(value.aval) for value in node.inputs)
+    with contextlib.suppress(NoLayoutError):
+        if pallas and plain:
+            flash = _pallas(node, *pallas)
+        elif kernel and plain:
+            flash = _cudnn(node, kernel)
+    return KernelAttention(
+        anchor=node,
+        kind="attention",
+        path=module_path(node, weights, "attention"),
+        maker=_PALLAS if pallas else _CUDNN,
+        flash=flash,
+        unknown=unknown,
+    )
+
+
+RULE = Rule({"custom_vjp_call"}, match)

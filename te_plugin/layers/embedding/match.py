@@ -1,0 +1,119 @@
+"""A lookup of a table's rows. It stays as it is, and gets a gradient that needs no atomics."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from jax import lax
+from jax.lax import GatherScatterMode
+from jaxtyping import Array
+
+from te_plugin.config import Rule as ConfigRule
+from te_plugin.ir.graph import Graph, Node, Steps, Value
+from te_plugin.ir.lookups import row_gather
+from te_plugin.ir.matches import (
+    Context,
+    Decision,
+    Match,
+    Outcome,
+    Replacement,
+    Rule,
+    leave,
+    type_obstacle,
+)
+from te_plugin.ir.weights import Weights
+from te_plugin.ops.arguments import as_index
+from te_plugin.ops.segment_sum.lookup import looked_up
+from te_plugin.ops.segment_sum.op import SEGMENT_SUM
+from te_plugin.passes import policy
+from te_plugin.quant.sources import FLOATS
+from te_plugin.recipe import BF16, auto, none
+from te_plugin.runtime import private
+from te_plugin.runtime.registry import REFERENCE, Call
+
+# One block of threads sums all the tokens of a word, so the words must not be too few for them.
+_MOST_TOKENS_A_WORD = 4096
+
+
+@dataclasses.dataclass(eq=False, kw_only=True)
+class Embedding(Match):
+    """`table` comes before any cast, so it gets its gradient in the dtype that it is stored in."""
+
+    path: str
+    table: Value
+    casts: Sequence[Node]
+    passed: Value
+
+    def decide(self, context: Context) -> Decision:
+        recipe, (words, width) = context.settings.recipe_for(self.path), self.table.shape
+        if isinstance(recipe, none):
+            return leave("the recipe is none", as_asked=True)
+        if obstacle := type_obstacle([*self.casts, self.anchor]):
+            return leave(obstacle)
+        if self.anchor.outputs[0].size > _MOST_TOKENS_A_WORD * words * width:
+            return leave(f"its {words} rows are too few for so many lookups to be summed by row")
+        wanted = REFERENCE if context.settings.backend == REFERENCE else "auto"
+        choice = SEGMENT_SUM.choose(wanted, Call((self.table.aval,)))
+        if choice.is_reference and isinstance(recipe, auto):
+            return leave(f"auto never emulates: {choice.cause or 'the back end is reference'}")
+        return Decision(BF16(), choice.backend, "its gradient is summed by row, in float32")
+
+    def replacement(self, decision: Decision, context: Context) -> Replacement | None:
+        if not (backend := decision.backend):
+            return None
+        gather, (words, width) = self.anchor, self.table.shape
+
+        def with_rows(arrays: Sequence[Array]) -> tuple[Array, Array, Array]:
+            table, indices = arrays
+            read = lax.stop_gradient(table)
+            for cast in self.casts:
+                (read,) = private.bind(cast.eqn, [read])
+            return table, indices, private.bind(gather.eqn, [read, indices])[0]
+
+        def compute(arrays: Sequence[Array], _: Steps) -> list[Array]:
+            table, indices, rows = arrays
+            clips = gather.params["mode"] == GatherScatterMode.CLIP
+            ids = as_index(indices[..., 0], words, clips)
+            found, table = looked_up(backend, table, ids, rows.reshape(*ids.shape, width))
+            return [found.reshape(rows.shape), table]
+
+        inputs = [self.table, gather.inputs[1]]
+        return Replacement(inputs, [gather.outputs[0], self.passed], compute, with_rows)
+
+    def finish(self, graph: Graph, outcomes: dict[Match, Outcome], context: Context) -> None:
+        """Later readers take the table from this node, so that their gradient comes back to it."""
+        if not (node := self.passed.producer):
+            return
+        if not graph.holds(node):
+            # It was experts' biases, which their GEMM now looks up.
+            del outcomes[self]
+            return
+        table = node.inputs[0]
+        for user in [u for u in table.users if u.position > node.position]:
+            if user is not graph.sink and not user.bodies:
+                user.inputs[user.inputs.index(table)] = self.passed
+                table.users.remove(user)
+                self.passed.users.append(user)
+
+    def obeys(self, rule: ConfigRule, context: Context) -> bool:
+        return policy.is_switched_by(rule, context.settings)
+
+
+def match(gather: Node, weights: Weights) -> Embedding | None:
+    table, casts = gather.inputs[0], list[Node]()
+    if not (weight := weights.get(table)) or weight.altered_by or not row_gather(gather):
+        return None
+    while (cast := table.producer) and cast.name == "convert_element_type":
+        if cast.inputs[0].dtype not in FLOATS:
+            break
+        table, casts = cast.inputs[0], [cast, *casts]
+    return Embedding(
+        anchor=gather,
+        kind="embedding",
+        path=weight.path,
+        table=table,
+        casts=casts,
+        passed=Value(table.aval),
+    )
+
+
+RULE = Rule({"gather"}, match)

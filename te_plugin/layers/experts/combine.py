@@ -1,0 +1,214 @@
+"""The weighted sum of experts' results: by a scatter-add, or by a permutation and a reduction."""
+
+import contextlib
+import dataclasses
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from jax.lax import GatherScatterMode
+from jaxtyping import Array, Float, Int32
+
+from te_plugin.fused.chain import Routing
+from te_plugin.fused.experts import weighted_biases
+from te_plugin.ir import layouts, views
+from te_plugin.ir.graph import Node, Steps, Value
+from te_plugin.ir.layouts import Layout, NoLayoutError, joined, relaid, size_of, whole
+from te_plugin.ir.lookups import RowGather, is_permutation, row_gather, scatters_rows
+from te_plugin.ir.matches import Context, Decision, Replacement, Rule
+from te_plugin.ir.views import View
+from te_plugin.ir.weights import Weights
+from te_plugin.layers.experts.routing import RowMove, experts_near, path_beside
+from te_plugin.layers.experts.rows import ROWS, Arrays, Scaled, as_rows, row_bias, unscaled
+from te_plugin.ops.arguments import as_index
+from te_plugin.ops.segment_sum.lookup import summed
+
+_PICKS, _RESULT = "picks", "result"
+
+
+@dataclasses.dataclass(frozen=True)
+class Reduction:
+    """How the permuted rows, the `slots`, become the `output`: they are scaled, and then summed.
+
+    The layouts are in terms of the offset into the output, and of the place in a sum.
+    """
+
+    output: Value
+    scaled: Scaled
+    slots: Layout
+    width: Layout
+    summed: Layout = ()
+
+    @property
+    def tokens(self) -> Layout:
+        return layouts.without(self.slots, self.summed)
+
+
+@dataclasses.dataclass(eq=False, kw_only=True)
+class Combine(RowMove):
+    """The anchor moves rows to slots. `before` is how those rows were made, with their `bias`."""
+
+    before: Scaled
+    bias: RowGather | None
+    after: Reduction
+
+    @property
+    def addend(self) -> Value | None:
+        base = self.anchor.inputs[0]
+        return base if self.anchor.name == "scatter-add" and base.number != 0 else None
+
+    @property
+    def inputs(self) -> list[Value]:
+        """All but the rows."""
+        vectors = (view.value for view in (*self.before.vectors, *self.after.scaled.vectors))
+        lookup = self.bias.node.inputs if self.bias else []
+        return [self.anchor.inputs[1], *vectors, *lookup, *filter(None, [self.addend])]
+
+    @property
+    def _rows(self) -> Layout:
+        return whole(ROWS, self.before.base.value.size // size_of(self.after.width))
+
+    def _slot_of_each_row(self, indices: Array) -> Int32[Array, " rows"]:
+        """The number of slots stands for none."""
+        slots, rows = size_of(self.after.slots), size_of(self._rows)
+        if scatters_rows(self.anchor):
+            clips = self.anchor.params["mode"] == GatherScatterMode.CLIP
+            return as_index(indices.ravel(), slots, clips) % (slots + 1)
+        places = jnp.full(rows, slots, jnp.int32).at[indices.ravel()]
+        return places.set(jnp.arange(slots, dtype=jnp.int32), mode="drop", unique_indices=True)
+
+    def routing(self, arrays: Arrays) -> Routing[Array]:
+        """The token that each row is added to, and its weight."""
+        before, after, rows = self.before, self.after, self._rows
+        slot = self._slot_of_each_row(arrays[self.anchor.inputs[1]])
+        token = jnp.arange(size_of(after.tokens), dtype=jnp.int32)
+        token = relaid(token, after.tokens, after.slots, (size_of(after.slots),))
+        token = jnp.where(after.scaled.kept(arrays, after.slots), token, -1)
+        token = token.at[slot].get(mode="fill", fill_value=-1)
+        factor = before.factor(arrays, rows) if before.is_weighted else None
+        if after.scaled.is_weighted:
+            by_slot = after.scaled.factor(arrays, after.slots).at[slot]
+            later = by_slot.get(mode="fill", fill_value=0, unique_indices=True)
+            factor = later if factor is None else factor * later
+        return Routing(summed=jnp.where(before.kept(arrays, rows), token, -1), factor=factor)
+
+    def finished(
+        self, total: Float[Array, "tokens width"], routing: Routing[Array], arrays: Arrays
+    ) -> Array:
+        """The output, given the weighted sum of the rows without their bias."""
+        after = self.after
+        if self.bias:
+            table, picks = self.bias.as_one_index(*(arrays[v] for v in self.bias.node.inputs))
+            total += weighted_biases(table, picks, routing, len(total))
+            if self.bias.fill:
+                # A bias that is filled with NaN spoils its token, and no gradient.
+                fills = jnp.where(picks < 0, jnp.nan, jnp.float32(0))
+                by_token = jnp.zeros(len(total), jnp.float32).at[routing.summed]
+                total += by_token.add(fills, mode="drop", wrap_negative_indices=False)[:, None]
+        total = total + arrays[self.addend] if self.addend else total
+        frame, output = joined(after.tokens, after.width), after.output
+        return relaid(total, frame, whole(_RESULT, output.size), output.shape).astype(output.dtype)
+
+    def replacement(self, decision: Decision, context: Context) -> Replacement | None:
+        if not (backend := decision.backend):
+            return None
+        base, output = self.before.base, self.after.output
+        shape = size_of(self._rows), size_of(self.after.width)
+
+        def compute(given: Sequence[Array], _: Steps) -> list[Array]:
+            arrays = dict(zip(self.inputs, given[1:], strict=True))
+            rows = relaid(given[0], base.layout, as_rows(base.value, shape[1]).layout, shape)
+            routing, tokens = self.routing(arrays), size_of(self.after.tokens)
+            assert routing.summed is not None
+            total = summed(backend, rows, routing.summed, routing.factor, tokens, output.dtype)
+            return [self.finished(total, routing, arrays)]
+
+        return Replacement([base.value, *self.inputs], [output], compute)
+
+
+def _moves_each_row_once(node: Node) -> bool:
+    """A weight that is applied after the move can then be applied before it."""
+    table, indices = node.inputs[:2]
+    if not is_permutation(indices):
+        return False
+    if gather := row_gather(node):
+        return indices.size <= table.shape[0] or gather.fill == 0
+    fits = indices.size <= table.shape[0] or node.params["mode"] != GatherScatterMode.CLIP
+    return fits and (table.number == 0 or indices.size >= table.shape[0])
+
+
+def _reduction(end: Node, slots: Value) -> Reduction | None:
+    """If `end` sums the scaled slots, and so leaves their width alone."""
+    output, terms = end.outputs[0], end.inputs[0] if end.name == "reduce_sum" else slots
+    summed = whole(_PICKS, terms.size // output.size)
+    operands = View(output, whole(_RESULT, output.size)).operands(summed)
+    *weights, rows = sorted(operands, key=lambda view: view.value.size)
+    for state in unscaled(rows, {slots.dtype, output.dtype}):
+        if state.base.value is not slots:
+            continue
+        *others, width = state.base.dims
+        scaled = dataclasses.replace(
+            state, factors=(*state.factors, *weights), nodes=(end, *state.nodes)
+        )
+        whole_rows = layouts.without(width, summed) == width and scaled.is_by_row(joined(*others))
+        if whole_rows and all(views.only_feeds(v, scaled.nodes) for v in (slots, rows.value)):
+            return Reduction(output, scaled, joined(*others), width, summed)
+    return None
+
+
+def _after(node: Node) -> Reduction:
+    slots = value = node.outputs[0]
+    while node.name != "scatter-add" and (user := value.only_user):
+        if user.name == "reduce_sum" or views.contracts(user):
+            with contextlib.suppress(NoLayoutError):
+                if found := _reduction(user, slots):
+                    return found
+        if not views.is_pointwise(user):
+            break
+        value = user.outputs[0]
+    own = View(slots, whole(_RESULT, slots.size))
+    *others, width = own.dims
+    return Reduction(slots, Scaled(own), joined(*others), width)
+
+
+def _before(
+    rows: Value, after: Reduction, anchor: Node, weights: Weights
+) -> tuple[Scaled, RowGather | None]:
+    view, roundings = as_rows(rows, size_of(after.width)), {rows.dtype, after.output.dtype}
+    own = whole(ROWS, rows.size // size_of(after.width))
+    states = unscaled(view, roundings) if views.only_feeds(rows, [anchor]) else [Scaled(view)]
+    *_, last = (state for state in states if state.is_by_row(own))
+    bias = row_bias(last.base, weights) if last.base.layout == view.layout else None
+    nodes = (anchor, *last.nodes)
+    if bias and views.only_feeds(last.base.value, nodes):
+        return dataclasses.replace(last, base=bias.base, nodes=(*nodes, bias.add)), bias.lookup
+    return dataclasses.replace(last, nodes=nodes), None
+
+
+def match(node: Node, weights: Weights) -> Combine | None:
+    if not (row_gather(node) or scatters_rows(node)):
+        return None
+    rows = node.inputs[2 if scatters_rows(node) else 0]
+    if not (experts := experts_near(rows, weights, onward=False)):
+        return None
+    try:
+        if node.name != "scatter-add" and not _moves_each_row_once(node):
+            return None
+        after = _after(node)
+        before, bias = _before(rows, after, node, weights)
+    except NoLayoutError:
+        return None
+    return Combine(
+        anchor=node,
+        nodes=[*before.nodes, *after.scaled.nodes, *([bias.node] if bias else [])],
+        kind="combine",
+        path=path_beside(experts, "combine"),
+        experts=experts,
+        output=after.output,
+        reason="each token's rows are summed in a fixed order",
+        before=before,
+        bias=bias,
+        after=after,
+    )
+
+
+RULE = Rule({"custom_vjp_call", "gather", "scatter", "scatter-add"}, match)

@@ -1,0 +1,191 @@
+"""A projection whose rows come in groups: `ragged_dot`, a library's kernel, or a batched matmul."""
+
+import dataclasses
+import functools
+
+import jax.numpy as jnp
+
+from te_plugin.ir import layouts
+from te_plugin.ir.graph import Node, Value
+from te_plugin.ir.layouts import Layout, joined
+from te_plugin.ir.linear import BATCH, DEPTH, FEATURES, TOKENS, Linear, flops_of, linear_of
+from te_plugin.ir.matches import Context, Decision, Match, Refusal, leave
+from te_plugin.ir.views import View
+from te_plugin.ir.weights import Weight, Weights
+from te_plugin.ops.grouped_matmul.op import GROUPED_MATMUL
+from te_plugin.ops.matmul.contraction import Contraction, Side
+from te_plugin.passes import policy
+from te_plugin.recipe import BF16, auto, none
+from te_plugin.runtime import foreign
+from te_plugin.runtime.registry import REFERENCE, Call
+from te_plugin.sharding import meshes
+
+# From the break-even sizes in docs/performance.md. Casting an expert's weights needs enough rows to
+# pay for it. A projection that is part of an MLP has its rows' casts fused.
+_MIN_ROWS_PER_EXPERT = 1024
+_MIN_WIDTH = {True: 384, False: 1280}
+# Below this, stock's one masked matmul is a single short launch.
+_MIN_STOCK_FLOPS = 2**34
+
+
+@dataclasses.dataclass(eq=False, kw_only=True)
+class Experts(Linear):
+    """`group_sizes` is None if the groups are a batched matmul's, and so are equal.
+
+    Otherwise its contraction is as if all the rows went to one expert.
+    """
+
+    group_sizes: Value | None = None
+
+    @property
+    def rows(self) -> Layout:
+        return joined(self.axis(BATCH), self.axis(TOKENS))
+
+    @property
+    def count(self) -> int:
+        return self.contraction.batch_size
+
+    @property
+    def stack(self) -> list[Layout]:
+        """As the grouped GEMM takes the kernel."""
+        return [self.axis(BATCH), self.axis(DEPTH), self.axis(FEATURES)]
+
+    def too_small(self, in_an_mlp: bool) -> bool:
+        shapes = self.contraction
+        narrow = shapes.k * shapes.n < _MIN_WIDTH[in_an_mlp] * (shapes.k + shapes.n)
+        idle = layouts.size_of(self.rows) < self.count * _MIN_ROWS_PER_EXPERT
+        return (
+            narrow or idle or self.flops < policy.MIN_FLOPS or bool(shapes.k % 16 or shapes.n % 16)
+        )
+
+    def decide(self, context: Context) -> Decision:
+        """One grouped GEMM stands in for a GEMM for each expert, where it runs as well as those."""
+        each, output = policy.for_projection(self, context), self.output.value
+        # Its rows and its groups could not both be split along one axis of a mesh.
+        if not each.backend or meshes.partitions(meshes.mesh_of(output.aval)):
+            return each
+        choice = GROUPED_MATMUL.choose("auto", Call((output.aval,), each.recipe.casts or ()))
+        if choice.refusal or choice.backend != each.backend or self.x.value.dtype != output.dtype:
+            return each
+        return dataclasses.replace(each, reason=f"{each.reason}; one grouped GEMM", grouped=True)
+
+
+@dataclasses.dataclass(eq=False, kw_only=True)
+class RaggedExperts(Experts):
+    @property
+    def count(self) -> int:
+        return self.anchor.inputs[1].shape[0]
+
+    @property
+    def stack(self) -> list[Layout]:
+        return [layouts.whole("experts", self.count), self.axis(DEPTH), self.axis(FEATURES)]
+
+    @property
+    def kernel_operand(self) -> View:
+        experts, *matrix = self.stack
+        order = 1 if self.contraction.kernel.contracted == (0,) else -1
+        return View(self.anchor.inputs[1], joined(experts, *matrix[::order]))
+
+    @functools.cached_property
+    def output(self) -> View:  # type: ignore[override]
+        """A float32 result that is at once rounded to the input's dtype counts as that."""
+        own = View(self.anchor.outputs[0], self.frame(FEATURES))
+        cast = own.value.only_user if own.value.dtype == jnp.float32 else None
+        rounded = cast.outputs[0] if cast and cast.name == "convert_element_type" else None
+        return View(rounded, own.layout) if rounded and rounded.dtype == self.x.value.dtype else own
+
+    def decide(self, context: Context) -> Decision:
+        return dataclasses.replace(self._decided(context), grouped=True)
+
+    def _decided(self, context: Context) -> Decision:
+        settings, output = context.settings, self.output.value
+        rule, recipe = settings.rule_for(self.path), settings.recipe_for(self.path)
+        why, automatic = policy.source_of(rule), isinstance(recipe, auto)
+        as_asked = recipe.casts is None and not automatic
+        if isinstance(recipe, none):
+            return leave(f"{why} quantizes nothing", as_asked=True)
+        if obstacle := self.obstacle(context.weights):
+            return leave(obstacle, as_asked=as_asked)
+        if (automatic or not rule) and (exempt := policy.precision_exemption(self.anchor)):
+            return dataclasses.replace(exempt.decision(as_asked=as_asked), reserves=False)
+        if recipe.casts:
+            choice = GROUPED_MATMUL.choose(settings.backend, Call((output.aval,), recipe.casts))
+            return policy.named(recipe, choice, why, settings)
+
+        wanted = REFERENCE if settings.backend == REFERENCE else "auto"
+        choice = GROUPED_MATMUL.choose(wanted, Call((output.aval,)))
+        if choice.is_reference or {v.dtype for v in self.anchor.inputs[:2]} != {output.dtype}:
+            differ = "its dtypes differ; give its operands and its result one"
+            cause = choice.refusal or (
+                "the back end is reference" if choice.is_reference else differ
+            )
+            return leave(
+                f"no grouped GEMM, as {cause}", recipe if as_asked else None, as_asked=as_asked
+            )
+        if not automatic:
+            return Decision(BF16(), choice.backend, "grouped GEMM", as_asked=True)
+        if self.count < 2 or self.count * self.flops < _MIN_STOCK_FLOPS:
+            return leave(f"auto: too small to gain; {policy.NAME_A_RECIPE}")
+        chosen = settings.quantizing_for(recipe)
+        return Decision(chosen, choice.backend, "auto: large enough to gain", True)
+
+
+def _ragged(node: Node, weight: Weight, contracted: int) -> RaggedExperts:
+    """Its operands are rows, a kernel with the depth as the dimension `contracted`, and sizes."""
+    x, kernel, sizes = node.inputs
+    shapes = Contraction(Side(x.shape, (1,)), Side(kernel.shape[1:], (contracted - 1,)))
+    return RaggedExperts(
+        anchor=node,
+        kind="ragged_dot",
+        path=weight.path,
+        flops=shapes.flops,
+        weight=weight,
+        kernel_side=1,
+        contraction=shapes,
+        group_sizes=sizes,
+    )
+
+
+def _ragged_dot(dot: Node, weight: Weight) -> Match:
+    dims, ranks = dot.params["ragged_dot_dimension_numbers"], [len(v.shape) for v in dot.inputs]
+    (of_x, of_kernel), batch = dims.dot_dimension_numbers
+    axes = tuple(
+        map(tuple, (of_x, dims.lhs_ragged_dimensions, dims.rhs_group_dimensions, batch[0]))
+    )
+    if ranks == [2, 3, 1] and axes == ((1,), (0,), (0,), ()) and dot.params["group_offset"] is None:
+        return _ragged(dot, weight, of_kernel[0])
+    reason = "only groups of the rows of [tokens, K], by [experts, K, N], are taken; use ragged_dot"
+    return Refusal(
+        anchor=dot, kind="ragged_dot", path=weight.path, flops=flops_of(dot), reason=reason
+    )
+
+
+def _library_call(call: Node, weight: Weight) -> Match | None:
+    if not (known := foreign.grouped_matmul(call.eqn)):
+        return None
+    x, kernel, *rest = call.inputs
+    plain = (len(x.shape), len(kernel.shape)) == (2, 3) and [v.shape for v in rest] == [
+        kernel.shape[:1]
+    ]
+    if plain and not known.extras and not any(value.users for value in call.outputs[1:]):
+        # Scale states that were stored while such kernels were left alone have no entry for it.
+        return _ragged(call, dataclasses.replace(weight, optional=True), 1 + known.transposed)
+    extras = ", ".join(known.extras) or "more than rows, kernels and their groups' sizes"
+    return Refusal(
+        anchor=call,
+        kind="ragged_dot",
+        path=weight.path,
+        flops=2 * call.outputs[0].size * x.shape[-1],
+        reason=f"it is {known.name} with {extras}; call it without, to have it taken",
+    )
+
+
+def match(node: Node, weights: Weights) -> Match | None:
+    if node.name == "dot_general":
+        return linear_of(Experts, node, weights) if node.params["dimension_numbers"][1][0] else None
+    if len(node.inputs) < 3 or not (weight := weights.get(node.inputs[1])):
+        return None
+    return (_library_call if node.name == "custom_vjp_call" else _ragged_dot)(node, weight)
+
+
+ANCHORS = frozenset({"custom_vjp_call", "dot_general", "ragged_dot_general"})

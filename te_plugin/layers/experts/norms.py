@@ -1,0 +1,153 @@
+"""Puts the norm before quantized experts on our kernels.
+
+It cannot be inside their chain, which takes the routing as an operand: the router reads the norm.
+The experts may also be in another graph, such as a shard_map's body.
+"""
+
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from te_plugin.fused.stream_norm import StreamNorm
+from te_plugin.ir import layouts, views
+from te_plugin.ir.graph import Graph, Node, Steps, Value
+from te_plugin.ir.layouts import Layout, NoLayoutError, arranged, relaid
+from te_plugin.ir.matches import Context, Match, Outcome, Replacement, leave
+from te_plugin.ir.views import View
+from te_plugin.ir.weights import Weights
+from te_plugin.layers.experts.match import Experts
+from te_plugin.layers.experts.routing import experts_near
+from te_plugin.ops.norm.op import NORM_FORWARD
+from te_plugin.runtime.registry import REFERENCE, Call
+from te_plugin.runtime.resolver import Backend
+from te_plugin.symbolic.functions import X
+from te_plugin.symbolic.prologues import Norm
+
+_ON_THE_WAY = frozenset({"convert_element_type", "reshape", "transpose"})
+
+
+def _experts_after(value: Value, weights: Weights) -> Experts | None:
+    pending = [value]
+    for value in pending:
+        if experts := experts_near(value, weights, onward=True):
+            return experts
+        for user in value.users:
+            pending += user.outputs if views.step_of(user) else []
+            pending += [x for body in user.bodies for x in _inputs_from(value, body)]
+    return None
+
+
+def _inputs_from(value: Value, body: Graph) -> list[Value]:
+    return [
+        inner for inner, outer in zip(body.inputs, body.operands, strict=True) if outer is value
+    ]
+
+
+def _ends_in(view: View, axes: Layout) -> bool:
+    try:
+        return view.dims[-1] == axes
+    except NoLayoutError:
+        return False
+
+
+@dataclasses.dataclass(frozen=True)
+class FeedingNorm:
+    """A norm of `graph` whose rows go to `experts`."""
+
+    graph: Graph
+    norm: Norm
+    experts: Match
+
+    @property
+    def _inputs(self) -> list[Value]:
+        return [self.norm.x.value, *(view.value for view in self.norm.vectors.values())]
+
+    @property
+    def _result(self) -> View:
+        """The norm's output, or that in its input's dtype if nothing reads it before."""
+        x, output = self.norm.x.value, self.norm.output
+        view = own = View(output, layouts.whole(X, output.size))
+        while view.value.dtype == jnp.float32 != x.dtype:
+            user = view.value.only_user
+            if not user or user.name not in _ON_THE_WAY or not (later := view.ahead(user)):
+                break
+            view = later
+        return view if view.value.dtype == x.dtype else own
+
+    def _refusal(self, backend: Backend, context: Context) -> str | None:
+        norm, shape = self.norm, self.norm.x.value.shape
+        rule = None if norm.path is None else context.settings.rule_for(norm.path)
+        if rule and norm.obeys(rule, context):
+            return f"the rule {rule.match!r} exempts it"
+        if not _ends_in(norm.x, norm.columns):
+            return "it is not over the last axis"
+        if any(layouts.without(view.layout, norm.columns) for view in norm.vectors.values()):
+            return "its gain or its shift differs from row to row"
+        makers = filter(None, (value.producer for value in (norm.output, *self._inputs)))
+        if not all(map(self.graph.holds, makers)):
+            return "another layer has taken a part of it"
+        if backend.name == REFERENCE:
+            return None
+        aval = norm.x.value.aval
+        row = aval.update(shape=shape[-1:], sharding=aval.sharding.update(spec=jax.P()))
+        return NORM_FORWARD.choose("auto", Call((row,))).refusal
+
+    def _later_sums(self) -> list[Node]:
+        """Those that add the norm's input to something that is computed from its result."""
+        sums = [user for user in self.norm.x.value.users if user.name == "add" or user.replacement]
+        later = self.graph.downstream_of([self._result.value], [user.outputs[0] for user in sums])
+        return [user for user in sums if user.outputs[0] in later and user not in self.norm.nodes]
+
+    def _install(self, backend: Backend) -> bool:
+        """Whether the backward kernel also adds the residual stream's gradient."""
+        norm, result = self.norm, self._result
+        x, y = norm.x.value, result.value
+        dtype = x.dtype if x.dtype == y.dtype else jnp.dtype(jnp.float32)
+        same_type = (x.dtype, x.aval.manual_axis_type) == (dtype, y.aval.manual_axis_type)
+        sums, passed = self._later_sums() if same_type else [], Value(x.aval)
+        layer = StreamNorm(backend, norm.centered, norm.epsilon, bool(sums))
+
+        def compute(given: Sequence[Array], _: Steps) -> list[Array]:
+            vectors = {
+                atom: jnp.broadcast_to(arranged(vector, view.layout, [norm.columns]), x.shape[-1])
+                for (atom, view), vector in zip(norm.vectors.items(), given[1:], strict=True)
+            }
+            rows, *rest = layer(given[0].astype(dtype), *norm.gamma_and_beta(vectors, x.shape[-1]))
+            return [relaid(rows, norm.x.layout, result.layout, y.shape).astype(y.dtype), *rest]
+
+        outputs = [y, passed] if sums else [y]
+        Replacement(self._inputs, outputs, compute).install(self.graph, norm.anchor)
+        for user in sums:
+            user.inputs[user.inputs.index(x)] = passed
+        self.graph.prune()
+        return bool(sums)
+
+    def settle(self, outcomes: Mapping[Match, Outcome], context: Context) -> Outcome:
+        """Once all else is rewritten. A shared expert's chain may have taken the norm by then."""
+        own, decision = outcomes[self.norm], outcomes[self.experts].decision
+        quantized = decision.grouped and decision.recipe.casts is not None
+        if own.decision.backend or not (quantized and decision.backend):
+            return own
+        if refusal := self._refusal(decision.backend, context):
+            return Outcome(leave(f"not taken with its experts, as {refusal}"))
+        reason = "on the norm kernels, ahead of its experts"
+        if self._install(decision.backend):
+            reason += "; the residual's gradient is added in the backward one"
+        return Outcome(dataclasses.replace(decision, reason=reason))
+
+
+def feeding_norms(
+    graphs: Iterable[tuple[Graph, Sequence[Match]]], weights: Weights
+) -> list[FeedingNorm]:
+    """They are looked for before any graph is rewritten."""
+    matches = [(graph, match) for graph, found in graphs for match in found]
+    by_anchor = {match.anchor: match for _, match in matches if isinstance(match, Experts)}
+    norms = [(graph, m) for graph, m in matches if by_anchor and isinstance(m, Norm)]
+    return [
+        FeedingNorm(graph, norm, by_anchor[experts.anchor])
+        for graph, norm in norms
+        if (experts := _experts_after(norm.output, weights)) and experts.anchor in by_anchor
+    ]

@@ -1,0 +1,1 @@
+"""What no other rule takes. It is only reported."""

@@ -1,0 +1,1 @@
+"""The driver, the policy and fusion. They name no layer."""

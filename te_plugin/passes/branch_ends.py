@@ -1,0 +1,212 @@
+"""What a branch does between its last projection and the residual sum: a gate, or a norm.
+
+Layouts are in terms of that projection's axes.
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from te_plugin.fused.branch_ends import EndVectors
+from te_plugin.ir import layouts, views
+from te_plugin.ir.graph import Node, Value
+from te_plugin.ir.layouts import Layout, NoLayoutError
+from te_plugin.ir.linear import FEATURES, Linear
+from te_plugin.ir.views import View
+from te_plugin.ir.weights import Weights, stored_vector
+from te_plugin.passes import examples
+from te_plugin.passes.epilogue import Residual
+from te_plugin.quant.sources import FLOATS
+from te_plugin.symbolic.prologues import Norm
+
+_WIDE = np.dtype(np.float32)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class BranchEnd:
+    """The residual's total is its addend, plus something made of `branch`.
+
+    `trail` leads from the projection's output to the branch. `nodes` are all that follow it.
+    """
+
+    linear: Linear
+    trail: Sequence[View]
+    residual: Residual
+    nodes: frozenset[Node]
+
+    @property
+    def branch(self) -> View:
+        return self.trail[-1]
+
+    @property
+    def label(self) -> str:
+        raise NotImplementedError
+
+    @property
+    def vectors(self) -> list[View]:
+        raise NotImplementedError
+
+    def evaluated(self, arrays: Sequence[Array]) -> EndVectors[Array]:
+        """As the kernels take them, given an array for each of `vectors`."""
+        raise NotImplementedError
+
+    def is_private(self) -> bool:
+        """Whether nothing else reads the branch, or anything between it and the total."""
+        inner = {self.branch.value, *(node.outputs[0] for node in self.nodes)}
+        inner.discard(self.residual.total.value)
+        return all(views.only_feeds(value, self.nodes) for value in inner)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Gate(BranchEnd):
+    """addend + gate * branch. A chain that computes it gives the branch as `detached`.
+
+    That value has no gradient, so the stock code must never read it.
+    """
+
+    gate: View
+    detached: Value
+
+    @property
+    def label(self) -> str:
+        return "gate"
+
+    @property
+    def vectors(self) -> list[View]:
+        return [self.gate]
+
+    def evaluated(self, arrays: Sequence[Array]) -> EndVectors[Array]:
+        return EndVectors(gate=self.arranged(arrays[0], self.linear, FEATURES))
+
+    def arranged(self, gate: Array, linear: Linear, width: str) -> Array:
+        """For rows along that axis of a projection: its own, or one that reads the total."""
+        layout, factor = layouts.renamed(self.gate.layout, FEATURES, width), self.gate.factor
+        shape = examples.shape_of(linear, [layout])
+        gate = examples.arranged(gate.astype(jnp.float32), layout, linear, width, shape)
+        return gate if factor == 1 else gate * factor
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class PostNorm(BranchEnd):
+    """addend + norm(branch). The norm's output has the layout `frame`."""
+
+    norm: Norm
+    frame: Layout
+
+    @property
+    def label(self) -> str:
+        return self.norm.path or self.norm.kind
+
+    @property
+    def vectors(self) -> list[View]:
+        placed = examples.placed(self.norm, self.frame)
+        return list(map(View, (view.value for view in self.norm.vectors.values()), placed))
+
+    def evaluated(self, arrays: Sequence[Array]) -> EndVectors[Array]:
+        gamma, beta = examples.gamma_and_beta(self.norm, arrays, self.frame, self.linear, FEATURES)
+        return EndVectors(gamma=gamma, beta=beta)
+
+
+def _onward(view: View, accepts: Callable[[View], bool]) -> list[View]:
+    """The view, and each acceptable one that is all that reads the one before."""
+    trail = [view]
+    while user := trail[-1].value.only_user:
+        later = trail[-1].ahead(user)
+        if not later or not accepts(later):
+            break
+        trail.append(later)
+    return trail
+
+
+def _made_by(trail: Sequence[View]) -> list[Node]:
+    """The nodes that lead from the first view to the last."""
+    return views.nodes_of(trail[::-1])
+
+
+def _sum_with(term: View, dtype: np.dtype) -> tuple[Residual, list[Node]] | None:
+    """The sum that `term` goes into, in `dtype` if it is only widened to be added."""
+    add = term.value.only_user
+    if not add or add.name != "add" or add.outputs[0].size != term.value.size:
+        return None
+    total = term.result_of(add)
+    addend = total.operands()[add.inputs[0] is term.value]
+    if addend.compact().value.size != term.value.size:
+        return None
+    rounding, narrow = total.value.only_user, addend.narrowest()
+    rounds = rounding and rounding.name == "convert_element_type"
+    if rounding and rounds and rounding.outputs[0].dtype == narrow.value.dtype == dtype:
+        return Residual(narrow, total.result_of(rounding), rounding), [add, rounding]
+    return Residual(addend, total, add), [add]
+
+
+def _gate_after(linear: Linear, trail: Sequence[View], weights: Weights) -> Gate | None:
+    branch = trail[-1].value
+
+    def unrounded(view: View) -> bool:
+        return view.value.dtype in (branch.dtype, _WIDE)
+
+    before = _onward(trail[-1], unrounded)
+    term, mul = before[-1], before[-1].value.only_user
+    if not mul or mul.name not in ("mul", "dot_general") or views.contracts(mul):
+        return None
+    if mul.outputs[0].size != branch.size or views.step_of(mul):
+        return None
+    product = term.result_of(mul)
+    gate = stored_vector(product.operands()[mul.inputs[0] is term.value], weights)
+    if gate.value.size == branch.size or gate.value.dtype not in FLOATS or not unrounded(product):
+        return None
+    after = _onward(product, unrounded)
+    if not (found := _sum_with(after[-1], branch.dtype)):
+        return None
+    # A view's factor is what its value would have to be multiplied by to give the first one.
+    gate = dataclasses.replace(gate, factor=1 / (term.factor * after[-1].factor))
+    nodes = frozenset([*_made_by(before), mul, *_made_by(after), *found[1]])
+    return Gate(linear, trail, found[0], nodes, gate, Value(branch.aval))
+
+
+def _norm_after(linear: Linear, trail: Sequence[View], norm: Norm) -> PostNorm | None:
+    branch = trail[-1]
+
+    def unchanged(view: View) -> bool:
+        return view.factor == 1 and view.value.dtype in (branch.value.dtype, _WIDE)
+
+    # The norm's layouts can be translated if its output is stored in the order of its input.
+    before = [view for view in norm.x.copies() if view.value.position >= branch.value.position]
+    in_order = View(branch.value, layouts.whole(norm.columns[0].name, branch.value.size))
+    if before[-1:] != [in_order] or not all(map(unchanged, before)):
+        return None
+    output = View(norm.output, branch.layout)
+    after = _onward(output, unchanged)
+    if not unchanged(output) or not (found := _sum_with(after[-1], branch.value.dtype)):
+        return None
+    nodes = frozenset([*views.nodes_of(before), *norm.nodes, *_made_by(after), *found[1]])
+    return PostNorm(linear, trail, found[0], nodes, norm, branch.layout)
+
+
+def by_input(norms: Iterable[Norm]) -> dict[Value, Norm]:
+    """Each norm, under every value that is a copy of its input."""
+    return {view.value: norm for norm in norms if norm.columns for view in norm.x.copies()}
+
+
+def find(
+    linear: Linear, output: View, norms: Mapping[Value, Norm], weights: Weights
+) -> BranchEnd | None:
+    """`output` is the projection's, with its bias. `norms` is from `by_input`."""
+
+    def alike(view: View) -> bool:
+        ours, theirs = ((v.value.dtype, v.value.aval.manual_axis_type) for v in (view, output))
+        return view.factor == 1 and ours == theirs
+
+    trail = _onward(output, alike)
+    try:
+        if end := _gate_after(linear, trail, weights):
+            return end
+        # A norm may count the last views as its own first steps.
+        while trail and trail[-1].value not in norms:
+            trail.pop()
+        return _norm_after(linear, trail, norms[trail[-1].value]) if trail else None
+    except NoLayoutError:
+        return None

@@ -1,0 +1,152 @@
+"""The report's entries, derived from typed nodes and what was decided about them."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+
+import jax
+from jax.interpreters import batching
+from jaxtyping import Array
+
+from te_plugin.ir.linear import Linear
+from te_plugin.ir.matches import Decision, Match, Outcome, Refusal
+from te_plugin.passes.branch_ends import PostNorm
+from te_plugin.passes.fuse import StagePlan
+from te_plugin.passes.splice import Splice
+from te_plugin.runtime.markers import marker
+from te_plugin.symbolic.prologues import Activation, Norm
+
+STOCK = "stock"
+# A matmul with no parameter is listed from this size, or from this share of the largest one.
+LARGE_FLOPS, _LARGE_SHARE = 2**30, 0.01
+_ENTANGLED = "another fused layer computes or needs a part of its sum"
+
+
+@dataclasses.dataclass(frozen=True)
+class Layer:
+    """What became of one layer. One that was left alone has the back end "stock"."""
+
+    path: str
+    kind: str
+    recipe: str
+    backend: str
+    fused_with: tuple[str, ...]
+    reason: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    """`flops` include the trips of the loops inside the swapped call."""
+
+    layer: Layer
+    flops: int
+    quantized: bool
+    as_asked: bool
+
+
+def _label(stage: StagePlan) -> str:
+    prologue = stage.prologue
+    assert prologue is not None
+    return prologue.label if isinstance(prologue, Activation) else prologue.path or prologue.kind
+
+
+def _members(splice: Splice) -> Iterator[tuple[Match | None, str]]:
+    """A chain's parts in order, with their words under `fused_with`."""
+
+    def labelled(part: Match | None, label: str) -> Iterator[tuple[Match | None, str]]:
+        yield part, label
+        if isinstance(part, Norm) and part.modulated:
+            yield None, "modulation"
+
+    for stage in splice.stages:
+        if stage.prologue:
+            yield from labelled(stage.prologue, _label(stage))
+        for linear in stage.linears:
+            yield linear, linear.path
+            if end := splice.ends.get(linear):
+                yield from labelled(end.norm if isinstance(end, PostNorm) else None, end.label)
+
+
+def _epilogue_notes(splice: Splice, stage: StagePlan, linear: Linear) -> list[str]:
+    residual = linear in splice.residuals and linear not in splice.ends
+    parts = {"bias": splice.epilogues[linear].bias, "residual": residual}
+    absorbed = " and ".join(name for name, part in parts.items() if part)
+    notes = [absorbed and f"{absorbed} in the GEMM", stage.end_notes.get(linear, "")]
+    if linear in stage.ends and linear not in splice.ends:
+        notes.append(f"the {stage.ends[linear].label} after it is not fused, as {_ENTANGLED}")
+    if splice.summands and stage is splice.stages[0]:
+        notes.append("its norm adds up the gated residual")
+    return notes
+
+
+def outcomes_of(splice: Splice) -> Iterator[tuple[Match, Outcome]]:
+    members = list(_members(splice))
+
+    def outcome(member: Match, decision: Decision, *reasons: str) -> tuple[Match, Outcome]:
+        others = tuple(label for other, label in members if other is not member)
+        reason = "; ".join(filter(None, reasons))
+        return member, Outcome(dataclasses.replace(decision, reason=reason), others)
+
+    for stage in splice.stages:
+        if isinstance(stage.prologue, Norm):
+            yield outcome(stage.prologue, stage.decision, "computed inside the cast")
+        for linear in stage.linears:
+            notes = _epilogue_notes(splice, stage, linear)
+            yield outcome(linear, stage.decision, stage.decision.reason, *notes, stage.note)
+            if isinstance(end := splice.ends.get(linear), PostNorm):
+                yield outcome(end.norm, stage.decision, "computed with the residual sum")
+
+
+def flop_counts(entries: Sequence[Entry]) -> tuple[int, int]:
+    """Those that are quantized, and all."""
+    return sum(e.flops for e in entries if e.quantized), sum(e.flops for e in entries)
+
+
+def listed(found: Sequence[tuple[Match, Outcome, int]]) -> list[Entry]:
+    """The entries of typed nodes, each with its outcome and the trips of the loops around it."""
+
+    def flops(match: Match) -> int:
+        return match.flops if isinstance(match.flops, int) else 0
+
+    large = min(LARGE_FLOPS, _LARGE_SHARE * max((flops(match) for match, *_ in found), default=0))
+    entries, unnamed = [], dict[str, int]()
+    for match, (decision, fused_with), trips in found:
+        minor, path = isinstance(match, Refusal) and match.minor, match.path
+        if path is None or (minor and flops(match) < large):
+            continue
+        if minor:
+            # With no parameter to tell them apart, like ones are numbered.
+            unnamed[path] = count = unnamed.get(path, 0) + 1
+            path += f"_{count}" * (count > 1)
+        backend = decision.backend.name if decision.backend else STOCK
+        layer = Layer(path, match.kind, decision.recipe.name, backend, fused_with, decision.reason)
+        quantized = decision.recipe.casts is not None
+        entries.append(Entry(layer, flops(match) * trips, quantized, decision.as_asked))
+    return entries
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class SwappedCall:
+    name: str | None
+    entries: Sequence[Entry] = dataclasses.field(repr=False)
+
+
+# `copies` counts the vmaps around the call.
+report_p = marker("te_report")
+
+
+def _mark_batch(
+    args: Sequence[Array], axes: Sequence[int], *, call: SwappedCall, copies: int
+) -> tuple[Array, int]:
+    return report_p.bind(args[0], call=call, copies=copies * args[0].shape[axes[0]]), axes[0]
+
+
+batching.primitive_batchers[report_p] = _mark_batch
+
+
+def mark(outputs: Sequence[Array], name: str | None, entries: Sequence[Entry]) -> list[Array]:
+    """Attaches a swapped call's entries to each of its outputs: any may be the one that is used."""
+    call = SwappedCall(name, entries)
+    return [
+        report_p.bind(x, call=call, copies=1) if isinstance(x, jax.core.Tracer) else x
+        for x in outputs
+    ]

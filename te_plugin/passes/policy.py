@@ -1,0 +1,138 @@
+"""What the decisions about layers share: `auto`'s limits, exemptions and named recipes."""
+
+import dataclasses
+import enum
+import re
+from collections.abc import Sequence
+
+import numpy as np
+from jax import lax
+
+from te_plugin.config import Rule, Settings
+from te_plugin.ir.graph import Node
+from te_plugin.ir.linear import Linear
+from te_plugin.ir.matches import Context, Decision, leave
+from te_plugin.ops.matmul.contraction import Contraction
+from te_plugin.ops.matmul.op import MATMUL
+from te_plugin.recipe import Recipe, auto, none
+from te_plugin.runtime import resolver
+from te_plugin.runtime.registry import REFERENCE, Call
+
+# From the break-even sizes in docs/performance.md. A fused norm or activation pays for its cast.
+_MIN_WIDTH = {True: 608, False: 768}
+_MIN_TOKENS = 512
+_MIN_DENSE_FLOPS = 2**34
+# A GEMM with fewer columns than one tile waits on memory, and FP8's faster products are wasted.
+_MIN_COLUMNS = 128
+# For experts, which have a table of their own.
+MIN_FLOPS = 2**35
+_ONE_PASS = re.compile(r"DEFAULT|ANY_F8\w+|(B?F16|TF32)_\1_B?F\d\d")
+
+NAME_A_RECIPE = "a named recipe takes it all the same"
+
+
+class Exemption(enum.Enum):
+    """Why a projection is left alone unless a rule gives it a recipe."""
+
+    TABLE = "its weight is also a lookup table"
+    HIGHEST = "it asks for precision=HIGHEST"
+    ALGORITHM = "it asks for an algorithm of high precision"
+    ROUTER = "it is a router, whose picks rounding would change"
+    ANGLES = "it gives angles, which rounding would turn"
+
+    def decision(self, *, as_asked: bool = False) -> Decision:
+        left = leave(f"{self.value}; name it in a rule to quantize it", as_asked=as_asked)
+        # A stored scale state may have entries for these.
+        reserves = self not in (Exemption.TABLE, Exemption.HIGHEST)
+        return dataclasses.replace(left, reserves=reserves)
+
+
+def too_thin(product: Contraction) -> str | None:
+    """Why FP8 would not pay even if a wider neighbour paid for the input's cast, as for LoRA."""
+    if product.n < _MIN_COLUMNS:
+        return f"too narrow to gain (N is {product.n}, under {_MIN_COLUMNS})"
+    return None
+
+
+def too_small(products: Sequence[Contraction], fused: bool) -> str | None:
+    """Why FP8 would not pay for projections of one input: GEMMs save K * N, casts cost K + N."""
+    m, k, n = products[0].m, products[0].k, sum(each.n for each in products)
+    width = k * n // max(k + n, 1)
+    if width < _MIN_WIDTH[fused]:
+        return f"too narrow to gain (K*N/(K+N) is {width}, under {_MIN_WIDTH[fused]})"
+    if m < _MIN_TOKENS or 2 * m * k * n < _MIN_DENSE_FLOPS * len(products):
+        return f"{m} tokens are too few to gain at this width"
+    if any(size % 16 for each in products for size in (each.m, each.k, each.n)):
+        return "sizes that are not multiples of 16 would need padding"
+    return "a batched matmul would run one GEMM at a time" if products[0].batch else None
+
+
+def precision_exemption(node: Node) -> Exemption | None:
+    """An algorithm counts if it keeps more bits than a single pass of the tensor cores does."""
+    match precision := node.params.get("precision"):
+        case lax.DotAlgorithm(lhs, rhs):
+            wide = any(np.dtype(each).itemsize > 2 for each in (lhs, rhs))
+            return Exemption.ALGORITHM if wide or precision.num_primitive_operations > 1 else None
+        case lax.DotAlgorithmPreset():
+            return None if _ONE_PASS.fullmatch(precision.name) else Exemption.ALGORITHM
+    return Exemption.HIGHEST if lax.Precision.HIGHEST in (precision or ()) else None
+
+
+def _exemption(linear: Linear, context: Context) -> Exemption | None:
+    if linear.path in context.weights.lookup_tables or linear.path.split("/")[-1] == "embedding":
+        return Exemption.TABLE
+    if exemption := precision_exemption(linear.anchor):
+        return exemption
+    if linear.anchor in context.roles.routers:
+        return Exemption.ROUTER
+    return Exemption.ANGLES if linear.anchor in context.roles.angles else None
+
+
+def for_projection(linear: Linear, context: Context) -> Decision:
+    settings = context.settings
+    rule, recipe = settings.rule_for(linear.path), settings.recipe_for(linear.path)
+    why, automatic = source_of(rule), isinstance(recipe, auto)
+    if recipe.casts is None and not automatic:
+        return leave(f"{why} quantizes nothing", recipe, as_asked=True)
+    if obstacle := linear.obstacle(context.weights):
+        return leave(obstacle)
+    if (automatic or not rule) and (exemption := _exemption(linear, context)):
+        return exemption.decision()
+
+    chosen = settings.quantizing_for(recipe) if automatic else recipe
+    avals = tuple(value.aval for value in linear.anchor.inputs)
+    choice = MATMUL.choose(settings.backend, Call(avals, chosen.casts or ()))
+    if not automatic:
+        return named(recipe, choice, why, settings)
+    if choice.is_reference:
+        cause = choice.cause or "the back end is reference"
+        return leave(f"auto never emulates: {cause}; name a recipe to have it emulated")
+    if linear.anchor in context.roles.heads:
+        return leave(
+            "auto: it is an output head, or feeds a softmax; name it in a rule to quantize it"
+        )
+    return Decision(chosen, choice.backend, "auto: large enough to gain", if_faster=True)
+
+
+def switched_off(path: str, context: Context) -> Decision | None:
+    """For a layer that is never quantized, and gains only on a kernel."""
+    if isinstance(context.settings.recipe_for(path), none):
+        return leave("the recipe is none", as_asked=True)
+    if context.settings.backend == REFERENCE:
+        return leave("the back end is reference", as_asked=True)
+    return None
+
+
+def is_switched_by(rule: Rule, settings: Settings) -> bool:
+    """Whether the rule turns on or off a layer that runs alike under every recipe but `none`."""
+    return isinstance(rule.recipe, none) != isinstance(settings.recipe, none)
+
+
+def source_of(rule: Rule | None) -> str:
+    return f"the rule {rule.match!r}" if rule else "the recipe"
+
+
+def named(recipe: Recipe, choice: resolver.Choice, why: str, settings: Settings) -> Decision:
+    resolver.report_emulation(recipe.name, choice, settings.fallback)
+    emulated = f"; emulated, as {choice.cause}" if choice.refusal else ""
+    return Decision(recipe, choice.backend, f"named by {why}{emulated}")

@@ -1,0 +1,385 @@
+"""Replaces the nodes of a planned chain by one node that runs it."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Generic, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+from te_plugin.fused.branch_ends import Gated, Normed
+from te_plugin.fused.chain import ActivationPrologue, Chain, NormPrologue
+from te_plugin.fused.operands import Operands, Outputs
+from te_plugin.fused.quantizer import Quantizer
+from te_plugin.fused.stage import Annotate, Projection, Stage, Weights
+from te_plugin.ir import layouts, views
+from te_plugin.ir.graph import Graph, Node, Steps, Value
+from te_plugin.ir.layouts import Layout, arranged, relaid, size_of
+from te_plugin.ir.linear import DEPTH, FEATURES, Linear
+from te_plugin.ir.matches import Context, Decision, Replacement
+from te_plugin.ir.views import View
+from te_plugin.passes import examples
+from te_plugin.passes.branch_ends import BranchEnd, Gate, PostNorm
+from te_plugin.passes.epilogue import Epilogue, Residual
+from te_plugin.passes.fuse import StagePlan, swallowed
+from te_plugin.quant.sources import GatedSum
+from te_plugin.runtime import private
+from te_plugin.sharding import meshes
+from te_plugin.symbolic.prologues import Norm
+
+T = TypeVar("T")
+
+
+class _Given(NamedTuple, Generic[T]):
+    """What a chain's node reads: as graph values, or as the stock code's arrays."""
+
+    operands: Operands[T]
+    norm_vectors: list[T]
+    end_vectors: list[list[T]]
+    summands: list[T]
+
+
+def annotations(trail: Sequence[View], frame: Layout) -> Annotate:
+    """Applies the annotations that made these values to an array with the layout `frame`.
+
+    A value of which the array is only some columns gives it just its names.
+    """
+    made = ((view.value.producer, view) for view in trail)
+    notes = [(node, view) for node, view in made if node and node.name in views.ANNOTATIONS]
+
+    def apply(node: Node, x: Array) -> Array:
+        stock, here = node.outputs[0].aval.sharding, meshes.mesh_of(jax.typeof(x))
+        if node.name == "name" or not (stock.mesh.explicit_axes or node.name == "reshard"):
+            return private.bind(node.eqn, [x])[0]
+        # A chain runs on an Explicit mesh as on an Auto one.
+        if here.are_all_axes_auto and stock.mesh.are_all_axes_explicit:
+            return lax.with_sharding_constraint(x, jax.NamedSharding(here, stock.spec))
+        return x
+
+    def annotate(x: Array) -> Array:
+        for node, view in notes:
+            if view.value.size != x.size:
+                x = apply(node, x) if node.name == "name" else x
+                continue
+            annotated = apply(node, relaid(x, frame, view.layout, view.value.shape))
+            x = relaid(annotated, view.layout, frame, x.shape)
+        return x
+
+    return annotate
+
+
+def _vector(x: Array, layout: Layout, along: Layout) -> Array:
+    return jnp.broadcast_to(arranged(x, layout, [along]), size_of(along))
+
+
+def scales_take_a_factor(decision: Decision) -> bool:
+    casts = decision.recipe.casts
+    return bool(casts) and not any(rule.blocks for rule in casts or ())
+
+
+class Splice:
+    """One chain's place in its graph. `residuals` has the projections that absorbed one.
+
+    `ends` has those that also absorbed a gate or a norm. `summands` are the addend, the gate and
+    the branch of the chain's input, if its norm's kernel adds those up.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        stages: Sequence[StagePlan],
+        epilogues: Mapping[Linear, Epilogue],
+        context: Context,
+    ) -> None:
+        head = stages[0]
+        self._graph, self.stages, self.epilogues = graph, stages, epilogues
+        self._context, self._head = context, head
+        self._norm = head.prologue if isinstance(head.prologue, Norm) else None
+        dtypes, narrow = {view.value.dtype for view in head.inputs}, head.first.x.value.dtype
+        self._dtype = narrow if dtypes == {narrow} else jnp.dtype(jnp.float32)
+        pairs = zip(self.stages[1:], self.stages, strict=False)
+        self._reads = [dict(swallowed(stage, before, epilogues)) for stage, before in pairs]
+        self._swallowed = {linear: trail for read in self._reads for linear, trail in read.items()}
+        self._linears = [linear for stage in self.stages for linear in stage.linears]
+        self._exported, x = self._find_exported(), head.inputs[0].value
+        self._passed = Value(x.aval) if self._norm and self._can_give(x) else None
+        outer = [linear for linear in self._linears if linear not in self._swallowed]
+        self._results = {linear: epilogues[linear].output for linear in outer}
+        # Since the plan was made, another rule's replacement may have come to read these values.
+        ends = {m: end for plan in stages for m, end in plan.ends.items() if end.is_private()}
+        self.residuals = self._find_residuals(ends)
+        self.ends = {linear: end for linear, end in ends.items() if linear in self.residuals}
+        self._results |= {linear: residual.total for linear, residual in self.residuals.items()}
+        self.summands = self._find_summands()
+
+    def _can_give(self, value: Value) -> bool:
+        """In a shard_map, all that a chain gives varies along the axes that its products do."""
+        product = self._head.first.output.value.aval
+        return (
+            value.dtype == self._dtype and value.aval.manual_axis_type == product.manual_axis_type
+        )
+
+    def _find_exported(self) -> View | None:
+        """The norm's output, if others read it. In another type the stock code serves them."""
+        for view in reversed(self._head.trail) if self._norm else ():
+            if self._can_give(view.value):
+                return None if views.only_feeds(view.value, self._head.dots) else view
+        return None
+
+    def _downstream(self, values: Sequence[Value]) -> set[Value]:
+        outputs = [view.value for view in (*self._results.values(), self._exported) if view]
+        return self._graph.downstream_of(outputs, values)
+
+    def _find_residuals(self, ends: Mapping[Linear, BranchEnd]) -> dict[Linear, Residual]:
+        """One that is computed from this chain's own outputs cannot be among its inputs."""
+        sums = {
+            m: ends[m].residual if m in ends else self.epilogues[m].residual for m in self._results
+        }
+        free = {m: r for m, r in sums.items() if r and r.total.value.producer is r.add}
+        reads = {
+            m: [view.value for view in (r.addend, *(ends[m].vectors if m in ends else ()))]
+            for m, r in free.items()
+        }
+        later = self._downstream([value for values in reads.values() for value in values])
+        return {linear: r for linear, r in free.items() if later.isdisjoint(reads[linear])}
+
+    def _find_summands(self) -> list[View]:
+        """They only stand in for the input's value. Its gradient goes back through the sum."""
+        gate, x = self._head.gated_input, self._head.inputs[0].value
+        if not gate or not self._norm or not self._passed:
+            return []
+        addend, total, add = gate.residual
+        in_a_chain = gate.detached.producer is total.value.producer
+        if not in_a_chain and total.value.producer is not add:
+            return []
+        # If the sum had a reader that cannot take it from this chain, it would be computed twice.
+        sums = [user for user in x.users if user.name == "add" and user not in self._norm.nodes]
+        later = self._downstream([user.outputs[0] for user in sums])
+        readers = {*self._norm.nodes, *(user for user in sums if user.outputs[0] in later)}
+        if not views.only_feeds(total.value, readers):
+            return []
+        branch = View(gate.detached, gate.branch.layout) if in_a_chain else gate.branch
+        return [addend, gate.gate, branch]
+
+    def feeding_itself(self) -> list[Linear]:
+        """Those whose kernel or bias is computed from this chain's own outputs."""
+        reads = {
+            m: jax.tree.leaves(self._weights(m)._replace(residual=None)) for m in self._linears
+        }
+        later = self._downstream([value for values in reads.values() for value in values])
+        return [linear for linear, values in reads.items() if not later.isdisjoint(values)]
+
+    def _skips(self, linear: Linear) -> bool:
+        """Whether the residual is the chain's own input, in the same layout."""
+        residual, x = self.residuals.get(linear), self._head.inputs[0]
+        if not residual or (self._head.prologue and not self._norm) or x.value.dtype != self._dtype:
+            return False
+        same = View(x.value, layouts.renamed(x.layout, DEPTH, FEATURES))
+        for view in residual.addend.copies():
+            if view == same or view.value.dtype != self._dtype:
+                return view == same
+        return False
+
+    def _weights(self, linear: Linear) -> Weights[Value]:
+        bias, residual = self.epilogues[linear].bias, self.residuals.get(linear)
+        addend = residual.addend.value if residual and not self._skips(linear) else None
+        return Weights(linear.kernel.value, bias.value if bias else None, addend)
+
+    def _stage(self, plan: StagePlan) -> Stage:
+        settings = self._context.settings
+
+        def projection(linear: Linear) -> Projection:
+            epilogue = self.epilogues[linear]
+            end = self.ends.get(linear)
+            later = end.trail[1:] if end else self._swallowed.get(linear, ())[-2::-1]
+            norm = end.norm if isinstance(end, PostNorm) else None
+            return Projection(
+                linear.weight.scale_path(settings.name, self._context.owner),
+                epilogue.output.value.dtype,
+                linear.kernel.value.dtype,
+                linear.transposed,
+                annotations([*epilogue.trail, *later], linear.frame(FEATURES)),
+                linear.kernel.factor if scales_take_a_factor(plan.decision) else 1.0,
+                Normed(norm.centered, norm.epsilon) if norm else Gated() if end else None,
+            )
+
+        assert plan.decision.backend is not None
+        return Stage(
+            tuple(map(projection, plan.linears)),
+            Quantizer(plan.decision.recipe, plan.decision.backend, settings.fallback == "error"),
+            plan.first.x.value.dtype,
+            plan.first.contraction.k,
+            annotations(plan.trail[::-1] if plan.prologue else (), plan.first.frame(DEPTH)),
+        )
+
+    def _prologue(self, number: int) -> NormPrologue | ActivationPrologue | None:
+        prologue = self.stages[number].prologue
+        if isinstance(prologue, Norm):
+            return NormPrologue(prologue.centered, prologue.epsilon, self._exported is not None)
+        if prologue is None or number == 0:
+            return ActivationPrologue(prologue.name) if prologue else None
+        before = self.stages[number - 1].linears
+        return ActivationPrologue(prologue.name, tuple(map(before.index, self._reads[number - 1])))
+
+    def install(self) -> None:
+        head, norm = self._head, self._norm
+        places = {
+            m: (s, p) for s, plan in enumerate(self.stages) for p, m in enumerate(plan.linears)
+        }
+        chain = Chain(
+            tuple(map(self._prologue, range(len(self.stages)))),
+            tuple(map(self._stage, self.stages)),
+            frozenset(places[linear] for linear in self._linears if self._skips(linear)),
+        )
+        # The operands, with graph values where the arrays will be.
+        operands = Operands(
+            tuple(view.value for view in head.inputs),
+            tuple(tuple(map(self._weights, plan.linears)) for plan in self.stages),
+        )
+        inputs = _Given(
+            operands,
+            [view.value for view in norm.vectors.values()] if norm else [],
+            [[view.value for view in end.vectors] for end in self.ends.values()],
+            [view.value for view in self.summands],
+        )
+        gates = {m: end for m, end in self.ends.items() if isinstance(end, Gate)}
+        branches = {m: View(gate.detached, gate.branch.layout) for m, gate in gates.items()}
+        extras = [
+            self._exported,
+            View(self._passed, head.inputs[0].layout) if self._passed else None,
+        ]
+
+        def compute(given: _Given[Array], steps: Steps) -> list[Array]:
+            out = self._call(chain, given, steps)
+            results = [
+                (arrays[places[m][0]][places[m][1]], m.frame(FEATURES), view)
+                for arrays, wanted in ((out.projected, self._results), (out.branches, branches))
+                for m, view in wanted.items()
+            ]
+            results += [
+                (array, head.first.frame(DEPTH), view)
+                for array, view in zip((out.normalized, out.passed), extras, strict=True)
+                if view
+            ]
+            return [relaid(y, frame, view.layout, view.value.shape) for y, frame, view in results]  # type: ignore[arg-type]
+
+        outputs = [
+            view.value for view in (*self._results.values(), *branches.values(), *extras) if view
+        ]
+        replacement = Replacement(inputs, outputs, compute, self._with_kernels_read)
+        replacement.install(self._graph, head.first.anchor)
+
+    def _with_kernels_read(self, given: _Given[Array]) -> _Given[Array]:
+        """The stock code's views of a kernel must be redone on the mesh of their trace."""
+        weights = tuple(
+            tuple(
+                w._replace(kernel=m.kernel.read(w.kernel))
+                for m, w in zip(plan.linears, own, strict=True)
+            )
+            for plan, own in zip(self.stages, given.operands.weights, strict=True)
+        )
+        return given._replace(operands=given.operands._replace(weights=weights))
+
+    def _call(self, chain: Chain, arrays: _Given[Array], steps: Steps) -> Outputs:
+        head, first, given = self._head, self._head.first, arrays.operands
+        end_vectors = dict(zip(self.ends, arrays.end_vectors, strict=True))
+        rows = (*first.contraction.batch, *first.contraction.tokens)
+
+        def as_rows(x: Array, view: View, linear: Linear, width: str) -> Array:
+            return relaid(x, view.layout, linear.frame(width), (*rows, size_of(linear.axis(width))))
+
+        def weights(plan: StagePlan, linear: Linear, w: Weights[Array]) -> Weights[Array]:
+            kernel, bias = (
+                arranged(w.kernel, linear.kernel.layout, linear.kernel_dims),
+                self.epilogues[linear].bias,
+            )
+            if linear.kernel.factor != 1 and not scales_take_a_factor(plan.decision):
+                kernel *= linear.kernel.factor
+            return Weights(
+                kernel,
+                None
+                if w.bias is None or not bias
+                else _vector(w.bias, bias.layout, linear.axis(FEATURES)),
+                None
+                if w.residual is None
+                else as_rows(w.residual, self.residuals[linear].addend, linear, FEATURES),
+                linear.weight.layer(steps),
+                end=self.ends[linear].evaluated(end_vectors[linear])
+                if linear in self.ends
+                else None,
+            )
+
+        operands = given._replace(
+            inputs=tuple(
+                as_rows(x.astype(self._dtype), view, first, DEPTH)
+                for x, view in zip(given.inputs, head.inputs, strict=True)
+            ),
+            weights=tuple(
+                tuple(weights(plan, *pair) for pair in zip(plan.linears, own, strict=True))
+                for plan, own in zip(self.stages, given.weights, strict=True)
+            ),
+        )
+        if norm := self._norm:
+            frame = head.trail[-1].layout
+            gamma, beta = examples.gamma_and_beta(norm, arrays.norm_vectors, frame, first, DEPTH)
+            operands = operands._replace(gamma=gamma, beta=beta)
+        if self.summands and (gate := head.gated_input):
+            addend, branch = (
+                as_rows(x, view, gate.linear, FEATURES)
+                for x, view in zip(arrays.summands[::2], self.summands[::2], strict=True)
+            )
+            factor = gate.arranged(arrays.summands[1], first, DEPTH)
+            operands = operands._replace(summands=GatedSum(addend, factor, branch))
+        call = chain.__call__
+        for _ in first.contraction.batch:
+            # Each batch element is cast apart, as a loop would.
+            call = jax.vmap(call, (Operands((0,), ((Weights(0),),)),))
+        return call(operands)
+
+    def reroute_residual_stream(self) -> None:
+        """Makes later sums read a norm's input through the chain, which adds their gradient."""
+        if not self._passed or not (node := self._passed.producer):
+            return
+        x = self._head.inputs[0].value
+        sums = [
+            user
+            for user in x.users
+            if user is not node and (user.name == "add" or user.replacement)
+        ]
+        # What does not depend on the chain must not come to depend on its weights.
+        later = self._graph.downstream_of([self._passed], [user.outputs[0] for user in sums])
+        for user in (user for user in sums if user.outputs[0] in later):
+            user.inputs[user.inputs.index(x)] = self._passed
+            x.users.remove(user)
+            self._passed.users.append(user)
+
+
+def install(
+    graph: Graph,
+    stages: Sequence[StagePlan],
+    epilogues: Mapping[Linear, Epilogue],
+    context: Context,
+) -> Iterator[Splice]:
+    """Installs a chain whole, or in parts if one node for all of it would feed itself."""
+    splice = Splice(graph, stages, epilogues, context)
+    if not (apart := splice.feeding_itself()):
+        splice.install()
+        yield splice
+        return
+    parts = list(stages)
+    if len(stages) == 1:
+        rest = [linear for linear in stages[0].linears if linear not in apart]
+        bare = dataclasses.replace(stages[0], prologue=None)
+        together = [_with_only(stages[0], rest)] if rest else []
+        parts = together + [_with_only(bare, [linear]) for linear in apart]
+    for part in parts:
+        yield from install(graph, [part], epilogues, context)
+
+
+def _with_only(stage: StagePlan, linears: list[Linear]) -> StagePlan:
+    """The prologue's trail is that of the first projection, so it goes if that does."""
+    prologue = stage.prologue if linears[0] is stage.first else None
+    ends = {linear: end for linear, end in stage.ends.items() if linear in linears}
+    return dataclasses.replace(stage, linears=linears, prologue=prologue, ends=ends)

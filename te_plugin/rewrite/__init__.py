@@ -1,1 +1,0 @@
-"""The pass: it recognises layers in a traced program, and replaces them."""

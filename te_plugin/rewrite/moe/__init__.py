@@ -1,1 +1,0 @@
-"""Fuses experts: `plan.py` finds their layers, and `splice.py` puts a chain in each one's place."""

@@ -1,0 +1,1 @@
+"""Expressions over logical axes: one reader, one simplifier, and one way back to JAX."""
