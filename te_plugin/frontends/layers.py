@@ -54,7 +54,12 @@ def _usable(cls: type, path: str, settings: Settings) -> Callable[..., PyTree] |
 
 
 def whole_or_by_layer(
-    title: str, whole: Callable[[], R], by_layer: Callable[[], R], *, quiet: bool = False
+    title: str,
+    settings: Settings,
+    whole: Callable[[], R],
+    by_layer: Callable[[], R],
+    *,
+    quiet: bool = False,
 ) -> R:
     """`whole()`, or if that cannot be traced, `by_layer()` with a warning.
 
@@ -65,10 +70,17 @@ def whole_or_by_layer(
     except UNTRACEABLE as error:
         quiet = quiet and isinstance(error, StructureChangedError)
         cause = str(error) if isinstance(error, StructureChangedError) else "it reads array values"
+    problem = f"{title} cannot be traced as a whole, as {cause}."
+    # A rule for its own matmuls would have no effect, and no pass would see that.
+    if settings.fallback == "error" and settings.rules and not quiet:
+        raise UsageError(
+            f"{problem} So the rules cannot reach its own matmuls. With fallback=warn its "
+            "submodules would be swapped one by one."
+        )
     result = by_layer()
     if not quiet:
         resolver.warn_once(
-            f"{title} cannot be traced as a whole, as {cause}. Its submodules are swapped one by "
-            "one: nothing is fused across them, and its own matmuls stay stock."
+            f"{problem} Its submodules are swapped one by one: nothing is fused across them, and "
+            "its own matmuls stay stock."
         )
     return result

@@ -99,6 +99,7 @@ def _layer_by_layer(swap: Swap, failed: nn.Module | None) -> Iterator[None]:
             return call(*args, **kwargs)
         return whole_or_by_layer(
             f"{type(module).__name__}.{name}",
+            swap.settings,
             lambda: run_bound(swap, module, lambda m: getattr(m, name)(*args, **kwargs)),
             lambda: call(*args, **kwargs),
         )
@@ -149,7 +150,7 @@ def _swapped_class(stock: type, swap: Swap, outermost: bool) -> type:
             return pure(variables)
         rules = check_rules(swap, variables)
         whole = functools.partial(_run, swap, pure, variables, _parameters(variables), stock, rules)
-        return whole_or_by_layer(f"{stock.__name__}.apply", whole, by_layer)
+        return whole_or_by_layer(f"{stock.__name__}.apply", swap.settings, whole, by_layer)
 
     def init_with_output(self: nn.Module, *args: PyTree, **kwargs: PyTree) -> PyTree:
         output, variables = stock.init_with_output(self, *args, **kwargs)  # type: ignore[attr-defined]
@@ -178,7 +179,7 @@ def _swapped_class(stock: type, swap: Swap, outermost: bool) -> type:
         placed = dataclasses.replace(swap, owner=None) if self.path and outermost else swap
         title = f"{stock.__name__}.{fun.__name__}"
         return whole_or_by_layer(
-            title, lambda: run_bound(placed, self, stock_call, rules=rules), by_layer
+            title, swap.settings, lambda: run_bound(placed, self, stock_call, rules=rules), by_layer
         )
 
     def reduce(self: nn.Module, _: int) -> PyTree:

@@ -71,6 +71,7 @@ def _wrap(
             return inner(self, *args, **kwargs)
         return whole_or_by_layer(
             f"{type(self).__name__}.{name}",
+            swap.settings,
             lambda: _run(swap, prefix, inner, (self, *args), kwargs),
             lambda: stock(self, *args, **kwargs),
             quiet=name != "__call__",

@@ -1,4 +1,4 @@
-"""Warns of what a user asked for and did not get: rules, registered layers, and speed."""
+"""Tells of what a user asked for and did not get: rules, registered layers, and speed."""
 
 import collections
 import inspect
@@ -7,13 +7,19 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from typing import TypeVar
 
 from te_plugin.config import Rule, Settings
-from te_plugin.errors import FallbackWarning, suggestion
+from te_plugin.errors import FallbackWarning, UsageError, suggestion
 from te_plugin.recipe import auto
 from te_plugin.rewrite.entries import Entry, flop_counts
 from te_plugin.rewrite.graph import Graph
 from te_plugin.runtime import private, registry, resolver
 
 R = TypeVar("R")
+
+
+def _no_effect(problem: str, settings: Settings) -> None:
+    if settings.fallback == "error":
+        raise UsageError(f"{problem} With fallback=warn the run would go on.")
+    warnings.warn(problem, FallbackWarning, stacklevel=3)
 
 
 class RuleAudit:
@@ -33,18 +39,17 @@ class RuleAudit:
         self._has_run = True
         self._open = [rule for rule in self._open if not any(rule is each for each in obeyed)]
         for rule in [rule for rule in self._open if self._read.issuperset(self._governed(rule))]:
-            self._warn(rule)
+            self._refuse(rule)
 
     def close(self) -> None:
         """Judges the rest, when no more passes will come."""
         for rule in [*self._open] if self._has_run else ():
-            self._warn(rule)
+            self._refuse(rule)
 
     def _governed(self, rule: Rule) -> list[str]:
         return sorted(path for path in self._known if self._settings.rule_for(path) is rule)
 
-    def _warn(self, rule: Rule) -> None:
-        self._open = [other for other in self._open if other is not rule]
+    def _refuse(self, rule: Rule) -> None:
         if governed := self._governed(rule):
             names = ", ".join(map(repr, governed[:3])) + ", ..." * (len(governed) > 3)
             cause = (
@@ -55,9 +60,9 @@ class RuleAudit:
             cause = "an earlier rule takes all that it matches. Put it before that one."
         else:
             cause = f"it matches no layer. {suggestion(rule.match, sorted(self._known))}"
-        warnings.warn(
-            f"The rule {rule.match!r} has no effect: {cause}", FallbackWarning, stacklevel=2
-        )
+        _no_effect(f"The rule {rule.match!r} has no effect: {cause}", self._settings)
+        # After an error it stays open, so a call that is tried again stops again.
+        self._open = [other for other in self._open if other is not rule]
 
 
 def considered(call: Callable[[], R]) -> R:
@@ -65,10 +70,20 @@ def considered(call: Callable[[], R]) -> R:
     return call()
 
 
-def check_registered_layers(graph: Graph) -> None:
-    """Warns if the stock code of a registered module ran, and no front end could replace it."""
+def check_registered_layers(graph: Graph, settings: Settings) -> None:
+    """Tells if the stock code of a registered module ran, and no front end could replace it."""
     if not registry.layers:
         return
+    uncallable = [
+        cls for cls in registry.layers if not any("__call__" in vars(c) for c in cls.__mro__)
+    ]
+    # `te.register_layer` has warned of these, before it knew the config.
+    if uncallable and settings.fallback == "error":
+        _no_effect(
+            f"The layer registered for {uncallable[0].__name__} has no effect, as that has no "
+            "__call__ to replace. Register the module that calls it.",
+            settings,
+        )
     stock = {
         getattr(inspect.unwrap(cls.__call__), "__code__", None): cls for cls in registry.layers
     }
@@ -78,12 +93,11 @@ def check_registered_layers(graph: Graph) -> None:
         if not any(code is considered.__code__ for code in stack):
             missed.update(cls for code, cls in stock.items() if any(code is each for each in stack))
     for cls in missed:
-        warnings.warn(
+        _no_effect(
             f"The layer registered for {cls.__name__} has no effect here, and its stock code runs. "
             "Only te.swap replaces a module, and not in a subclass that has its own __call__: "
             "use te.swap on the model, or register that subclass.",
-            FallbackWarning,
-            stacklevel=2,
+            settings,
         )
 
 

@@ -1,9 +1,10 @@
 """A swapped call: traces the stock code, gives it to the pass, and runs what comes back."""
 
+import dataclasses
 from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import jax
-from jax.extend.core import jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jaxtyping import Array, PyTree
 
 from te_plugin.ops.dispatch import SCOPE
@@ -13,7 +14,24 @@ from te_plugin.rewrite.entries import Entry
 from te_plugin.rewrite.frozen import Candidate, frozen_weights
 from te_plugin.rewrite.graph import Graph, Value
 from te_plugin.runtime.contexts import tracing_for
+from te_plugin.runtime.recording import with_real_tables
 from te_plugin.runtime.tracing import trace
+
+
+@dataclasses.dataclass(frozen=True)
+class Rewritten:
+    """A program after the pass, and what became of its layers."""
+
+    stock: ClosedJaxpr
+    graph: Graph
+    name: str | None
+    entries: Sequence[Entry]
+
+    def __call__(self, *arrays: Array) -> list[Array]:
+        with jax.named_scope(SCOPE):
+            changed = self.graph.changed
+            outputs = self.graph.run(arrays, {}) if changed else jaxpr_as_fun(self.stock)(*arrays)
+        return entries.mark(outputs, self.name, self.entries)
 
 
 def run_swapped(
@@ -29,50 +47,43 @@ def run_swapped(
     `model` tells one caller's warnings from another's.
     """
 
-    def weights_in(graph: Graph) -> dict[Value, str]:
-        pairs = zip(graph.inputs, paths, strict=True)
-        return {value: path for value, path in pairs if path is not None}
+    with tracing_for(swap):
+        traced = trace(with_real_tables(fn), *arrays)
+    graph = Graph(traced.jaxpr)
+    pairs = zip(graph.inputs, paths, strict=True)
+    weights = {value: path for value, path in pairs if path is not None}
+    return traced.rebuild(_rewritten(traced.jaxpr, graph, weights, swap, model, rules)(*arrays))
 
-    return _run(fn, arrays, weights_in, swap, model, rules)[0]
 
-
-def run_among(
-    fn: Callable[..., PyTree],
+def rewritten_among(
+    program: ClosedJaxpr,
     arrays: Sequence[Array],
     paths: Mapping[int, str],
     candidates: Mapping[int, Candidate],
     swap: Swap,
     rules: audit.RuleAudit,
-) -> tuple[PyTree, list[Entry]]:
-    """The same with its report, where weights are known by their ids and may be closed over."""
-
-    def weights_in(graph: Graph) -> dict[Value, str]:
-        read = (value for node in graph.nodes for value in node.inputs)
-        ids = {value: id(value.constant) for value in read if value.constant is not None}
-        ids |= zip(graph.inputs, map(id, arrays), strict=True)
-        known = {value: paths[key] for value, key in ids.items() if key in paths}
-        maybe = {value: candidates[key] for value, key in ids.items() if key in candidates}
-        known |= frozen_weights(graph, known, maybe)
-        rules.know(known.values())
-        return known
-
-    return _run(fn, arrays, weights_in, swap, swap.settings.name, rules)
+) -> Rewritten:
+    """For a program of `arrays`, whose weights are known by their ids and may be closed over."""
+    graph = Graph(program)
+    read = (value for node in graph.nodes for value in node.inputs)
+    ids = {value: id(value.constant) for value in read if value.constant is not None}
+    ids |= zip(graph.inputs, map(id, arrays), strict=True)
+    known = {value: paths[key] for value, key in ids.items() if key in paths}
+    maybe = {value: candidates[key] for value, key in ids.items() if key in candidates}
+    known |= frozen_weights(graph, known, maybe)
+    rules.know([*paths.values(), *known.values()])
+    return _rewritten(program, graph, known, swap, swap.settings.name, rules)
 
 
-def _run(
-    fn: Callable[..., PyTree],
-    arrays: Sequence[Array],
-    weights_in: Callable[[Graph], Mapping[Value, str]],
+def _rewritten(
+    program: ClosedJaxpr,
+    graph: Graph,
+    weights: Mapping[Value, str],
     swap: Swap,
     model: Hashable,
     rules: audit.RuleAudit | None,
-) -> tuple[PyTree, list[Entry]]:
-    with tracing_for(swap):
-        traced = trace(fn, *arrays)
-    graph = Graph(traced.jaxpr)
-    audit.check_registered_layers(graph)
-    listed = run_pass(graph, weights_in(graph), swap, rules)
+) -> Rewritten:
+    audit.check_registered_layers(graph, swap.settings)
+    listed = run_pass(graph, weights, swap, rules)
     audit.check_share(listed, swap.settings, model)
-    with jax.named_scope(SCOPE):
-        outputs = graph.run(arrays, {}) if graph.changed else jaxpr_as_fun(traced.jaxpr)(*arrays)
-    return traced.rebuild(entries.mark(outputs, swap.settings.name, listed)), listed
+    return Rewritten(program, graph, swap.settings.name, listed)

@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import functools
 import inspect
+import itertools
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -15,9 +16,9 @@ from flax import linen as nn
 from flax.core import lift
 from flax.linen import module as linen_module
 from flax.linen import transforms
-from jax._src import config, distributed
+from jax._src import config, core, distributed, shard_map
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
-from jax._src.interpreters import partial_eval
+from jax._src.interpreters import ad, partial_eval
 from jax._src.interpreters.mlir import register_attribute_handler
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Primitive
@@ -55,6 +56,121 @@ def context_of(eqn: JaxprEqn, callers: Sequence[JaxprEqn] = ()) -> Iterator[None
         eqn.ctx.manager,
     ):
         yield
+
+
+class Operation(NamedTuple):
+    """A primitive's call, on its way to a trace.
+
+    `run(trace, operands)` gives it to one. `body` is the Python function that it would call, as a
+    custom derivative and a shard_map do.
+    """
+
+    operands: Sequence[jax.Array]
+    run: Callable[[core.Trace, Sequence[jax.Array]], PyTree]
+    primitive: Primitive | None = None
+    params: Mapping[str, PyTree] = types.MappingProxyType({})
+    body: PyTree = None
+
+    @property
+    def has_effects(self) -> bool:
+        """Apart from those of its body."""
+        if self.primitive is None:
+            return False
+        _, effects = self.primitive.abstract_eval(*map(jax.typeof, self.operands), **self.params)
+        return not all(isinstance(each, core.NamedAxisEffect) for each in effects)
+
+    @property
+    def rule_file(self) -> str:
+        """Where a function with a custom derivative is defined."""
+        info = getattr(self.body, "debug_info", None)
+        return (info and info.traced_for.startswith("custom_") and info.func_filename) or ""
+
+    def arrays_in(self, result: PyTree) -> list[jax.Array]:
+        """A shard_map gives a container of JAX's own."""
+        return jax.tree.leaves(list(result) if self.body else result)
+
+    def forget_call(self) -> None:
+        """JAX lets a body be called only once."""
+        for store in filter(None, getattr(self.body, "stores", ())):
+            store.reset()
+
+
+class Interposer(core.Trace):
+    """A trace with no tracers, which gives each operation to `handle`.
+
+    Flax takes it for `parent`, so modules can be changed as they could there.
+    """
+
+    def __init__(self, parent: core.Trace, handle: Callable[[Operation], PyTree]) -> None:
+        super().__init__()
+        self.parent_trace, self._handle = parent, handle
+        self.requires_low, self._weakref = False, parent._weakref
+
+    def stage_value(self, val: jax.Array) -> jax.Array:
+        return self._handle(Operation([val], lambda trace, xs: trace.stage_value(*xs)))
+
+    def process_primitive(self, primitive: Primitive, args: PyTree, params: PyTree, /) -> PyTree:
+        def run(trace: core.Trace, xs: Sequence[jax.Array]) -> PyTree:
+            avals = tuple(map(jax.typeof, xs))
+            return Primitive.bind_with_trace(primitive, trace, xs, avals, params)
+
+        return self._handle(Operation(args, run, primitive, params))
+
+    def _with_body(self, method: str, *given: PyTree, at: int, **params: PyTree) -> PyTree:
+        def run(trace: core.Trace, xs: Sequence[jax.Array]) -> PyTree:
+            return getattr(trace, method)(*given[:at], xs, *given[at + 1 :], **params)
+
+        return self._handle(Operation(given[at], run, body=given[1]))
+
+    process_call = functools.partialmethod(_with_body, "process_call", at=2)
+    process_shard_map = functools.partialmethod(_with_body, "process_shard_map", at=2)
+    process_custom_jvp_call = functools.partialmethod(_with_body, "process_custom_jvp_call", at=3)
+    process_custom_vjp_call = functools.partialmethod(_with_body, "process_custom_vjp_call", at=4)
+
+    def cur_qdd(self, x: PyTree) -> PyTree:
+        return self.parent_trace.cur_qdd(x)  # type: ignore[attr-defined]
+
+
+def current_trace() -> core.Trace:
+    return core.trace_ctx.trace
+
+
+def is_tracer_of(trace: core.Trace, x: object) -> bool:
+    return isinstance(x, core.Tracer) and x._trace is trace
+
+
+def primal_of(trace: core.Trace, x: jax.Array) -> jax.Array:
+    """Without the derivative that `trace` takes, and with any other."""
+    return x.primal if is_tracer_of(trace, x) else x  # type: ignore[attr-defined]
+
+
+def atom_of(tracer: PyTree) -> core.Atom:
+    """What stands for a tracer of `make_jaxpr` in its program."""
+    return tracer.val
+
+
+def _traces() -> Iterator[core.Trace]:
+    trace: core.Trace | None = current_trace()
+    while trace is not None:
+        yield trace
+        trace = getattr(trace, "parent_trace", None)
+
+
+def is_staging() -> bool:
+    """Whether every operation here gives a tracer, as under jit."""
+    staging = partial_eval.DynamicJaxprTrace | shard_map.ShardMapTrace
+    return not config.eager_constant_folding.value and any(
+        isinstance(t, staging) for t in _traces()
+    )
+
+
+def is_being_differentiated() -> bool:
+    """Whether a derivative or a transpose is being taken here, inside the nearest jit or loop."""
+    near = itertools.takewhile(
+        lambda t: not isinstance(t, partial_eval.DynamicJaxprTrace), _traces()
+    )
+    kinds = ad.JVPTrace | ad.LinearizeTrace | partial_eval.JaxprTrace
+    return any(isinstance(trace, kinds) for trace in near)
 
 
 def tracking_varying_axes(enabled: bool) -> contextlib.AbstractContextManager[None]:

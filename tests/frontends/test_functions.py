@@ -258,3 +258,17 @@ def test_bad_functions():
         te.swap_function(lambda name, x: x)("name", X)
     with pytest.raises(jax.errors.TracerBoolConversionError, match="Swap the part"):
         te.swap_function(lambda w, x: x if w.sum() > 0 else -x)(W, X)
+
+
+@pytest.mark.parametrize("call", [lambda fn: fn, jax.grad], ids=["plain", "grad"])
+def test_outside_jit_a_cached_table_is_an_array(call):
+    table = functools.cache(lambda length: jnp.cos(jnp.tri(length)))
+
+    def model(params, x):
+        return jnp.square(table(len(x)) @ x @ params["w"]).mean()
+
+    args = {"w": normal(0, 16, 16)}, normal(1, 8, 16)
+    swapped = call(te.swap_function(model, CURRENT))
+    first, second = swapped(*args), swapped(*args)
+    assert not isinstance(table(8), jax.core.Tracer)
+    assert_close((first, second), (call(model)(*args),) * 2, 0.2)

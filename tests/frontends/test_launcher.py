@@ -186,10 +186,9 @@ def test_second_derivatives_stay_right():
         )
 
     want = jax.jit(both)()
-    with te.install(CURRENT), pytest.warns(FallbackWarning, match="in forward mode"):
+    with te.install(CURRENT), pytest.warns(FallbackWarning, match="differentiated again"):
         got = jax.jit(lambda: both())()
-    assert_close(got[0], want[0], 0.25)
-    assert_close(got[1], want[1], 1e-5)
+    assert_close(got, want, 1e-5)
 
 
 @pytest.mark.parametrize(
@@ -211,6 +210,18 @@ def test_a_rule_that_matches_nothing_warns():
     config = {"recipe": "BF16", "rules": [{"match": "dwon", "recipe": CURRENT}]}
     with te.install(config), pytest.warns(FallbackWarning, match="Did you mean 'down'"):
         jax.jit(jax.grad(loss)).trace(weights(), normal(2, 8, 16))
+
+
+@pytest.mark.parametrize("match", ["dwon", "bias"])
+def test_a_rule_with_no_effect_stops_a_strict_run_each_time(match):
+    def biased(params, x):
+        return loss(params, x + params["bias"])
+
+    with te.install({**STRICT, "rules": [{"match": match, "recipe": CURRENT}]}):
+        step = jax.jit(jax.grad(biased))
+        for _ in range(2):
+            with pytest.raises(UsageError, match=f"^The rule '{match}' has no effect"):
+                step({**weights(), "bias": normal(3, 16)}, normal(2, 8, 16))
 
 
 def descend(fn, params, x, rate):
@@ -279,7 +290,7 @@ def test_on_a_mesh_the_step_is_compiled_once(how):
     mesh = jax.make_mesh((2,), ("data",), (kind,))
     whole, split = (jax.NamedSharding(mesh, spec) for spec in (jax.P(), jax.P("data")))
 
-    def step(rate, params, x):
+    def step(rate, params, x, loss=loss):
         if how != "shard_map":
             return descend(loss, params, x, rate)
         mean = lambda *args: jax.lax.pmean(loss(*args), "data")  # noqa: E731
@@ -299,7 +310,11 @@ def test_on_a_mesh_the_step_is_compiled_once(how):
         params = run(params, xs[0])
         with jax.no_tracing():
             params = functools.reduce(run, xs[1:], params)
-    assert_close(params, by_hand(descend), 1e-3)
+    want = by_hand(descend)
+    if how == "shard_map":
+        # In the first step each shard takes its own scale.
+        want = by_hand(lambda fn, params, x, rate: step(rate, params, x, fn))
+    assert_close(params, want, 1e-3)
 
 
 def test_two_models_with_the_same_paths_keep_their_own_scales():

@@ -8,7 +8,7 @@ import pytest
 from flax import linen as nn
 
 import te_plugin as te
-from te_plugin.errors import FallbackWarning
+from te_plugin.errors import FallbackWarning, UsageError
 
 from helpers import CURRENT, nnx_or_skip
 
@@ -170,3 +170,54 @@ def test_a_registered_layer_runs_or_warns(registries, cls, swap, replaced):
 def test_registering_what_is_no_module(registries):
     with pytest.warns(FallbackWarning, match="will never run"):
         te.register_layer(dict, lambda module, x: x)
+
+
+def strict(config):
+    return {**config, "backend": "reference", "fallback": "error"}
+
+
+@pytest.mark.parametrize("front_end", FRONT_ENDS)
+def test_a_rule_with_no_effect_stops_a_strict_run(front_end):
+    jax.eval_shape(lambda: FRONT_ENDS[front_end](strict(config("up"))))
+    with pytest.raises(UsageError, match="'norm' has no effect.*fallback=warn"):
+        jax.eval_shape(lambda: FRONT_ENDS[front_end](strict(config("up", "norm"))))
+
+
+def test_a_rule_for_a_model_that_cannot_be_traced_stops_a_strict_run():
+    class Branching(Opaque):
+        def __call__(self, x):
+            y = super().__call__(x)
+            return y if y.sum() > 0 else -y
+
+    with pytest.raises(UsageError, match="rules cannot reach"):
+        applied(Outer(Branching), te.swap(Outer(Branching), strict(config("block"))))
+
+
+def launched(model, config):
+    def run(variables, x):
+        with te.install(config):
+            return jax.grad(lambda variables: model.apply(variables, x).sum())(variables)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("cls", "swap"),
+    [
+        (Opaque, lambda model, config: te.swap_function(model.apply, config)),
+        (Opaque, launched),
+        (Overriding, lambda model, config: te.swap(model, config).apply),
+    ],
+)
+def test_a_registered_layer_with_no_effect_stops_a_strict_run(registries, monkeypatch, cls, swap):
+    monkeypatch.setattr(jax, "clear_caches", lambda: None)
+    te.register_layer(Opaque, lambda module, x: x)
+    model = Outer(cls)
+    with pytest.raises(UsageError, match="registered for Opaque has no effect"):
+        swap(model, strict(config()))(model.init(KEY, X), X)
+
+
+def test_a_layer_that_can_never_run_stops_a_strict_run(registries):
+    te.register_layer(dict, lambda module, x: x)
+    with pytest.raises(UsageError, match="no __call__"):
+        applied(Block(), te.swap(Block(), strict(config())))

@@ -138,3 +138,41 @@ def test_lifting_gives_the_variables_and_paths_and_writes_back():
 
     private.lift_linen(bound, lambda norm: norm(x), transform)
     assert (bound.variables["batch_stats"]["mean"] > 0).all()
+
+
+def test_an_interposer_sees_each_kind_of_operation():
+    seen, outer = [], private.current_trace()
+
+    def handle(operation):
+        seen.append((operation.has_effects, "jax/_src" in operation.rule_file))
+        return operation.run(outer, operation.operands)
+
+    x, level = jnp.float32(2), jax.extend.core.get_opaque_trace_state()
+    with jax.extend.core.set_current_trace(private.Interposer(outer, handle)):
+        assert jax.extend.core.get_opaque_trace_state() == level
+        y = jax.nn.relu(jax.lax.neg(x))
+        jax.debug.callback(lambda _: None, y)
+    assert y == 0 and seen == [(False, False), (False, True), (True, False)]
+
+
+def test_the_traces_in_force_are_known():
+    seen = []
+
+    def look(x):
+        here = private.current_trace()
+        seen.append((private.is_staging(), private.is_being_differentiated()))
+        assert private.is_tracer_of(here, x)
+        return x
+
+    jax.vmap(look)(jnp.ones(2))
+    jax.grad(look)(1.0)
+    jax.grad(jax.jit(look))(1.0)
+    jax.jit(jax.jacfwd(look))(1.0)
+    assert seen == [(False, False), (False, True), (True, False), (True, True)]
+
+
+def test_a_tracer_gives_its_primal_and_its_variable():
+    found = []
+    jax.grad(lambda x: found.append(private.primal_of(private.current_trace(), x)) or x)(3.0)
+    closed = jax.make_jaxpr(lambda x: found.append(private.atom_of(x)))(1.0)
+    assert not isinstance(found[0], jax.core.Tracer) and found == [3, *closed.jaxpr.invars]

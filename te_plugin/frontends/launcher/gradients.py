@@ -5,25 +5,36 @@ import dataclasses
 import functools
 import inspect
 import sys
+import threading
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 
 import jax
-from jax.interpreters import ad
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jaxtyping import Array, PyTree
 
 from te_plugin.config import Settings
 from te_plugin.errors import UsageError
 from te_plugin.frontends.launcher import parameters
+from te_plugin.frontends.launcher.higher_order import (
+    holds_a_gradient,
+    run_quietly,
+    run_with_stock_behind,
+)
+from te_plugin.frontends.launcher.results import Results
 from te_plugin.frontends.launcher.steps import ScaleKeeper
 from te_plugin.recipe import none
 from te_plugin.report.summary import summary
-from te_plugin.rewrite import audit, calls, driver
+from te_plugin.rewrite import audit, calls
+from te_plugin.rewrite.driver import Swap
 from te_plugin.rewrite.entries import STOCK, Entry
-from te_plugin.runtime import resolver
+from te_plugin.runtime import private, resolver
+from te_plugin.runtime.contexts import tracing_for
 from te_plugin.runtime.preview import preview
-from te_plugin.runtime.tracing import PureCall, is_array, partition
+from te_plugin.runtime.recording import Recorder, record, with_outputs
 
 Function = Callable[..., PyTree]
+
+_AGAIN = "its gradient is differentiated again, in forward mode or for a Hessian"
 
 
 def _title(fn: Function) -> str:
@@ -38,7 +49,8 @@ class Swapper:
         self.keeper = ScaleKeeper(self._fall_back)
         # Each model has a name, which keeps its scales apart, and is reported once.
         self._names: dict[Hashable, str] = {}
-        self._reported: set[str] = set()
+        self._reported: set[str | None] = set()
+        self._lock = threading.Lock()
         self._obstacle: str | None = "no function that was differentiated has a layer that it knows"
 
     def why_nothing_was_swapped(self) -> str | None:
@@ -52,20 +64,18 @@ class Swapper:
             raise UsageError(f"{problem}. With fallback=warn, {instead}.")
         resolver.warn_once(f"{problem}. So {instead}.")
 
-    def _cannot_swap(self, fn: Function, cause: str) -> None:
-        problem = f"{_title(fn)} cannot be swapped: {cause}"
+    def _cannot_swap(self, title: str, cause: str) -> None:
+        problem = f"{title} cannot be swapped: {cause}"
         self._note(problem)
         self._fall_back(problem, "it runs as it was written")
 
-    def swapped(
-        self, fn: Function, argnums: PyTree, outer_args: Sequence[PyTree], by_nnx: bool
-    ) -> Function:
-        """`outer_args` are those that the transform gets, and `fn` gets traced copies of them."""
+    def swapped(self, fn: Function, argnums: PyTree, has_aux: bool) -> Function:
+        """For a gradient that is about to be taken. The result calls `fn` exactly once."""
         if isinstance(self._settings.recipe, none) and not self._settings.rules:
             self._note("the recipe is none")
             return fn
-        if any(isinstance(leaf, ad.JVPTracer) for leaf in jax.tree.leaves(outer_args)):
-            self._cannot_swap(fn, "its gradient is differentiated again, in forward mode")
+        if private.is_being_differentiated():
+            self._cannot_swap(_title(fn), _AGAIN)
             return fn
 
         @functools.wraps(fn, updated=())
@@ -73,61 +83,98 @@ class Swapper:
             given: PyTree = argnums if isinstance(argnums, Iterable) else [argnums]
             # NNX's DiffState holds the number.
             numbers = {int(getattr(each, "argnum", each)) % max(len(args), 1) for each in given}
-            try:
-                with preview(self._gpu) if self._gpu else contextlib.nullcontext():
-                    return self._run(fn, numbers, by_nnx, args, kwargs)
-            except UsageError:
-                raise
-            except Exception as error:
-                cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-            # If the mistake is the program's own, this raises it.
-            result = fn(*args, **kwargs)
-            self._cannot_swap(fn, f"tracing and rewriting it raised {cause.rstrip('.')}")
-            return result
+            with preview(self._gpu) if self._gpu else contextlib.nullcontext():
+                return self._run(fn, numbers, has_aux, args, kwargs)
 
         return swapped
+
+    def _name(self, model: Hashable) -> str:
+        with self._lock:
+            return self._names.setdefault(model, f"model_{len(self._names)}")
 
     def _run(
         self,
         fn: Function,
         differentiated: Collection[int],
-        by_nnx: bool,
+        has_aux: bool,
         args: PyTree,
         kwargs: PyTree,
     ) -> PyTree:
         holders = parameters.arguments(fn, args, kwargs, differentiated)
-        paths, candidates = parameters.weights_of([*holders, *parameters.closed_over(fn)])
-        # NNX objects can be changed only in the trace that made them, so ours makes new ones.
-        call = PureCall(fn, args, kwargs) if by_nnx else None
-        trained = {i: args[i] for i in differentiated}
-        arrays, rebuild = partition(call.state if call else trained, is_array)
-        if not any(array.ndim > 1 for array in arrays) and not call:
+        weights = parameters.weights_of([*holders, *parameters.closed_over(fn)])
+        trained = parameters.trained_arrays(holders)
+        if not any(array.ndim > 1 for array in trained):
             return fn(*args, **kwargs)
+        title, found = _title(fn), list[Results]()
+        name = self._name((title, tuple((weights.paths.get(id(x)), x.shape) for x in trained)))
+        swap = Swap(dataclasses.replace(self._settings, name=name), self.keeper, True)
 
-        def traced(*arrays: Array) -> PyTree:
-            if call:
-                return call(rebuild(arrays))
-            return fn(*(dict(enumerate(args)) | rebuild(arrays)).values(), **kwargs), None
+        def outputs(result: PyTree, recorder: Recorder) -> list[Array]:
+            others = [fn, *(each.tree for each in holders if not each.differentiated)]
+            found.append(results := Results(result, has_aux, (args, kwargs), others, recorder))
+            return [*results.primary, *results.auxiliary, *results.stored]
 
-        shapes = tuple((paths.get(id(array)), array.shape) for array in arrays)
-        name = self._names.setdefault((_title(fn), shapes), f"model_{len(self._names)}")
-        swap = driver.Swap(dataclasses.replace(self._settings, name=name), self.keeper, True)
-        (result, changes), entries = calls.run_among(
-            traced, arrays, paths, candidates, swap, self._rules
-        )
-        self._report(fn, name, entries)
-        if call:
-            call.write_back(changes)
-        return result
+        with tracing_for(swap):
+            recording = record(lambda: fn(*args, **kwargs), outputs)
+        results, (whole, arrays, is_eager, obstacle) = found.pop(), recording
+        count = len(results.primary) + len(results.auxiliary)
+        # What Python kept comes from the stock program, so that it stands in no fusion's way.
+        program = with_outputs(whole, count)
+        swapped = None
+        if obstacle or holds_a_gradient(program):
+            self._cannot_swap(
+                title, obstacle or "it holds a gradient, which is differentiated again"
+            )
+        else:
+            swapped = self._attempt(
+                title, program, arrays, weights, swap, len(results.primary), is_eager
+            )
+        if swapped is None and is_eager:
+            return results.as_run
+        final = jaxpr_as_fun(program)(*arrays) if swapped is None else swapped
+        primals = [private.primal_of(private.current_trace(), x) for x in arrays]
+        stored = run_quietly(whole, *primals)[count:] if results.stored else []
+        return results.rebuild(final, stored)
 
-    def _report(self, fn: Function, name: str, entries: Sequence[Entry]) -> None:
-        if not entries or name in self._reported:
-            return
-        self._reported.add(name)
+    def _attempt(
+        self,
+        title: str,
+        program: ClosedJaxpr,
+        arrays: Sequence[Array],
+        weights: parameters.Weights,
+        swap: Swap,
+        primary: int,
+        is_eager: bool,
+    ) -> Sequence[Array] | None:
+        """The outputs of the rewritten program, unless the stock ones must serve."""
+        outputs: Sequence[Array] | None
+        try:
+            rewritten = calls.rewritten_among(
+                program, arrays, weights.paths, weights.candidates, swap, self._rules
+            )
+            if rewritten.graph.changed:
+                tell = functools.partial(self._cannot_swap, title, _AGAIN)
+                outputs = run_with_stock_behind(rewritten, program, arrays, primary, tell)
+            else:
+                outputs = None if is_eager else rewritten(*arrays)
+        except UsageError:
+            raise
+        except Exception as error:
+            cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+            self._cannot_swap(title, f"rewriting it raised {cause.rstrip('.')}")
+            return None
+        self._report(title, swap.settings.name, rewritten.entries)
+        return outputs
+
+    def _report(self, title: str, name: str | None, entries: Sequence[Entry]) -> None:
+        with self._lock:
+            if not entries or name in self._reported:
+                return
+            self._reported.add(name)
         largest = max(entries, key=lambda entry: entry.flops).layer
         taken = any(entry.layer.backend != STOCK for entry in entries)
         self._note(
             None if taken else f"every layer was left alone, {largest.path!r} as {largest.reason}"
         )
         if jax.process_index() == 0:
-            print(f"\n{summary(_title(fn), entries)}", file=sys.stderr, flush=True)
+            print(f"\n{summary(title, entries)}", file=sys.stderr, flush=True)

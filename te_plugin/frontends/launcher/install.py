@@ -1,9 +1,9 @@
 """Patches JAX and NNX. It imports neither: a program may set their variables before it does."""
 
 import atexit
-import functools
 import importlib
 import sys
+import threading
 from collections.abc import Callable
 from types import ModuleType
 from typing import TYPE_CHECKING, Self
@@ -28,17 +28,21 @@ class Installation:
 
     def __init__(self, settings: Settings, preview: str | None = None) -> None:
         self.settings, self.preview = settings, preview
+        # There is none before the first gradient.
+        self.swapper: Swapper | None = None
+        self._lock = threading.Lock()
         _installed.append(self)
         _forget_traces()
         for module in _PATCHED:
             wrapt.register_post_import_hook(_patch, module)
         atexit.register(self._conclude)
 
-    @functools.cached_property
-    def swapper(self) -> "Swapper":
+    def get_swapper(self) -> "Swapper":
         from te_plugin.frontends.launcher.gradients import Swapper
 
-        return Swapper(self.settings, self.preview)
+        with self._lock:
+            self.swapper = self.swapper or Swapper(self.settings, self.preview)
+        return self.swapper
 
     def undo(self) -> None:
         if self in _installed:
@@ -59,7 +63,7 @@ class Installation:
             "the program took no gradient with grad, value_and_grad or vjp. One that it imported "
             "or built before te.install is not seen, and neither is one in another process"
         )
-        if "swapper" in vars(self):
+        if self.swapper:
             why = self.swapper.why_nothing_was_swapped()
         if why:
             print(f"te_plugin: nothing was swapped: {why}.", file=sys.stderr)
@@ -93,8 +97,10 @@ def _patch(module: ModuleType) -> None:
         if (module, name) in _stock or (name == "jit" and not installation.settings.stateful):
             continue
         stock = _stock[module, name] = getattr(module, name)
-        patched = steps.patched_jit if name == "jit" else transforms.patched
-        setattr(module, name, patched(stock, _current))
+        patched = (steps.patched_jit if name == "jit" else transforms.patched)(stock, _current)
+        # A pickle names a function by the module where it is found.
+        patched.__module__ = module.__name__
+        setattr(module, name, patched)
 
 
 def install(config: Config = "auto") -> Installation:

@@ -30,6 +30,17 @@ class Holder(NamedTuple):
     differentiated: bool = False
 
 
+class Weights(NamedTuple):
+    """The parameters' paths, and the arrays that may be frozen weights, by their ids.
+
+    `arrays` keeps those ids from going to other arrays, if the function drops its own.
+    """
+
+    paths: dict[int, str]
+    candidates: dict[int, Candidate]
+    arrays: list[Array]
+
+
 class _Leaf(NamedTuple):
     """`is_parameter` is None unless a box around the array says what it is."""
 
@@ -105,16 +116,21 @@ def _collections(holder: Holder) -> list[Holder]:
     return [holder._replace(tree=params), Holder(f"{holder.name}_rest", tree)]
 
 
-def weights_of(holders: Sequence[Holder]) -> tuple[dict[int, str], dict[int, Candidate]]:
-    """The paths of the parameters, and the arrays that may be frozen weights, by their ids.
+def trained_arrays(holders: Sequence[Holder]) -> list[Array]:
+    return [leaf.array for each in holders if each.differentiated for leaf in _leaves(each.tree)]
 
-    A differentiated tree holds parameters, and so does any NNX Param. A bare array beside those may
-    be the input. Paths have their holder's name in front only where they would clash without it.
+
+def weights_of(holders: Sequence[Holder]) -> Weights:
+    """A differentiated tree holds parameters, and so does any NNX Param.
+
+    A bare array beside those may be the input. Paths have their holder's name in front only
+    where they would clash without it.
     """
     holders = [part for holder in holders for part in _collections(holder)]
     trained = [each for each in holders if each.differentiated]
     trained = [each for each in trained if not is_array(each.tree)] or trained[:1]
     parameters, candidates, taken = dict[int, str](), dict[int, Candidate](), set[str]()
+    arrays: list[Array] = []
     for holder in (*trained, *holders):
         leaves: list[_Leaf] = []
         # A variable may hold anything, such as a dict whose keys cannot be sorted.
@@ -126,10 +142,11 @@ def weights_of(holders: Sequence[Holder]) -> tuple[dict[int, str], dict[int, Can
         if "" in paths or not taken.isdisjoint(paths):
             paths = ["/".join(filter(None, (holder.name, path))) for path in paths]
         taken.update(paths)
+        arrays += [leaf.array for leaf in leaves]
         for leaf, path in zip(leaves, paths, strict=True):
             if leaf.is_parameter or any(holder is each for each in trained):
                 parameters[id(leaf.array)] = path
             else:
                 usual = bool(leaf.keys) and leaf.keys[-1] in _WEIGHT_NAMES
                 candidates[id(leaf.array)] = Candidate(path, holder.name, usual)
-    return parameters, candidates
+    return Weights(parameters, candidates, arrays)

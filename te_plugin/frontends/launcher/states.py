@@ -1,5 +1,6 @@
 """The state of delayed scaling, as the plugin keeps it for a step that it does not own."""
 
+import threading
 from collections.abc import Callable
 
 import jax
@@ -39,10 +40,17 @@ def _merged(old: PyTree, new: PyTree) -> PyTree:
 
 
 class KeptState:
-    """Its arrays are made at the first step, as a program may be lowered for absent devices."""
+    """Its arrays are made at the first step, as a program may be lowered for absent devices.
+
+    Each step uses them up and gives the next ones, so threads take turns to start a step.
+    """
 
     def __init__(self, sharding: Sharding | None, shapes: PyTree = None) -> None:
         self.sharding, self.shapes, self._arrays = sharding, shapes or {}, None
+        self._lock = threading.RLock()
+
+    def blank(self) -> "KeptState":
+        return KeptState(self.sharding, self.shapes)
 
     @staticmethod
     def check(given: PyTree, needed: PyTree) -> None:
@@ -51,8 +59,9 @@ class KeptState:
 
     def add(self, needed: PyTree) -> None:
         needed = jax.tree.map(lambda x: x.update(sharding=self.sharding), needed)
-        self.shapes = _merged(self.shapes, needed)
-        self._arrays = self._arrays and _merged(self._arrays, self._fresh())
+        with self._lock:
+            self.shapes = _merged(self.shapes, needed)
+            self._arrays = self._arrays and _merged(self._arrays, self._fresh())
 
     def _fresh(self) -> PyTree:
         # Some trainers forbid transfers, to catch their own mistakes.
@@ -60,8 +69,9 @@ class KeptState:
             return jax.tree.map(lambda x: jnp.zeros_like(x, device=x.sharding), self.shapes)
 
     def run(self, step: Callable[..., PyTree], args: PyTree, kwargs: PyTree) -> PyTree:
-        # A step that was interrupted may have used up the arrays that it was given.
-        if not self._arrays or jax.tree.leaves(self._arrays)[0].is_deleted():
-            self._arrays = self._fresh()
-        result, self._arrays = step(self._arrays, *args, **kwargs)
+        with self._lock:
+            # A step that was interrupted may have used up the arrays that it was given.
+            if not self._arrays or jax.tree.leaves(self._arrays)[0].is_deleted():
+                self._arrays = self._fresh()
+            result, self._arrays = step(self._arrays, *args, **kwargs)
         return result

@@ -7,9 +7,9 @@ sees.
 
 import contextlib
 import contextvars
-import copy
 import functools
 import inspect
+import threading
 import types
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -22,6 +22,7 @@ from jaxtyping import PyTree
 
 from te_plugin.errors import UsageError
 from te_plugin.frontends.launcher.states import KeptState, LacksEntriesError, replicated_beside
+from te_plugin.runtime.contexts import differentiating
 
 if TYPE_CHECKING:
     from te_plugin.frontends.launcher.install import Installation
@@ -38,6 +39,10 @@ class _NeedsScalesError(Exception):
     """Lowering has met a scale. Nothing has run, and nothing has been donated."""
 
 
+class _CannotKeepError(Exception):
+    """`te.with_scales` has refused a step."""
+
+
 class ScaleKeeper:
     """The owner of every swapped layer's scales, and the functions that have turned out steps."""
 
@@ -45,9 +50,16 @@ class ScaleKeeper:
         self._fall_back = fall_back
         # A trainer may call jax.jit anew in each step, so the state goes with the function.
         self.steps = weakref.WeakKeyDictionary[Function, "_Step | None"]()
+        self._lock = threading.Lock()
+
+    def make_a_step(self, fn: Function, stock_jit: Function) -> None:
+        """Several threads may have found that it is one."""
+        with self._lock:
+            self.steps.setdefault(fn, _Step(fn, stock_jit))
 
     def on_missing_scale(self) -> None:
-        if _can_keep.get():
+        # In the midst of a gradient the program's code is running, and cannot start again.
+        if _can_keep.get() and not differentiating.value:
             raise _NeedsScalesError
         self._fall_back(
             "The scales cannot be kept, as a gradient is taken outside any jax.jit that was called "
@@ -55,7 +67,7 @@ class ScaleKeeper:
             _INSTEAD,
         )
 
-    def give_up(self, fn: Function, error: UsageError) -> None:
+    def give_up(self, fn: Function, error: _CannotKeepError) -> None:
         self._fall_back(f"The scales cannot be kept: {str(error).rstrip('.')}", _INSTEAD)
         self.steps[fn] = None
 
@@ -67,36 +79,48 @@ def _numbers(given: int | Sequence[int] | None) -> list[int]:
 class _Step:
     """A function with the state as its first argument, and that state on each set of devices."""
 
-    def __init__(self, fn: Function, options: Options, stock_jit: Function) -> None:
+    def __init__(self, fn: Function, stock_jit: Function) -> None:
+        self._fn, self._jit = weakref.ref(fn), stock_jit
+        self._states: dict[jax.sharding.Sharding | None, KeptState] = {}
+        # One for each choice of static arguments. JAX's caches know a function by its identity.
+        self._functions: dict[str, Function] = {}
+        self._signature: inspect.Signature | None = None
+        with contextlib.suppress(ValueError, TypeError):
+            self._signature = inspect.signature(fn)
+
+    def state(self, sharding: jax.sharding.Sharding | None) -> KeptState:
+        return self._states.get(sharding) or self._states.setdefault(sharding, KeptState(sharding))
+
+    def _function(self, static: Options) -> Function:
         from te_plugin.delayed.scales import init_scales, with_scales
 
-        self._jit, self.states = stock_jit, dict[jax.sharding.Sharding | None, KeptState]()
-        self._static = {key: value for key, value in options.items() if key.startswith("static_")}
-        self._names: list[str] = []
-        held = weakref.ref(fn)
-
         def step(scales: PyTree, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
-            # Under jit, JAX serves the trace that it has already.
-            call = functools.partial(stock_jit(held(), **self._static), *args, **kwargs)
-            KeptState.check(scales, init_scales(lambda: call()))
-            return with_scales(lambda: call())(scales)
+            def call() -> PyTree:
+                return self._jit(self._fn(), **static)(*args, **kwargs)
 
-        step.__name__ = getattr(fn, "__name__", step.__name__)
-        with contextlib.suppress(ValueError, TypeError):
+            # Only this runs the program's own code, if the trial has not. JAX keeps the trace.
+            jax.eval_shape(call)
+            try:
+                KeptState.check(scales, init_scales(call))
+                return with_scales(call)(scales)
+            except UsageError as error:
+                raise _CannotKeepError(error) from None
+
+        step.__name__ = getattr(self._fn(), "__name__", step.__name__)
+        if self._signature:
             # JAX reads it to match the names of static and donated arguments to their places.
-            signature = inspect.signature(fn)
             first = inspect.Parameter("te_scales", inspect.Parameter.POSITIONAL_ONLY)
-            parameters = [first, *signature.parameters.values()]
-            vars(step)["__signature__"] = signature.replace(parameters=parameters)
-            self._names = list(signature.parameters)
-        self._step = step
+            parameters = [first, *self._signature.parameters.values()]
+            vars(step)["__signature__"] = self._signature.replace(parameters=parameters)
+        return step
 
     def _places(self, options: Options, kind: str) -> list[int]:
         """Those of the static or the donated arguments, after the state is put first."""
         numbers, names = options.get(f"{kind}_argnums"), options.get(f"{kind}_argnames") or ()
         if numbers is None:
             names = [names] if isinstance(names, str) else names
-            numbers = [i for i, name in enumerate(self._names) if name in names]
+            known = self._signature.parameters if self._signature else ()
+            numbers = [i for i, name in enumerate(known) if name in names]
         return [i + (i >= 0) for i in _numbers(numbers)]
 
     def jitted(self, options: Options, count: int, sharding: PyTree) -> Function:
@@ -113,7 +137,9 @@ class _Step:
             shifted["in_shardings"] = (None, *given)
         on_mesh = sharding if isinstance(sharding, jax.NamedSharding) else None
         shifted["out_shardings"] = options.get("out_shardings"), on_mesh
-        return self._jit(self._step, **shifted)
+        statics = {key: value for key, value in options.items() if key.startswith("static_")}
+        step = self._functions.setdefault(repr(statics), self._function(statics))
+        return self._jit(step, **shifted)
 
 
 class _Jitted(wrapt.ObjectProxy):  # type: ignore[type-arg]
@@ -128,13 +154,11 @@ class _Jitted(wrapt.ObjectProxy):  # type: ignore[type-arg]
     ) -> None:
         super().__init__(jit(fn, **options))
         self._self_fn, self._self_options, self._self_jit = fn, options, jit
-        self._self_current, self._self_steps = current, dict[Hashable, Function]()
+        self._self_current, self._self_steps = current, dict[Hashable, PyTree]()
 
     def _keeper(self) -> ScaleKeeper | None:
-        """There is none before the first gradient."""
         installation = self._self_current()
-        swapper = vars(installation).get("swapper") if installation else None
-        return swapper and swapper.keeper
+        return installation.swapper.keeper if installation and installation.swapper else None
 
     def _either(
         self,
@@ -144,17 +168,17 @@ class _Jitted(wrapt.ObjectProxy):  # type: ignore[type-arg]
         as_a_step: Callable[[Function, KeptState], PyTree],
     ) -> PyTree:
         fn, options, keeper = self._self_fn, self._self_options, self._keeper()
-        if not _is_outermost():
+        if not _is_outermost() or jax.config.jax_disable_jit:  # type: ignore[attr-defined]
             return as_it_is()
         if not keeper or fn not in keeper.steps:
             with _keeping(), contextlib.suppress(_NeedsScalesError):
                 return as_it_is()
             keeper = self._keeper()
             assert keeper is not None
-            keeper.steps[fn] = _Step(fn, options, self._self_jit)
+            keeper.make_a_step(fn, self._self_jit)
         if step := keeper.steps[fn]:
             sharding = replicated_beside((options, args, kwargs))
-            state = step.states.setdefault(sharding, KeptState(sharding))
+            state = step.state(sharding)
             if (key := (step, len(args), sharding)) not in self._self_steps:
                 self._self_steps[key] = step.jitted(options, *key[1:])
             jitted = self._self_steps[key]
@@ -164,11 +188,11 @@ class _Jitted(wrapt.ObjectProxy):  # type: ignore[type-arg]
                 except LacksEntriesError as lack:
                     state.add(lack.needed)
                     return as_a_step(jitted, state)
-            except UsageError as error:
+            except _CannotKeepError as error:
                 keeper.give_up(fn, error)
         return as_it_is()
 
-    def __call__(self, *args: PyTree, **kwargs: PyTree) -> PyTree:
+    def __call__(self, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
         return self._either(
             args,
             kwargs,
@@ -179,22 +203,27 @@ class _Jitted(wrapt.ObjectProxy):  # type: ignore[type-arg]
     def _lower(self, stock: PyTree, args: PyTree, kwargs: PyTree, **how: PyTree) -> PyTree:
         def as_a_step(jitted: PyTree, state: KeptState) -> _Stage:
             lowered = jitted.trace(state.shapes, *args, **kwargs).lower(**how)
-            return _Stage(lowered, stock, KeptState(state.sharding, state.shapes))
+            return _Stage(lowered, stock, state.blank())
 
         return self._either(args, kwargs, lambda: stock.lower(**how), as_a_step)
 
-    def trace(self, *args: PyTree, **kwargs: PyTree) -> PyTree:
+    def trace(self, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
         stock = self.__wrapped__.trace(*args, **kwargs)
         return _Traced(stock, functools.partial(self._lower, stock, args, kwargs))
 
-    def lower(self, *args: PyTree, **kwargs: PyTree) -> PyTree:
+    def lower(self, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
         return self.trace(*args, **kwargs).lower()
+
+    def clear_cache(self) -> None:
+        for jitted in (self.__wrapped__, *self._self_steps.values()):
+            jitted.clear_cache()
 
     def __get__(self, instance: object, _: type | None = None) -> Function:
         return self if instance is None else types.MethodType(self, instance)
 
     def __reduce_ex__(self, protocol: PyTree) -> PyTree:
-        return self.__wrapped__.__reduce_ex__(protocol)
+        """It is jitted again where it is loaded, under the launcher if there is one."""
+        return functools.partial(jax.jit, **self._self_options), (self._self_fn,)
 
     def __copy__(self, *_: object) -> "_Jitted":
         return self
@@ -232,9 +261,9 @@ class _Stage(wrapt.ObjectProxy):  # type: ignore[type-arg]
 
     def compile(self, *args: PyTree, **kwargs: PyTree) -> "_Stage":
         compiled = self.__wrapped__.compile(*args, **kwargs)
-        return _Stage(compiled, self._self_traced, copy.copy(self._self_state))
+        return _Stage(compiled, self._self_traced, self._self_state.blank())
 
-    def __call__(self, *args: PyTree, **kwargs: PyTree) -> PyTree:
+    def __call__(self, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
         return self._self_state.run(self.__wrapped__, args, kwargs)
 
     input_shardings, input_formats, output_shardings, output_formats, out_info = map(

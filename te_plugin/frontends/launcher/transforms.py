@@ -21,20 +21,24 @@ def _is_library_call() -> bool:
     return sys._getframe(2).f_globals.get("__name__", "").startswith(("jax.", "te_plugin."))
 
 
-def patched(stock: Function, current: Callable[[], "Installation | None"]) -> Function:
-    signature, by_nnx = inspect.signature(stock), stock.__module__.startswith("flax.")
-    first = next(iter(signature.parameters))
+def _run(
+    installation: "Installation | None",
+    fn: Function,
+    argnums: PyTree,
+    has_aux: bool,
+    go: Callable[[Function], PyTree],
+) -> PyTree:
+    """`go(fn)`, with `fn` swapped. A gradient inside another is part of that one's function."""
+    if installation is None or differentiating.value or tracing_for.value:
+        return go(fn)
+    swapped = installation.get_swapper().swapped(fn, argnums, has_aux)
+    with differentiating(True):
+        return go(swapped)
 
-    def run(
-        fn: Function, argnums: PyTree, args: PyTree, go: Callable[[Function], PyTree]
-    ) -> PyTree:
-        """`go(fn)`, with `fn` swapped. A gradient inside another is part of that one's function."""
-        installation = current()
-        if installation is None or differentiating.value or tracing_for.value:
-            return go(fn)
-        swapped = installation.swapper.swapped(fn, argnums, args, by_nnx)
-        with differentiating(True):
-            return go(swapped)
+
+def patched(stock: Function, current: Callable[[], "Installation | None"]) -> Function:
+    signature = inspect.signature(stock)
+    first = next(iter(signature.parameters))
 
     @functools.wraps(stock)
     def transform(*given: PyTree, **options: PyTree) -> PyTree:
@@ -50,12 +54,13 @@ def patched(stock: Function, current: Callable[[], "Installation | None"]) -> Fu
             return stock(fn, *rest, **options)
 
         if stock.__name__ == "vjp":
-            return run(fn, range(len(rest)), rest, applied)
+            return _run(current(), fn, range(len(rest)), options.get("has_aux", False), applied)
+        as_it_is, chosen = applied(fn), signature.bind(fn, *rest, **options).arguments
+        argnums, has_aux = chosen.get("argnums", 0), chosen.get("has_aux", False)
 
-        @functools.wraps(applied(fn))
+        @functools.wraps(as_it_is)
         def gradient(*args: PyTree, **kwargs: PyTree) -> PyTree:
-            argnums = rest[0] if rest else options.get("argnums", 0)
-            return run(fn, argnums, args, lambda fn: applied(fn)(*args, **kwargs))
+            return _run(current(), fn, argnums, has_aux, lambda fn: applied(fn)(*args, **kwargs))
 
         return gradient
 
