@@ -22,13 +22,16 @@ if min(args.first + 1, args.count, args.workers) < 1:
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 specs = [spec_of(seed, args.small) for seed in range(args.first, args.first + args.count)]
+# The slowest first, so that no worker is left alone with them.
+specs.sort(key=lambda spec: (not spec.default_flags, not spec.experts))
 failed, taken = [], collections.Counter()
 for spec, outcome in outcomes(specs, args.workers):
     taken.update(outcome.taken)
     used = " ".join(f"{share:4.0%}" for share in outcome.used.values()) or "none"
     print(
         f"seed {spec.seed:3} {'DIFFERS' if outcome.problems else 'agrees '} {spec.recipe:21}"
-        f"{used} of the limits, {outcome.quantized_share:4.0%} quantized, "
+        f"{used} of the limits ({outcome.closest}), "
+        f"{outcome.quantized_share:4.0%} quantized, "
         f"{outcome.seconds:3.0f} s: {', '.join(outcome.taken)}",
         flush=True,
     )

@@ -27,9 +27,12 @@ from te_plugin.runtime.probes import posing_as
 from whole_models import models
 from whole_models.workers import Outcome
 
-# Autotuning is most of the time that XLA takes. Every so many seeds keep it, as users do.
-QUICK = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
-ON_DEFAULT_FLAGS = 9
+# Autotuning and Triton are most of the time that XLA takes.
+QUICK = {
+    "xla_gpu_autotune_level": 0,
+    "xla_gpu_enable_triton_gemm": False,
+    "xla_disable_hlo_passes": "triton-softmax-rewriter",
+}
 MEASURES = ("whole", "worst line", "size")
 # How many times the effect of rounding each may be.
 WHOLE, WORST, FACTOR = 2.0, 3.0, 1.0
@@ -137,7 +140,7 @@ def _machine(quick):
 
 
 def compare(spec):
-    began, quick = time.perf_counter(), spec.seed % ON_DEFAULT_FLAGS != 0
+    began, quick = time.perf_counter(), not spec.default_flags
     loss, on_host = functools.partial(models.loss, spec), models.parameters(spec)
     args = jax.device_put((on_host, models.batch_of(spec)))
     with _machine(quick), warnings.catch_warnings(action="ignore", category=FallbackWarning):
@@ -159,4 +162,4 @@ def compare(spec):
     used = {m: max(check.used for check in found if check.measure == m) for m in MEASURES}
     if not taken or (spec.must_quantize and not share):
         problems.append(f"it proves nothing, as too little was taken:\n{report}")
-    return Outcome(problems, used, taken, share, time.perf_counter() - began)
+    return Outcome(problems, used, found[0].array, taken, share, time.perf_counter() - began)

@@ -32,10 +32,14 @@ class Sizes:
 
 @dataclasses.dataclass(frozen=True)
 class Spec:
-    """`large` sizes are those at which `auto` must quantize."""
+    """`large` sizes are those at which `auto` must quantize.
+
+    With `default_flags`, the swapped model is compiled as a user's is, which is slow.
+    """
 
     seed: int
     recipe: str
+    default_flags: bool
     fast: bool
     quantized_head: bool
     large: bool
@@ -133,6 +137,7 @@ def spec_of(seed, small=False):
     return Spec(
         seed=seed,
         recipe=recipe,
+        default_flags=seed % 11 == 0,
         fast=chance(0.5) and per_tensor,
         quantized_head=chance(0.3) and per_tensor,
         large=large,

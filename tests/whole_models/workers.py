@@ -9,10 +9,14 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, as_compl
 
 @dataclasses.dataclass(frozen=True)
 class Outcome:
-    """`used` has, for each measure, the largest share of its limit that any array took up."""
+    """`used` has, for each measure, the largest share of its limit that any array took up.
+
+    `closest` is the array that came closest to a limit.
+    """
 
     problems: list[str]
     used: dict[str, float] = dataclasses.field(default_factory=dict)
+    closest: str = ""
     taken: tuple[str, ...] = ()
     quantized_share: float = 0.0
     seconds: float = 0.0
