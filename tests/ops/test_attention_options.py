@@ -142,6 +142,15 @@ def test_a_sink_takes_all_of_an_empty_row(kernel):
     check("lengths", "sinks")
 
 
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+@pytest.mark.sampled
+def test_an_empty_row_gives_no_gradient_under_a_sink_that_is_switched_off(kernel, dtype):
+    arrays = [normal(seed, BATCH, 32, HEADS, 16, dtype=dtype) for seed in range(3)]
+    attend = functools.partial(te.ops.attention, mask=np.tri(32, k=-3, dtype=bool), backend="cuda")
+    with_sinks = functools.partial(attend, sinks=jnp.array([-jnp.inf, -1e30, -1e13, -4e4]))
+    assert_close(with_gradients(with_sinks, *arrays), with_gradients(attend, *arrays), 0.01)
+
+
 @pytest.mark.parametrize("offsets", [0.0, 1.0])
 @pytest.mark.sampled
 def test_a_bias_that_is_not_trained_may_be_a_mask(kernel, offsets):

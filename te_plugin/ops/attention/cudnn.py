@@ -105,12 +105,16 @@ def _even(x: Array, *axes: int, fill: float = 0.0) -> Array:
     return jnp.pad(x, widths, constant_values=fill)
 
 
+def _hiding_bias(query: Queries) -> float:
+    return -32768.0 if query.dtype == jnp.float16 else -(2.0**41)
+
+
 def _as_bias(
     spec: AttentionSpec, query: Queries, key: Keys, value: Keys, bias: Bias | None
 ) -> tuple[Queries, Keys, Keys, Bias]:
     """The operands, with a bias that also hides and drops."""
     lengths = query.shape[1], key.shape[1]
-    hidden = -32768.0 if query.dtype == jnp.float16 else -(2.0**41)
+    hidden = _hiding_bias(query)
     bias = jnp.zeros((), query.dtype) if bias is None else bias.astype(query.dtype)
     bias = jnp.where(spec.visible.dense(*lengths), bias, hidden)
     bias = jnp.broadcast_to(bias, (*bias.shape[:2], *lengths))
@@ -188,7 +192,9 @@ class _Call:
         operands = self.query, self.key, self.value
         if self.spec.visible.is_band and self.is_native:
             return Gradients(*self._run(*operands, None, None, out, log_sum, dy))
-        log_sum = jnp.where(log_sum == -jnp.inf, _NO_WEIGHT, jnp.minimum(log_sum, _NO_WEIGHT))
+        # A blind row has its sink's, under which the hidden keys must get no weight either.
+        blind = log_sum == -jnp.inf if self.is_native else log_sum < _hiding_bias(self.query) / 2
+        log_sum = jnp.where(blind, _NO_WEIGHT, jnp.minimum(log_sum, _NO_WEIGHT))
         if self.is_native and (lengths := _key_lengths(self.spec.visible, self.key)) is not None:
             # An empty row is shown one key, which must get no weight.
             log_sum = jnp.where(lengths[:, None, None] == 0, _NO_WEIGHT, log_sum)
