@@ -186,6 +186,12 @@ def hide_jaxprs_from_hijax(primitive: Primitive) -> None:
     primitive.is_high = lambda *_, **__: False  # type: ignore[method-assign]
 
 
+def pass_high_types_through(primitive: Primitive) -> None:
+    """For one whose `impl` only returns operands. From JAX 0.12 on, `unreduced` is such a type."""
+    primitive.is_high = lambda *avals, **_: any(aval.is_high for aval in avals)  # type: ignore[method-assign]
+    primitive.to_lojax = primitive.impl  # type: ignore[method-assign]
+
+
 def _has_jvp_rule(eqn: JaxprEqn, name: str, folder: str) -> bool:
     if eqn.primitive.name != "custom_jvp_call":
         return False

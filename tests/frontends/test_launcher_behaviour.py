@@ -466,3 +466,18 @@ def test_a_gradient_that_nothing_reads_is_not_computed():
 
     with installed():
         assert products("ab") == 2 * products("a") > 0
+
+
+@needs_eight
+def test_a_gradient_that_is_left_unreduced():
+    def step(params, x):
+        params = jax.sharding.reshard(params, jax.P(reduced={"data"})), params
+        grads = jax.grad(lambda both: loss(both[0], x @ both[1]["w"]))(params)
+        return jax.sharding.reshard(grads, jax.P())
+
+    def program():
+        with jax.set_mesh(jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Explicit,))):
+            args = jax.device_put(PARAMS, jax.P()), jax.device_put(X, jax.P("data"))
+            return jax.jit(lambda *args: step(*args))(*args), None
+
+    assert_swapped(program)

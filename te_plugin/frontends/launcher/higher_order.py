@@ -27,6 +27,7 @@ _or_stock_p.multiple_results = True
 _or_stock_p.def_impl(lambda *xs, count, **_: xs[:count])
 _or_stock_p.def_abstract_eval(lambda *xs, count, **_: xs[:count])
 mlir.register_lowering(_or_stock_p, lambda _, *xs, count, **__: xs[:count], cacheable=False)
+private.pass_high_types_through(_or_stock_p)
 
 
 def _on_some(fn: Flat, arrays: Sequence[Array], chosen: Sequence[bool]) -> tuple[Flat, list[Array]]:
