@@ -16,9 +16,10 @@ from te_plugin.runtime import control_flow
 STANDARD_LEAVES = ("kernel", "weight", "w", "scale")
 
 # No views, but their results hold elements of their first operand, and only those.
-_SELECTING = frozenset(
-    {"all_gather", "dynamic_slice", "reshard", "slice", "split", "stop_gradient"}
-    | {"unstack", "preduced", "reduced_vary_cast", "reduced_vary_cast_p"}
+_CUTS = frozenset({"dynamic_slice", "slice", "split", "unstack"})
+_SELECTING = _CUTS | frozenset(
+    {"all_gather", "reshard", "stop_gradient"}
+    | {"preduced", "reduced_vary_cast", "reduced_vary_cast_p"}
 )
 # Each of their results is the operand in the same place.
 _PASSING = frozenset({"device_put", "optimization_barrier"})
@@ -44,12 +45,14 @@ class Weight:
     """`scans` are those that slice it. `altered_by` is the first op that changed its values.
 
     It is `optional` if it goes through something that a scale state of format 1 had no entry for.
+    `part` tells the slices of one parameter apart.
     """
 
     path: str
     scans: tuple[Node, ...] = ()
     altered_by: str | None = None
     optional: bool = False
+    part: tuple[Hashable, ...] = dataclasses.field(default=(), compare=False)
 
     def scale_path(self, name: str | None, owner: Hashable) -> WeightPath:
         stack = tuple(scan.params["length"] for scan in self.scans)
@@ -151,7 +154,11 @@ class Weights:
             self._tags[node.outputs[0]] = dataclasses.replace(viewed, optional=optional)
             return
         if first and node.name in _SELECTING:
-            self._tags.update(dict.fromkeys(node.outputs, first))
+            starts = (v if v.number is None else v.number for v in node.inputs[1:])
+            cut = node.params.get("start_indices"), *starts
+            for place, output in enumerate(node.outputs):
+                part = (*first.part, (cut, place)) if node.name in _CUTS else first.part
+                self._tags[output] = dataclasses.replace(first, part=part)
             return
         if first and node.name == "gather":
             self.lookup_tables.add(first.path)

@@ -1,7 +1,7 @@
 """The report's entries, derived from typed nodes and what was decided about them."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
 import jax
 from jax.interpreters import batching
@@ -18,6 +18,8 @@ from te_plugin.symbolic.prologues import Activation, Norm
 STOCK = "stock"
 # A matmul with no parameter is listed from this size, or from this share of the largest one.
 LARGE_FLOPS, _LARGE_SHARE = 2**30, 0.01
+# The name scopes of a backward pass, which repeats layers of the forward one.
+_BACKWARD = frozenset({"rematted_computation", "transpose"})
 _ENTANGLED = "another fused layer computes or needs a part of its sum"
 
 
@@ -35,12 +37,16 @@ class Layer:
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
-    """`flops` include the trips of the loops inside the swapped call."""
+    """One use of a layer. `flops` include the trips of the loops inside the swapped call.
+
+    `ordinal` tells apart the layers of one call whose rows are alike.
+    """
 
     layer: Layer
     flops: int
     quantized: bool
     as_asked: bool
+    ordinal: int = 0
 
 
 def _label(stage: StagePlan) -> str:
@@ -101,6 +107,12 @@ def flop_counts(entries: Sequence[Entry]) -> tuple[int, int]:
     return sum(e.flops for e in entries if e.quantized), sum(e.flops for e in entries)
 
 
+def _ordinal(match: Match, layer: Layer, seen: dict[Hashable, dict[Hashable, int]]) -> int:
+    """A projection is known by its weight. Other layers are counted, in each pass by itself."""
+    alike = seen.setdefault((layer, _BACKWARD.isdisjoint(match.anchor.scopes)), {})
+    return alike.setdefault(match.weight.part if isinstance(match, Linear) else match, len(alike))
+
+
 def listed(found: Sequence[tuple[Match, Outcome, int]]) -> list[Entry]:
     """The entries of typed nodes, each with its outcome and the trips of the loops around it."""
 
@@ -109,6 +121,7 @@ def listed(found: Sequence[tuple[Match, Outcome, int]]) -> list[Entry]:
 
     large = min(LARGE_FLOPS, _LARGE_SHARE * max((flops(match) for match, *_ in found), default=0))
     entries, unnamed = [], dict[str, int]()
+    seen: dict[Hashable, dict[Hashable, int]] = {}
     for match, (decision, fused_with), trips in found:
         minor, path = isinstance(match, Refusal) and match.minor, match.path
         if path is None or (minor and flops(match) < large):
@@ -119,8 +132,8 @@ def listed(found: Sequence[tuple[Match, Outcome, int]]) -> list[Entry]:
             path += f"_{count}" * (count > 1)
         backend = decision.backend.name if decision.backend else STOCK
         layer = Layer(path, match.kind, decision.recipe.name, backend, fused_with, decision.reason)
-        quantized = decision.recipe.casts is not None
-        entries.append(Entry(layer, flops(match) * trips, quantized, decision.as_asked))
+        quantized, ordinal = decision.recipe.casts is not None, _ordinal(match, layer, seen)
+        entries.append(Entry(layer, flops(match) * trips, quantized, decision.as_asked, ordinal))
     return entries
 
 

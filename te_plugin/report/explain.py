@@ -103,8 +103,9 @@ def explain(fn: Callable[..., PyTree], /, *args: PyTree, **kwargs: PyTree) -> Re
     if calls:
         calls[SwappedCall(None, outside_swaps(program, RULES))] = 1
     entries = [(call.name, e, max(trips, 1)) for call, trips in calls.items() for e in call.entries]
-    distinct = dict.fromkeys((name, entry.layer) for name, entry, _ in entries)
+    # Calls under one name are calls of one model, as they are for the scale state.
+    distinct = {(name, e.layer, e.ordinal): e.layer for name, e, _ in entries}
     total = sum(entry.flops * trips for _, entry, trips in entries)
     quantized = sum(entry.flops * trips for _, entry, trips in entries if entry.quantized)
-    layers, share = tuple(layer for _, layer in distinct), quantized / total if total else 0.0
+    layers, share = tuple(distinct.values()), quantized / total if total else 0.0
     return Report(layers, share, placements.finder(run, arrays) if quantized else dict)

@@ -30,7 +30,7 @@ def _shared(texts: Iterable[str]) -> str:
 
 def summary(title: str, entries: Sequence[Entry]) -> str:
     groups: dict[tuple[str, ...], list[Layer]] = collections.defaultdict(list)
-    for layer in dict.fromkeys(entry.layer for entry in entries):
+    for layer, _ in dict.fromkeys((entry.layer, entry.ordinal) for entry in entries):
         key = layer.kind, layer.recipe, layer.backend, _pattern(layer.path), _pattern(_note(layer))
         groups[key].append(layer)
     table = Table("count", "path", "kind", "recipe", "back end", "note", box=None, pad_edge=False)

@@ -1,7 +1,9 @@
 """The report lists everything large, taken or not, and counts it as often as it runs."""
 
+import re
 import warnings
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import pytest
@@ -122,6 +124,73 @@ def test_the_share_counts_what_repeats_a_call(name):
         return head(w, REPEATED[name](lambda h: sum(layer(w, h)), x)).sum()
 
     assert share(loss, W, X) == share(jax.grad(loss), W, X) == pytest.approx(0.75)
+
+
+class Attentions(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        for _ in range(3):
+            qkv = nn.Dense(3 * 32)(x).reshape(1, 8, 3, 1, 32)
+            x = jax.nn.dot_product_attention(*jnp.unstack(qkv, axis=2)).reshape(x.shape)
+        return x.sum()
+
+
+CALLS = {
+    "once": lambda f: f,
+    "twice": lambda f: lambda p, x: f(p, x) + f(p, x + 1),
+    "under grad and remat": lambda f: jax.grad(jax.checkpoint(f)),
+    "in both branches": lambda f: lambda p, x: lax.cond(x[0, 0] > 0, f, lambda *a: -f(*a), p, x),
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_attentions_with_one_path_each_have_a_row(name):
+    params = jax.eval_shape(Attentions().init, jax.random.key(0), X)
+    layers = te.explain(CALLS[name](te.swap(Attentions(), CURRENT).apply), params, X).layers
+    assert [layer.kind for layer in layers] == ["dense", "attention"] * 3
+    assert {layer.path for layer in layers[1::2]} == {"attention"}
+
+
+def rms(x, gain):
+    return x * lax.rsqrt((x * x).mean(-1, keepdims=True) + 1e-6) * gain
+
+
+def normed_pair(p, x):
+    return (rms(x @ p["q"], p["gain"]) * rms(x @ p["k"], p["gain"])).sum()
+
+
+def stacked(p, x):
+    for i in range(3):
+        x = jnp.sin(x @ p["stack"][i])
+    return x.sum()
+
+
+ALIKE = {
+    "one gain": (normed_pair, {"gain": 2, "q": 1, "k": 1}),
+    "a gradient inside": (jax.grad(jax.checkpoint(normed_pair)), {"gain": 2, "q": 1, "k": 1}),
+    "both passes": (jax.value_and_grad(jax.checkpoint(normed_pair)), {"gain": 2, "q": 1, "k": 1}),
+    "slices of one array": (stacked, {"stack": 3}),
+    "each slice twice": (lambda p, x: stacked(p, x) + stacked(p, -x), {"stack": 3}),
+    "one weight twice": (lambda p, x: jnp.sin(jnp.sin(x @ p["q"]) @ p["q"]).sum(), {"q": 1}),
+}
+PARAMS = {"q": W, "k": W, "gain": W[0], "stack": jnp.stack([W] * 3)}
+
+
+@pytest.mark.parametrize("name", ALIKE)
+def test_layers_are_counted_and_not_their_uses(name):
+    model, counts = ALIKE[name]
+    paths = [layer.path for layer in te.explain(swapped(model, "none"), PARAMS, X).layers]
+    assert {path: paths.count(path) for path in counts} == counts
+
+
+@pytest.mark.parametrize("name", ["one gain", "each slice twice"])
+def test_the_summary_counts_alike(name, capsys, registries, monkeypatch):
+    monkeypatch.setattr(jax, "clear_caches", lambda: None)
+    model, counts = ALIKE[name]
+    with te.install(CURRENT):
+        jax.eval_shape(jax.grad(model), PARAMS, X)
+    rows = re.findall(r"^(\d+) +(\w+)", capsys.readouterr().err, re.MULTILINE)
+    assert {path: int(count) for count, path in rows} == counts
 
 
 def warned(fn, *args):
