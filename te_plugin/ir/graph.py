@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import enum
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 
 import jax
 import numpy as np
@@ -303,6 +303,15 @@ class Graph:
         for value in new.outputs:
             value.producer = new
         self._edited = True
+
+    def reroute(self, value: Value, copy: Value, readers: Iterable[Node]) -> None:
+        """Makes these users of `value` read `copy` instead. They must run after its producer."""
+        for reader in dict.fromkeys(readers):
+            assert reader.position > copy.position, "it would read what is not computed yet"
+            for place in [i for i, each in enumerate(reader.inputs) if each is value]:
+                reader.inputs[place] = copy
+                value.users.remove(reader)
+                copy.users.append(reader)
 
     def capture(self, value: Value) -> None:
         if value.is_captured and value not in self.captures and self._caller and value.outer:

@@ -340,20 +340,20 @@ class Splice:
 
     def reroute_residual_stream(self) -> None:
         """Makes later sums read a norm's input through the chain, which adds their gradient."""
-        if not self._passed or not (node := self._passed.producer):
-            return
-        x = self._head.inputs[0].value
-        sums = [
-            user
-            for user in x.users
-            if user is not node and (user.name == "add" or user.replacement)
-        ]
-        # What does not depend on the chain must not come to depend on its weights.
-        later = self._graph.downstream_of([self._passed], [user.outputs[0] for user in sums])
-        for user in (user for user in sums if user.outputs[0] in later):
-            user.inputs[user.inputs.index(x)] = self._passed
-            x.users.remove(user)
-            self._passed.users.append(user)
+        if self._passed and self._passed.producer:
+            x = self._head.inputs[0].value
+            self._graph.reroute(x, self._passed, later_sums(self._graph, x, self._passed))
+
+
+def later_sums(graph: Graph, x: Value, result: Value) -> list[Node]:
+    """Those that add x to something that is computed from `result`.
+
+    What does not depend on that must not come to depend on its weights.
+    """
+    adding = (user for user in x.users if user.name == "add" or user.replacement)
+    sums = [user for user in adding if user is not result.producer]
+    later = graph.downstream_of([result], [user.outputs[0] for user in sums])
+    return [user for user in sums if user.outputs[0] in later]
 
 
 def install(

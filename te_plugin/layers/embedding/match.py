@@ -88,11 +88,10 @@ class Embedding(Match):
             del outcomes[self]
             return
         table = node.inputs[0]
-        for user in [u for u in table.users if u.position > node.position]:
-            if user is not graph.sink and not user.bodies:
-                user.inputs[user.inputs.index(table)] = self.passed
-                table.users.remove(user)
-                self.passed.users.append(user)
+        later = (user for user in table.users if user.position > node.position)
+        graph.reroute(
+            table, self.passed, [u for u in later if u is not graph.sink and not u.bodies]
+        )
 
     def obeys(self, rule: ConfigRule, context: Context) -> bool:
         return policy.is_switched_by(rule, context.settings)

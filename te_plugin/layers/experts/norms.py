@@ -5,22 +5,24 @@ The experts may also be in another graph, such as a shard_map's body.
 """
 
 import dataclasses
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from te_plugin.fused.stream_norm import StreamNorm
 from te_plugin.ir import layouts, views
-from te_plugin.ir.graph import Graph, Node, Steps, Value
+from te_plugin.ir.graph import Graph, Steps, Value
 from te_plugin.ir.layouts import Layout, NoLayoutError, arranged, relaid
 from te_plugin.ir.matches import Context, Match, Outcome, Replacement, leave
 from te_plugin.ir.views import View
 from te_plugin.ir.weights import Weights
 from te_plugin.layers.experts.match import Experts
 from te_plugin.layers.experts.routing import experts_near
+from te_plugin.ops.norm.api import normalized
 from te_plugin.ops.norm.op import NORM_FORWARD
+from te_plugin.passes.splice import later_sums
 from te_plugin.runtime.registry import REFERENCE, Call
 from te_plugin.runtime.resolver import Backend
 from te_plugin.symbolic.functions import X
@@ -95,20 +97,14 @@ class FeedingNorm:
         row = aval.update(shape=shape[-1:], sharding=aval.sharding.update(spec=jax.P()))
         return NORM_FORWARD.choose("auto", Call((row,))).refusal
 
-    def _later_sums(self) -> list[Node]:
-        """Those that add the norm's input to something that is computed from its result."""
-        sums = [user for user in self.norm.x.value.users if user.name == "add" or user.replacement]
-        later = self.graph.downstream_of([self._result.value], [user.outputs[0] for user in sums])
-        return [user for user in sums if user.outputs[0] in later and user not in self.norm.nodes]
-
     def _install(self, backend: Backend) -> bool:
         """Whether the backward kernel also adds the residual stream's gradient."""
         norm, result = self.norm, self._result
         x, y = norm.x.value, result.value
         dtype = x.dtype if x.dtype == y.dtype else jnp.dtype(jnp.float32)
         same_type = (x.dtype, x.aval.manual_axis_type) == (dtype, y.aval.manual_axis_type)
-        sums, passed = self._later_sums() if same_type else [], Value(x.aval)
-        layer = StreamNorm(backend, norm.centered, norm.epsilon, bool(sums))
+        sums, passed = later_sums(self.graph, x, y) if same_type else [], Value(x.aval)
+        layer = functools.partial(normalized, backend, norm.centered, norm.epsilon, bool(sums))
 
         def compute(given: Sequence[Array], _: Steps) -> list[Array]:
             vectors = {
@@ -120,9 +116,7 @@ class FeedingNorm:
 
         outputs = [y, passed] if sums else [y]
         Replacement(self._inputs, outputs, compute).install(self.graph, norm.anchor)
-        for user in sums:
-            user.inputs[user.inputs.index(x)] = passed
-        self.graph.prune()
+        self.graph.reroute(x, passed, sums)
         return bool(sums)
 
     def settle(self, outcomes: Mapping[Match, Outcome], context: Context) -> Outcome:

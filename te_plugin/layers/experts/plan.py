@@ -79,7 +79,7 @@ class _Planner:
             m.output: m for m in decisions if isinstance(m, Activation) and not m.obstacle
         }
         self._dispatches = {m.output: m for m in taken if isinstance(m, Dispatch)}
-        self._combines = [m for m in taken if isinstance(m, Combine)]
+        self._combines = {m.experts.anchor: m for m in taken if isinstance(m, Combine)}
 
     def stage_of(self, experts: Experts) -> Hashable:
         return shared_input(experts), _groups(experts), self.experts[experts]
@@ -131,7 +131,7 @@ class _Planner:
 
     def _find_combine(self, mlp: Mlp) -> None:
         output, width = mlp.down.output, mlp.down.contraction.n
-        for combine in self._combines:
+        for combine in filter(None, [self._combines.get(mlp.down.anchor)]):
             trail = combine.before.base.copies()
             own = next((view for view in trail if view.value is output.value), None)
             if not own or layouts.size_of(combine.after.width) != width:
@@ -175,7 +175,8 @@ def plan_experts(graph: Graph, decisions: Mapping[Match, Decision], context: Con
             _if_too_small(mlp.members, found.decisions, True)
             if all(found.decisions[m].backend for m in mlp.members):
                 found.mlps.append(mlp)
-                free = {m: decision for m, decision in free.items() if m not in mlp.members}
+                for member in mlp.members:
+                    free.pop(member, None)
     stages = collections.defaultdict[Hashable, list[Experts]](list)
     for experts in free:
         _if_too_small([experts], found.decisions, False)

@@ -20,7 +20,13 @@ def _plan(graph: Graph, decisions: Mapping[Match, Decision], context: Context) -
 
 def _review(found: Found, context: Context) -> Callable[[Outcomes], None]:
     norms = feeding_norms(found, context.weights)
-    return lambda outcomes: outcomes.update({n.norm: n.settle(outcomes, context) for n in norms})
+
+    def settle(outcomes: Outcomes) -> None:
+        outcomes.update({each.norm: each.settle(outcomes, context) for each in norms})
+        for graph in {each.graph for each in norms}:
+            graph.prune()
+
+    return settle
 
 
 RULE = Rule(ANCHORS, match, review=_review, plan=_plan)
