@@ -50,6 +50,10 @@ class StagePlan:
     def dots(self) -> set[Node]:
         return {linear.anchor for linear in self.linears}
 
+    @property
+    def is_emulated(self) -> bool:
+        return self.decision.backend is not None and self.decision.backend.name == REFERENCE
+
     def placed(self, layout: Layout) -> Layout:
         """One of the prologue's layouts, in terms of the matmuls' axes."""
         return layouts.translated(layout, self.trail[-1].layout)
@@ -115,7 +119,7 @@ def _norm_refusal(
         return f"its rows are not those of the projection {side} it"
     if refusal := examples.refusal(linear, examples.placed(norm, frame), "scale or shift"):
         return refusal
-    if stage.decision.backend and stage.decision.backend.name == REFERENCE:
+    if stage.is_emulated:
         return None
     aval, size = norm.x.value.aval, layouts.size_of(linear.axis(width))
     row = aval.update(shape=(size,), sharding=aval.sharding.update(spec=jax.P()))
@@ -126,7 +130,12 @@ def _activation_refusal(stage: StagePlan, activation: Activation) -> str | None:
     inner = (node.outputs[0] for node in activation.nodes)
     readers = {*activation.nodes, *stage.dots}
     private = all(views.only_feeds(value, readers) for value in inner)
-    return activation.obstacle if private else "it has another consumer"
+    if not private:
+        return "it has another consumer"
+    dtypes = {view.value.dtype for view in (stage.first.x, *activation.inputs)}
+    if activation.clamps and not stage.is_emulated and dtypes != {jnp.dtype(jnp.bfloat16)}:
+        return "the kernels clamp only bfloat16"
+    return activation.obstacle
 
 
 def _check_prologue(stage: StagePlan, context: Context, left: dict[Match, Decision]) -> None:
@@ -142,10 +151,15 @@ def _check_prologue(stage: StagePlan, context: Context, left: dict[Match, Decisi
             refusal = _activation_refusal(stage, prologue)
     except NoLayoutError:
         refusal = _CUT
-    if refusal:
+    if refusal and isinstance(prologue, Activation) and prologue.unclamped:
+        stage.prologue = prologue.unclamped
+        stage.note = f"the clamps before it are not fused, as {refusal}"
+        _check_prologue(stage, context, left)
+    elif refusal:
         label = prologue.kind if isinstance(prologue, Norm) else prologue.label
         stage.prologue, stage.note = None, f"the {label} before it is not fused, as {refusal}"
-        left[prologue] = leave(f"not fused, as {refusal}")
+        if isinstance(prologue, Norm):
+            left[prologue] = leave(f"not fused, as {refusal}")
 
 
 def _end_refusal(stage: StagePlan, end: BranchEnd, context: Context) -> str | None:

@@ -218,10 +218,12 @@ class Splice:
         prologue = self.stages[number].prologue
         if isinstance(prologue, Norm):
             return NormPrologue(prologue.centered, prologue.epsilon, self._exported is not None)
-        if prologue is None or number == 0:
-            return ActivationPrologue(prologue.name) if prologue else None
-        before = self.stages[number - 1].linears
-        return ActivationPrologue(prologue.name, tuple(map(before.index, self._reads[number - 1])))
+        if prologue is None:
+            return None
+        reads = (
+            map(self.stages[number - 1].linears.index, self._reads[number - 1]) if number else ()
+        )
+        return ActivationPrologue(prologue.name, tuple(reads), prologue.clamps)
 
     def install(self) -> None:
         head, norm = self._head, self._norm

@@ -14,6 +14,7 @@ from te_plugin.ir.layouts import Layout
 from te_plugin.ir.matches import Context, Decision, Match, leave
 from te_plugin.ir.views import View
 from te_plugin.quant.examples import Vectors
+from te_plugin.quant.sources import Clamps
 from te_plugin.recipe import auto
 from te_plugin.symbolic.formulas import ONE, ZERO, Formula
 
@@ -78,12 +79,15 @@ class Activation(Match):
     """output = name(x), times a linear factor if it is gated. `inputs` has those one or two.
 
     Layouts are in terms of the offset into `output`. With an `obstacle`, no kernel may compute it.
+    One with `clamps` is also the `unclamped` activation of what those give.
     """
 
     name: str
     output: Value
     inputs: tuple[View, ...]
     obstacle: str | None = None
+    clamps: Clamps | None = None
+    unclamped: "Activation | None" = None
 
     @property
     def label(self) -> str:

@@ -76,7 +76,9 @@ class _Planner:
         self.experts = {m: d for m, d in taken.items() if isinstance(m, Experts) and d.grouped}
         self._by_output = {m.output.value: m for m in self.experts}
         self._activations = {
-            m.output: m for m in decisions if isinstance(m, Activation) and not m.obstacle
+            m.output: m.unclamped or m
+            for m in decisions
+            if isinstance(m, Activation) and not m.obstacle
         }
         self._dispatches = {m.output: m for m in taken if isinstance(m, Dispatch)}
         self._combines = {m.experts.anchor: m for m in taken if isinstance(m, Combine)}
