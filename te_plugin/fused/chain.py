@@ -11,7 +11,6 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 from jax.typing import DTypeLike
 from jaxtyping import Array, PyTree
 
@@ -24,13 +23,13 @@ from te_plugin.fused.stage import GradsNeeded, Residuals, Stage, Weights, WgradO
 from te_plugin.ops.activation.op import ACTIVATE
 from te_plugin.ops.cast.op import ends_with_a_block
 from te_plugin.ops.dispatch import SCOPE
+from te_plugin.ops.gradients import Differentiable
 from te_plugin.ops.grouped_matmul.types import Groups
 from te_plugin.ops.norm.op import NORM_BACKWARD, NORM_FORWARD
 from te_plugin.quant.sources import Activated, Clamps, Normalized, Plain, Source
-from te_plugin.runtime.markers import mapped_with, reverse_only
-from te_plugin.runtime.residuals import ResidualPacker
+from te_plugin.runtime.markers import mapped_with
 from te_plugin.runtime.resolver import PLAIN_JAX
-from te_plugin.sharding.meshes import spans_devices, vary, varying_axes
+from te_plugin.sharding.meshes import spans_devices
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,10 +71,6 @@ class Chain:
             return jax.tree.map(lambda y: y.reshape(*tokens, y.shape[-1]), outputs)
         if length := _alignment(self, operands):
             operands = with_aligned_rows(operands, length)
-        axes = varying_axes(*jax.tree.leaves(operands))
-
-        def prepare(x: Array) -> Array:
-            return vary(x, axes) if jnp.issubdtype(x.dtype, jnp.floating) else x
 
         def wide(vector: Array | None) -> Array | None:
             return None if vector is None else vector.astype(jnp.float32)
@@ -90,9 +85,9 @@ class Chain:
             gamma=wide(operands.gamma),
             beta=wide(operands.beta),
         )
-        outputs = _run(
-            self._placed(operands), ResidualPacker(), reverse_only(jax.tree.map(prepare, operands))
-        )
+        placed = self._placed(operands)
+        halves = (functools.partial(half, placed) for half in (_forward, _backward))
+        outputs = Differentiable(*halves, spare=_spare)(operands)  # type: ignore[misc]
         return outputs._replace(branches=lax.stop_gradient(outputs.branches))
 
     def _placed(self, operands: Operands[Array]) -> "Chain":
@@ -190,8 +185,9 @@ def _normalized(
 
 
 def _forward(
-    chain: Chain, operands: Operands[Array], perturbed: Operands[bool]
+    chain: Chain, operands: Operands[Array], _: None, perturbed: Operands[bool] | None
 ) -> tuple[Outputs, _Saved]:
+    perturbed = perturbed or jax.tree.map(lambda _: False, operands)
     facts = _Facts(_needs(perturbed), operands.inputs[0].dtype)
     projected, branches, kept, normalized, passed = [], [], [], None, None
     inputs: PyTree = operands.inputs
@@ -235,11 +231,8 @@ def _total(arrays: list[Array | None]) -> Array | None:
     return functools.reduce(jnp.add, present) if present else None
 
 
-def _backward(
-    chain: Chain, residuals: _Saved, cotangents: Outputs
-) -> tuple[Operands[Array | None]]:
+def _backward(chain: Chain, residuals: _Saved, cts: Outputs) -> Operands[Array | None]:
     facts, kept = residuals
-    cts = jax.tree.map(lambda ct: None if isinstance(ct, SymbolicZero) else ct, cotangents)
     skipped = _total([cts.passed, *(cts.projected[s][p] for s, p in sorted(chain.skips))])
 
     wgrads: list[WgradOperands] = []
@@ -306,7 +299,7 @@ def _backward(
         )
         for s, needs in enumerate(facts.needs)
     )
-    return (Operands(dinputs, dweights, dgamma, dbeta, None, Routing(factor=dfactor)),)
+    return Operands(dinputs, dweights, dgamma, dbeta, None, Routing(factor=dfactor))
 
 
 def _weight_gradients(
@@ -327,28 +320,11 @@ def _weight_gradients(
     return dinputs, list(map(Stage.in_kernel_dtypes, chain.stages, grads))
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _run(chain: Chain, _: ResidualPacker, operands: Operands[Array]) -> Outputs:
-    return _forward(chain, operands, jax.tree.map(lambda _: False, operands))[0]
-
-
-def _forward_rule(
-    chain: Chain, packer: ResidualPacker, primals: Operands[CustomVJPPrimal]
-) -> tuple[Outputs, list[Array]]:
-    values = jax.tree.map(lambda primal: primal.value, primals)
-    outputs, saved = _forward(chain, values, jax.tree.map(lambda p: p.perturbed, primals))
-    # A quantized tensor is up to three arrays, and a source up to six. A gate may keep a branch.
-    spare = sum(
+def _spare(saved: _Saved) -> int:
+    """A quantized tensor is up to three arrays, and a source up to six. A gate may keep one."""
+    return sum(
         6 * (not any(w.kernel for w in needs.weights))
         + (6 + 3 * len(needs.weights)) * (not needs.input)
         + sum(w.end is not None and w.end.gate is False for w in needs.weights)
         for needs in saved[0].needs
     )
-    return outputs, packer.pack(values, saved, spare)
-
-
-_run.defvjp(
-    _forward_rule,
-    lambda chain, packer, packed, cts: _backward(chain, packer.unpack(packed), cts),
-    symbolic_zeros=True,
-)

@@ -13,7 +13,6 @@ from typing import NamedTuple, get_args
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jaxtyping import Array, Float32, PyTree
 
 from te_plugin.fused import scale_marks
@@ -28,12 +27,12 @@ from te_plugin.ops.cross_entropy.gemms import Key, Layouts
 from te_plugin.ops.cross_entropy.op import SWEEP, Swept, logits_gradient
 from te_plugin.ops.cross_entropy.types import Cotangents, HeadArrays, HeadSpec, Labels, Statistics
 from te_plugin.ops.dispatch import SCOPE
+from te_plugin.ops.gradients import Differentiable
 from te_plugin.quant.formats import E5M2, Cast, Gemm
 from te_plugin.quant.sources import Plain
 from te_plugin.recipe import FastAccumulation
 from te_plugin.runtime.contexts import observer
-from te_plugin.runtime.markers import as_dot_result, mapped_with, reverse_only
-from te_plugin.runtime.residuals import ResidualPacker
+from te_plugin.runtime.markers import as_dot_result, mapped_with
 from te_plugin.runtime.resolver import PLAIN_JAX
 from te_plugin.sharding import meshes
 from te_plugin.sharding.wrapper import CallSite
@@ -120,7 +119,9 @@ class Head:
         arrays, labels, expected = jax.tree.map(
             lambda array: meshes.vary(array, axes), (arrays, labels, expected)
         )
-        return _run(head, ResidualPacker(), reverse_only(arrays), _Given(labels, layer, expected))
+        forward, backward = (functools.partial(half, head) for half in (_forward, _backward))
+        run = Differentiable(forward, backward, lambda _: len(arrays))
+        return run(arrays, _Given(labels, layer, expected))
 
     def _operands(
         self, arrays: HeadArrays[PyTree], layer: LayerRef, needs: HeadArrays[bool]
@@ -187,42 +188,33 @@ def _outputs(swept: Swept, given: _Given) -> HeadOutputs:
     return HeadOutputs(swept.statistics, mapped_with(zero, swept.statistics.logsumexp))
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _run(head: Head, _: ResidualPacker, arrays: HeadArrays[PyTree], given: _Given) -> HeadOutputs:
-    return _outputs(head.sweep(arrays, given, None, _NO_GRADS), given)
-
-
 def _forward(
-    head: Head, packer: ResidualPacker, primals: HeadArrays[PyTree], rest: _Given
-) -> tuple[HeadOutputs, list[Array]]:
-    needs = HeadArrays(*(each is not None and each.perturbed for each in primals))
-    arrays, given = custom_vjp_primal_tree_values((primals, rest))
+    head: Head, arrays: HeadArrays[PyTree], given: _Given, perturbed: HeadArrays[bool] | None
+) -> tuple[HeadOutputs, PyTree]:
+    if perturbed is None:
+        return _outputs(head.sweep(arrays, given, None, _NO_GRADS), given), None
+    needs = HeadArrays(*map(bool, perturbed))
     # A remat policy that saves matmuls then saves these, and not every chunk's logits.
     swept = jax.tree.map(
         lambda y: as_dot_result(y) if jnp.issubdtype(y.dtype, jnp.floating) else y,
         head.sweep(arrays, given, given.expected, needs),
     )
     saved = _Needs(needs), arrays, given._replace(expected=None), swept.grads
-    return _outputs(swept, given), packer.pack((arrays, given), saved, spare=len(needs))
+    return _outputs(swept, given), saved
 
 
-def _backward(
-    head: Head, packer: ResidualPacker, packed: list[Array], cts: HeadOutputs
-) -> tuple[HeadArrays[Array | None], None]:
-    needs, arrays, given, early = packer.unpack(packed)
+def _backward(head: Head, saved: PyTree, cts: HeadOutputs) -> HeadArrays[Array | None]:
+    needs, arrays, given, early = saved
     parts = []
-    if not isinstance(cts.carrier, SymbolicZero):
+    if cts.carrier is not None:
         parts.append(jax.tree.map(lambda grad: grad * cts.carrier, early))
-    if not all(isinstance(ct, SymbolicZero) for ct in cts.statistics[:3]):
+    if any(ct is not None for ct in cts.statistics[:3]):
         zeros = jnp.zeros_like(given.labels, jnp.float32)
-        own = (zeros if isinstance(ct, SymbolicZero) else ct for ct in cts.statistics[:3])
+        own = (zeros if ct is None else ct for ct in cts.statistics[:3])
         parts.append(head.sweep(arrays, given, Cotangents(*own, zeros), needs.grads).grads)  # type: ignore[call-arg]
 
     def total(like: Array | None, *grads: Array | None) -> Array | None:
         present = [grad for grad in grads if grad is not None]
         return functools.reduce(jnp.add, present).astype(like.dtype) if present else None  # type: ignore[union-attr]
 
-    return HeadArrays(*map(total, arrays, *parts)), None
-
-
-_run.defvjp(_forward, _backward, symbolic_zeros=True)
+    return HeadArrays(*map(total, arrays, *parts))

@@ -75,7 +75,7 @@ def test_vmap_equals_a_loop(backend):
 def test_only_the_output_is_saved():
     logits = jax.ShapeDtypeStruct((2, 2, 8, 8), jnp.bfloat16)
     pull_back = jax.eval_shape(lambda x: jax.vjp(te.ops.softmax, x)[1], logits)
-    assert [(x.shape, x.dtype) for x in jax.tree.leaves(pull_back)] == [
+    assert [(x.shape, x.dtype) for x in jax.tree.leaves(pull_back) if x.size] == [
         (logits.shape, logits.dtype)
     ]
 

@@ -1,15 +1,13 @@
 """`te.ops.activation`, and its gradient."""
 
-import functools
-
 import jax
 from jaxtyping import Array, Float
 
 from te_plugin.errors import UsageError, check_choice
 from te_plugin.ops.activation.op import ACTIVATE
 from te_plugin.ops.arguments import float_array
+from te_plugin.ops.gradients import Differentiable
 from te_plugin.quant.sources import Activated
-from te_plugin.runtime.markers import reverse_only
 from te_plugin.runtime.registry import Call
 from te_plugin.runtime.resolver import Backend
 
@@ -18,22 +16,16 @@ NAMES = ("gelu", "gelu_erf", "quick_gelu", "silu", "relu", "squared_relu")
 Rows = Float[Array, "*tokens width"]
 
 
-def _forward(backend: Backend, name: str, x: Rows, linear: Rows | None) -> tuple[Rows, Activated]:
-    source = Activated(x, linear, None, name, x.dtype)
-    return ACTIVATE.on(backend)(source)[0][0], source
-
-
-def _backward(backend: Backend, _: str, source: Activated, dy: Rows) -> tuple[Rows, Rows | None]:
-    dx, *dlinear = ACTIVATE.on(backend)(source.backward(dy))[0]
-    return dx, dlinear[0] if dlinear else None
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _activation(backend: Backend, name: str, x: Rows, linear: Rows | None) -> Rows:
-    return _forward(backend, name, x, linear)[0]
+    def forward(inputs: tuple[Rows, Rows | None], *_: object) -> tuple[Rows, Activated]:
+        source = Activated(*inputs, None, name, x.dtype)
+        return ACTIVATE.on(backend)(source)[0][0], source
 
+    def backward(source: Activated, dy: Rows) -> tuple[Rows, Rows | None]:
+        dx, *dlinear = ACTIVATE.on(backend)(source.backward(dy))[0]
+        return dx, dlinear[0] if dlinear else None
 
-_activation.defvjp(_forward, _backward)
+    return Differentiable(forward, backward)((x, linear))
 
 
 def activation(
@@ -53,4 +45,4 @@ def activation(
                 "Give them the same shape and dtype."
             )
     chosen = ACTIVATE.choose(backend, Call((jax.typeof(x),))).backend
-    return _activation(chosen, name, *reverse_only((x, linear)))
+    return _activation(chosen, name, x, linear)

@@ -4,8 +4,6 @@ cuDNN needs three arrays, so XLA would copy them apart, and copy their gradients
 Our kernel reads and writes them where they are.
 """
 
-import functools
-
 import jax
 import jax.numpy as jnp
 from jaxtyping import PyTree
@@ -14,9 +12,9 @@ from te_plugin.ops.attention import hopper, reference
 from te_plugin.ops.attention.op import BY_SCORE, BY_TOKEN, named
 from te_plugin.ops.attention.spec import AttentionSpec, Joined, LogSumExp, Queries
 from te_plugin.ops.dispatch import SCOPE, Op
-from te_plugin.runtime.markers import as_dot_result, reverse_only
+from te_plugin.ops.gradients import Differentiable
+from te_plugin.runtime.markers import as_dot_result
 from te_plugin.runtime.resolver import Backend
-from te_plugin.sharding import meshes
 from te_plugin.sharding.wrapper import DimNames
 
 _BY_PART = "b _ _ h _"
@@ -56,28 +54,20 @@ JOINED_BACKWARD = Op(
 )
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend(backend: Backend, joined: Joined, spec: AttentionSpec) -> Queries:
-    return JOINED_FORWARD.on(backend)(joined, spec)[0]
-
-
-def _attend_forward(backend: Backend, joined: Joined, spec: AttentionSpec) -> PyTree:
-    # A remat policy that saves matmuls then saves these, and the forward kernel runs once.
-    out, log_sum = map(as_dot_result, JOINED_FORWARD.on(backend)(joined, spec))
-    return out, (joined, spec, out, log_sum)
-
-
-def _attend_backward(backend: Backend, saved: PyTree, dy: Queries) -> tuple[Joined, None]:
-    joined, spec, out, log_sum = saved
-    return JOINED_BACKWARD.on(backend)(joined, spec, out, log_sum, dy), None
-
-
-_attend.defvjp(_attend_forward, _attend_backward)
-
-
 @jax.named_scope(SCOPE)
 def attend_joined(backend: Backend, joined: Joined, spec: AttentionSpec) -> Queries:
     """Attention with its gradient. The spec has nothing that could be trained."""
     assert spec.bias is None and spec.sinks is None
-    axes = meshes.varying_axes(*jax.tree.leaves((joined, spec)))
-    return _attend(backend, reverse_only(meshes.vary(joined, axes)), spec)
+
+    def forward(joined: Joined, spec: AttentionSpec, needs: bool | None) -> PyTree:
+        out, log_sum = JOINED_FORWARD.on(backend)(joined, spec)
+        if needs is not None:
+            # A remat policy that saves matmuls then saves these, and the forward kernel runs once.
+            out, log_sum = as_dot_result(out), as_dot_result(log_sum)
+        return out, (joined, spec, out, log_sum)
+
+    def backward(saved: PyTree, dy: Queries) -> Joined:
+        joined, spec, out, log_sum = saved
+        return JOINED_BACKWARD.on(backend)(joined, spec, out, log_sum, dy)
+
+    return Differentiable(forward, backward)(joined, spec)

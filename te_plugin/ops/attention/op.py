@@ -5,7 +5,6 @@ import functools
 
 import jax
 import jax.numpy as jnp
-from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jaxtyping import Array, PyTree
 
 from te_plugin.ops.attention import cudnn, hopper, reference
@@ -21,7 +20,8 @@ from te_plugin.ops.attention.spec import (
 )
 from te_plugin.ops.attention.visibility import by_query
 from te_plugin.ops.dispatch import SCOPE, Device, Op
-from te_plugin.runtime.markers import as_dot_result, reverse_only
+from te_plugin.ops.gradients import Differentiable
+from te_plugin.runtime.markers import as_dot_result
 from te_plugin.runtime.registry import REFERENCE
 from te_plugin.runtime.resolver import Backend
 from te_plugin.sharding import meshes
@@ -143,31 +143,23 @@ def _operands(floats: Gradients, rest: AttentionSpec) -> tuple[Queries, Keys, Ke
     return floats.query, floats.key, floats.value, spec
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend(backend: Backend, floats: Gradients, rest: AttentionSpec) -> Queries:
+def _forward(
+    backend: Backend, floats: Gradients, rest: AttentionSpec, needs: PyTree
+) -> tuple[Queries, PyTree]:
     """`floats` are the arrays that have gradients."""
-    return FORWARD.on(backend)(*_operands(floats, rest))[0]
-
-
-def _attend_forward(backend: Backend, floats: PyTree, rest: PyTree) -> tuple[Queries, PyTree]:
-    # Residuals are arrays, so an empty one's shape tells whether the bias is being trained.
-    trains_bias = jnp.zeros((0, floats.bias is not None and floats.bias.perturbed))
-    operands = _operands(*custom_vjp_primal_tree_values((floats, rest)))
+    out, log_sum = FORWARD.on(backend)(*(operands := _operands(floats, rest)))
+    if needs is None:
+        return out, None
     # A remat policy that saves matmuls then saves these, and the forward kernel runs once.
-    out, log_sum = map(as_dot_result, FORWARD.on(backend)(*operands))
-    return out, (operands, out, log_sum, trains_bias)
+    out, log_sum = as_dot_result(out), as_dot_result(log_sum)
+    return out, (operands, out, log_sum, floats.bias if needs.bias else None)
 
 
-def _attend_backward(backend: Backend, saved: PyTree, dy: Queries) -> tuple[PyTree, None]:
-    if isinstance(dy, SymbolicZero):
-        return None, None
-    (query, key, value, spec), out, log_sum, trains_bias = saved
-    bias = spec.bias if trains_bias.shape[-1] else None
-    names = Gradients(*named((query, key, value), BY_TOKEN), *named((bias, spec.sinks), BY_SCORE))
-    return BACKWARD.on(backend)(query, key, value, spec, out, log_sum, dy, names=names), None
-
-
-_attend.defvjp(_attend_forward, _attend_backward, symbolic_zeros=True)
+def _backward(backend: Backend, saved: PyTree, dy: Queries) -> Gradients:
+    (query, key, value, spec), out, log_sum, trained_bias = saved
+    by_score = named((trained_bias, spec.sinks), BY_SCORE)
+    names = Gradients(*named((query, key, value), BY_TOKEN), *by_score)
+    return BACKWARD.on(backend)(query, key, value, spec, out, log_sum, dy, names=names)
 
 
 @jax.named_scope(SCOPE)
@@ -180,9 +172,8 @@ def attend(
         if backend.name == REFERENCE or 0 in (query.size, value.size):
             return reference.forward(query, key, value, spec)[0]
         floats = Gradients(query, key, value, spec.bias, spec.sinks)
-        axes = meshes.varying_axes(*jax.tree.leaves((floats, spec)))
-        floats = reverse_only(jax.tree.map(lambda x: meshes.vary(x, axes), floats))
-        return _attend(backend, floats, dataclasses.replace(spec, bias=None, sinks=None))
+        op = Differentiable(*(functools.partial(half, backend) for half in (_forward, _backward)))
+        return op(floats, dataclasses.replace(spec, bias=None, sinks=None))
 
     arrays = query, key, value, spec
     if not meshes.spans_devices(arrays):

@@ -1,49 +1,58 @@
 """`te.ops.layernorm` and `te.ops.rmsnorm`."""
 
+import dataclasses
 import functools
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import PyTree
 
 from te_plugin.errors import UsageError
 from te_plugin.ops.arguments import float_array
+from te_plugin.ops.dispatch import SCOPE
+from te_plugin.ops.gradients import Differentiable
 from te_plugin.ops.norm.op import NORM_BACKWARD, NORM_FORWARD
 from te_plugin.ops.norm.reference import Rows, Vector
 from te_plugin.quant.sources import Normalized
-from te_plugin.runtime.markers import reverse_only
+from te_plugin.runtime.markers import mapped_with
 from te_plugin.runtime.registry import Call
 from te_plugin.runtime.resolver import Backend
-from te_plugin.sharding.meshes import vary, varying_axes, with_auto_axes
+from te_plugin.sharding.meshes import with_auto_axes
 
 
-def _forward(
+@jax.named_scope(SCOPE)
+def normalized(
     backend: Backend,
     centered: bool,
     epsilon: float,
+    passes: bool,
     x: Rows,
     gamma: Vector | None,
     beta: Vector | None,
-) -> tuple[Rows, Normalized]:
-    norm, y = NORM_FORWARD.on(backend)(
-        x, gamma, beta, centered=centered, epsilon=epsilon, dtype=x.dtype, write=True, measure=False
-    )
-    assert y is not None
-    return y, norm
+) -> list[Rows]:
+    """If it `passes`, a second result is x, whose gradient the backward kernel then adds."""
 
+    def forward(inputs: PyTree, *_: object) -> tuple[list[Rows], Normalized]:
+        x, gamma, beta = inputs
+        norm, y = NORM_FORWARD.on(backend)(
+            x,
+            gamma,
+            beta,
+            centered=centered,
+            epsilon=epsilon,
+            dtype=x.dtype,
+            write=True,
+            measure=False,
+        )
+        assert y is not None
+        # The op returns copies of these, which a scan would save beside the originals.
+        return [y, x][: 1 + passes], dataclasses.replace(norm, x=x, gamma=gamma, beta=beta)
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
-def _norm(
-    backend: Backend,
-    centered: bool,
-    epsilon: float,
-    x: Rows,
-    gamma: Vector | None,
-    beta: Vector | None,
-) -> Rows:
-    return _forward(backend, centered, epsilon, x, gamma, beta)[0]
+    def backward(norm: Normalized, cotangents: list[Rows | None]) -> PyTree:
+        dy, skipped, *_ = *cotangents, None
+        return (skipped, None, None) if dy is None else NORM_BACKWARD.on(backend)(norm, dy, skipped)
 
-
-_norm.defvjp(_forward, lambda backend, _, __, norm, dy: NORM_BACKWARD.on(backend)(norm, dy, None))
+    return Differentiable(forward, backward)((mapped_with(x, (gamma, beta)), gamma, beta))
 
 
 def _normalize(
@@ -66,11 +75,9 @@ def _normalize(
     )
     if zero_centered_gamma and gamma is not None:
         gamma += 1.0
-    axes = varying_axes(*jax.tree.leaves((x, gamma, beta)))
-    arrays = jax.tree.map(lambda array: vary(array, axes), (x, gamma, beta))
     chosen = NORM_FORWARD.choose(backend, Call((jax.typeof(x),))).backend
-    run = functools.partial(_norm, chosen, "beta" in vectors, float(epsilon))
-    return with_auto_axes(run, reverse_only(arrays), lambda: jax.typeof(x).sharding.spec)
+    run = functools.partial(normalized, chosen, "beta" in vectors, float(epsilon), False)
+    return with_auto_axes(run, (x, gamma, beta), lambda: [jax.typeof(x).sharding.spec])[0]
 
 
 def layernorm(

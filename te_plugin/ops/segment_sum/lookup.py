@@ -1,6 +1,5 @@
 """A lookup of rows and a sum of rows, each with the other as its gradient."""
 
-import functools
 from collections.abc import Sequence
 
 import jax
@@ -13,11 +12,11 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, PyTree
 
 from te_plugin.ops.dispatch import SCOPE
+from te_plugin.ops.gradients import Differentiable
 from te_plugin.ops.segment_sum.op import SEGMENT_SUM
 from te_plugin.ops.segment_sum.reference import Factors, Ids, Rows, Table, rows_at
-from te_plugin.runtime.markers import reverse_only, with_gradient_of
+from te_plugin.runtime.markers import with_gradient_of
 from te_plugin.runtime.resolver import Backend
-from te_plugin.sharding import meshes
 
 # A linear map, so that under vmap the examples can share one table and one gradient.
 _lookup_p = Primitive("te_lookup")
@@ -79,30 +78,14 @@ def looked_up(
     return with_gradient_of(own, rows), passed
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
-def _summed(
-    backend: Backend, segments: int, dtype: DTypeLike, rows: Rows, ids: Ids, factors: Factors | None
-) -> Table:
-    return SEGMENT_SUM.on(backend)(rows, ids, None, factors, segments=segments, dtype=dtype)
-
-
-def _sum_and_save(*arguments: PyTree) -> tuple[Table, PyTree]:
-    rows, ids, factors = arguments[3:]
-    # With no factors, only the rows' dtype is needed.
-    return _summed(*arguments), (rows[:0] if factors is None else rows, ids, factors)
-
-
-def _spread(*arguments: PyTree) -> tuple[Rows, None, Factors | None]:
-    (rows, ids, factors), dy = arguments[3:]
+def _spread(saved: PyTree, dy: Table) -> tuple[Rows, Factors | None]:
+    rows, ids, factors = saved
     picked = rows_at(dy, ids).astype(jnp.float32)
     if factors is None:
-        return picked.astype(rows.dtype), None, None
+        return picked.astype(rows.dtype), None
     # A row that is added to nothing may hold anything.
     dfactors = jnp.where(ids < 0, 0, jnp.sum(picked * rows.astype(jnp.float32), -1))
-    return (picked * factors[..., None]).astype(rows.dtype), None, dfactors
-
-
-_summed.defvjp(_sum_and_save, _spread)
+    return (picked * factors[..., None]).astype(rows.dtype), dfactors
 
 
 @jax.named_scope(SCOPE)
@@ -110,6 +93,11 @@ def summed(
     backend: Backend, rows: Rows, ids: Ids, factors: Factors | None, segments: int, dtype: DTypeLike
 ) -> Table:
     """A segment sum with a gradient. An id of -1 adds its row to nothing."""
-    axes = meshes.varying_axes(*jax.tree.leaves((rows, ids, factors)))
-    rows, factors = jax.tree.map(lambda x: meshes.vary(x, axes), reverse_only((rows, factors)))
-    return _summed(backend, segments, dtype, rows, ids, factors)
+
+    def forward(inputs: PyTree, ids: Ids, _: object) -> tuple[Table, PyTree]:
+        rows, factors = inputs
+        total = SEGMENT_SUM.on(backend)(rows, ids, None, factors, segments=segments, dtype=dtype)
+        # With no factors, only the rows' dtype is needed.
+        return total, (rows[:0] if factors is None else rows, ids, factors)
+
+    return Differentiable(forward, _spread)((rows, factors), ids)

@@ -10,9 +10,9 @@ from jaxtyping import Array, Shaped
 
 from te_plugin.errors import UsageError
 from te_plugin.ops.arguments import float_array
+from te_plugin.ops.gradients import Differentiable
 from te_plugin.ops.softmax.op import SOFTMAX_BACKWARD, SOFTMAX_FORWARD
 from te_plugin.ops.softmax.reference import Hidden, Scores
-from te_plugin.runtime.markers import reverse_only
 from te_plugin.runtime.registry import Call
 from te_plugin.runtime.resolver import Backend
 
@@ -23,27 +23,15 @@ class SoftmaxType(enum.Enum):
     SCALED_UPPER_TRIANG_MASKED = "scaled_upper_triang_masked"
 
 
-def _forward(
-    backend: Backend, scale: float, causal: bool, logits: Scores, hidden: Hidden | None
-) -> tuple[Scores, Scores]:
-    y = SOFTMAX_FORWARD.on(backend)(logits, hidden, scale=scale, causal=causal)
-    return y, y
-
-
-def _backward(
-    backend: Backend, scale: float, causal: bool, y: Scores, dy: Scores
-) -> tuple[Scores, None]:
-    return SOFTMAX_BACKWARD.on(backend)(y, dy, scale=scale, causal=causal), None
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
 def _softmax(
     backend: Backend, scale: float, causal: bool, logits: Scores, hidden: Hidden | None
 ) -> Scores:
-    return _forward(backend, scale, causal, logits, hidden)[0]
+    def forward(logits: Scores, hidden: Hidden | None, _: object) -> tuple[Scores, Scores]:
+        y = SOFTMAX_FORWARD.on(backend)(logits, hidden, scale=scale, causal=causal)
+        return y, y
 
-
-_softmax.defvjp(_forward, _backward)
+    backward = functools.partial(SOFTMAX_BACKWARD.on(backend), scale=scale, causal=causal)
+    return Differentiable(forward, backward)(logits, hidden)
 
 
 def _check_type(softmax_type: object) -> None:
@@ -80,7 +68,7 @@ def softmax(
         hidden = jnp.asarray(mask) != 0
     chosen = SOFTMAX_FORWARD.choose(backend, Call((jax.typeof(logits),))).backend
     causal = softmax_type is SoftmaxType.SCALED_UPPER_TRIANG_MASKED
-    return _softmax(chosen, float(scale_factor), causal, reverse_only(logits), hidden)
+    return _softmax(chosen, float(scale_factor), causal, logits, hidden)
 
 
 def is_softmax_kernel_available(
