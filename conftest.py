@@ -3,6 +3,7 @@ import contextlib
 import gc
 import importlib.metadata
 import os
+from unittest import mock
 
 # Several test workers share one GPU, and on a CPU the tests spend their time compiling.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -52,10 +53,11 @@ def backend(request):
 @pytest.fixture
 def registries(monkeypatch):
     """Lets a test register things, and see warnings that were given before."""
-    monkeypatch.setattr(registry, "recipes", dict(registry.recipes))
     monkeypatch.setattr(registry, "layers", dict(registry.layers))
     monkeypatch.setattr(registry, "implementations", dict(registry.implementations))
     monkeypatch.setattr(resolver, "_said", set())
+    with mock.patch.dict(te.recipe.RECIPES):
+        yield
 
 
 @pytest.fixture(params=["previewed", pytest.param("native", marks=pytest.mark.gpu)])

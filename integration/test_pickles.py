@@ -77,6 +77,15 @@ def test_format_1_loads_before_anything_is_imported():
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
+def test_format_1_takes_no_name_from_a_module_that_exists(tmp_path):
+    (tmp_path / "experts.py").write_text("REAL = True")
+    script = (
+        f"import te_plugin.ops; te_plugin.ops.__path__.append({str(tmp_path)!r})\n"
+        "from te_plugin.ops.experts import REAL"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
 @pytest.mark.parametrize("name", CALLS)
 def test_new_pickles_name_only_public_things(name):
     class Checking(pickle.Unpickler):

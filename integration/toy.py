@@ -13,8 +13,7 @@ import pytest
 from omegaconf import OmegaConf
 
 from te_plugin.config import conf_folder
-from te_plugin.recipe import from_name
-from te_plugin.runtime import registry
+from te_plugin.recipe import RECIPES, from_name
 
 CLI = ("-m", "te_plugin.cli.main")
 STEPS = 40
@@ -28,7 +27,7 @@ RUN = (
     "train.learning_rate=0.02",
     f"data.path='{TEXT}'",
 )
-QUANTIZED = [name for name in registry.recipes if from_name(name).casts]
+QUANTIZED = [name for name in RECIPES if from_name(name).casts]
 
 cpu_only = pytest.mark.skipif(jax.default_backend() != "cpu", reason="compares runs on the CPU")
 

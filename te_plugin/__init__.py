@@ -4,18 +4,19 @@ The names are in __init__.pyi, and load on first use: Hydra imports this package
 JAX takes a second to import.
 """
 
+import sys
 import types
 
 import lazy_loader
 
-from te_plugin import pickling
+from te_plugin.stored import pickles
 
 _load, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
-pickling.serve_old_modules()
+sys.meta_path.append(pickles.FormatOne())
 
 
 def __getattr__(name: str) -> object:
     found = _load(name)
     if not isinstance(found, types.ModuleType):
-        pickling.publish(__name__, found)
+        pickles.publish(__name__, found)
     return found

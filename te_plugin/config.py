@@ -10,7 +10,7 @@ from typing import Any
 from omegaconf import MISSING, DictConfig, OmegaConf
 
 from te_plugin.errors import UsageError, check_choice, suggestion
-from te_plugin.recipe import Recipe, as_recipe, auto
+from te_plugin.recipe import RECIPES, Recipe, as_recipe, auto
 from te_plugin.runtime import registry
 
 Config = str | Recipe | Mapping[str, object] | DictConfig
@@ -59,7 +59,7 @@ def _recipe_schema(recipe: type) -> type:
 def schema() -> type:
     """The typed schema of the group `te`, with a section for each recipe that has fields."""
     registry.load_plugins()
-    sections = [_recipe_schema(cls) for cls in registry.recipes.values() if dataclasses.fields(cls)]
+    sections = [_recipe_schema(cls) for cls in RECIPES.values() if dataclasses.fields(cls)]
     fields = [(cls.__name__, cls, dataclasses.field(default_factory=cls)) for cls in sections]
     return dataclasses.make_dataclass("TeConfig", fields, bases=(_CommonSchema,))
 
@@ -143,7 +143,7 @@ def means_off(value: object) -> bool:
 
 def _configured(recipe: Recipe | str, config: Mapping[str, object]) -> Recipe:
     """The recipe, with the fields that its section of the config gives."""
-    if means_off(recipe) and recipe not in registry.recipes:
+    if means_off(recipe) and recipe not in RECIPES:
         raise UsageError(f"There is no recipe {recipe!r}. {HOW_TO_SELECT}")
     chosen = as_recipe(recipe)
     section: Any = config.get(chosen.name) or {}
@@ -186,12 +186,12 @@ def _check_keys(given: Mapping[str, object]) -> None:
     registry.load_plugins()
     common = vars(_CommonSchema())
     for key in given:
-        check_choice("te key", key, [*common, *registry.recipes])
+        check_choice("te key", key, [*common, *RECIPES])
         section: Any = given[key] if key not in common else None
         if section and not isinstance(section, Mapping):
             raise UsageError(f"te.{key} is {section!r}. Give a mapping of the recipe's fields.")
         for field in section or ():
-            names = (each.name for each in dataclasses.fields(registry.recipes[key]))
+            names = (each.name for each in dataclasses.fields(RECIPES[key]))
             check_choice(f"field of {key}", field, names)
 
 
@@ -205,7 +205,7 @@ def _whole_numbers(section: object) -> object:
 def stated(section: Mapping[str, object]) -> dict[str, object]:
     """The keys of a te section that say something. A heading with nothing under it does not."""
     _check_keys(section)
-    headings = ("rules", *registry.recipes)
+    headings = ("rules", *RECIPES)
     return {key: v for key, v in section.items() if key not in headings or v not in (None, {})}
 
 

@@ -92,6 +92,8 @@ class Recipe:
         self._require(field, valid, f"a whole number from {low} to {high}")
 
 
+# Every recipe by its name, users' too.
+RECIPES: dict[str, type[Recipe]] = {}
 _R = typing.TypeVar("_R", bound=type[Recipe])
 
 
@@ -101,10 +103,10 @@ def register_recipe(recipe: _R) -> _R:
         raise UsageError(
             f"{recipe!r} is not a recipe class. Subclass one, such as te.recipe.DelayedScaling."
         )
-    for name, other in registry.recipes.items():
+    for name, other in RECIPES.items():
         if name.casefold() == recipe.__name__.casefold() and other.__module__ != recipe.__module__:
             raise UsageError(f"The recipe name {name!r} is taken. Rename the class.")
-    registry.recipes[recipe.__name__] = recipe
+    RECIPES[recipe.__name__] = recipe
     return recipe
 
 
@@ -348,10 +350,10 @@ class NVFP4BlockScaling(Recipe):
 def from_name(name: str) -> Recipe:
     """The recipe of that name, in any letter case, with its default fields."""
     registry.load_plugins()
-    for known, recipe in registry.recipes.items():
+    for known, recipe in RECIPES.items():
         if isinstance(name, str) and known.casefold() == name.strip().casefold():
             return recipe()
-    raise UsageError(f"There is no recipe {name!r}. {suggestion(name, registry.recipes)}")
+    raise UsageError(f"There is no recipe {name!r}. {suggestion(name, RECIPES)}")
 
 
 def as_recipe(recipe: Recipe | str) -> Recipe:

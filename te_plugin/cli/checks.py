@@ -13,6 +13,7 @@ from jaxtyping import Array, PyTree
 
 import te_plugin as te
 from te_plugin.errors import FallbackWarning
+from te_plugin.recipe import RECIPES
 from te_plugin.runtime import registry
 
 # No size is a multiple of a tile, so that the kernels' edges run too.
@@ -104,7 +105,7 @@ def _op(op: Callable[..., Array], backend: str, *arrays: Array) -> Array:
 def _checks() -> Iterator[Check]:
     rows, up, down = (_TOKENS, _WIDTH), (_WIDTH, _HIDDEN), (_HIDDEN, _WIDTH)
     by_rule = "give {} the recipe none, with a rule".format
-    for name in registry.recipes:
+    for name in RECIPES:
         if te.recipe.from_name(name).casts:
             limit, avoidance = _FP4 if "FP4" in name else _FP8, "use a recipe that passes, or BF16"
             run = functools.partial(_dense, name)

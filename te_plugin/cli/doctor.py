@@ -9,7 +9,7 @@ from te_plugin.ops.attention.op import FORWARD
 from te_plugin.ops.cross_entropy.op import SWEEP
 from te_plugin.ops.grouped_matmul.op import GROUPED_MATMUL
 from te_plugin.ops.matmul.op import MATMUL
-from te_plugin.recipe import Float8CurrentScaling, Recipe, auto, from_name
+from te_plugin.recipe import RECIPES, Float8CurrentScaling, Recipe, auto, from_name
 from te_plugin.runtime import probes, registry, resolver
 from te_plugin.runtime.registry import CUDA, Call, dotted
 
@@ -65,7 +65,7 @@ def doctor() -> None:
             "grouped GEMM": _outcome(GROUPED_MATMUL.choose("auto"), "not used"),
             "fused loss": _outcome(SWEEP.choose("auto"), "in plain JAX"),
         },
-        "Recipes": {name: _status(from_name(name)) for name in registry.recipes},
+        "Recipes": {name: _status(from_name(name)) for name in RECIPES},
     }
     console = Console(width=None if Console().is_terminal else 250)
     for title, rows in sections.items():

@@ -13,7 +13,7 @@ from te_plugin.flax.positions import RelativePositionBiases
 from te_plugin.flax.sharding import extend_logical_axis_rules
 from te_plugin.flax.softmax import Softmax
 from te_plugin.flax.transformer import TransformerLayer, TransformerLayerType
-from te_plugin.pickling import publish
+from te_plugin.stored.pickles import publish
 
 __all__ = [
     "DenseGeneral",

@@ -4,32 +4,30 @@ Each folder is one op: `reference.py` defines it, `op.py` lists its implementati
 is split over a mesh, and `api.py` has its public function. The other files are its kernels.
 """
 
-import importlib
 from typing import TYPE_CHECKING
+
+import lazy_loader
 
 from te_plugin.ops.activation.api import activation
 from te_plugin.ops.attention.api import attention
 from te_plugin.ops.cast.api import quantize
 from te_plugin.ops.norm.api import layernorm, rmsnorm
 from te_plugin.ops.softmax.api import SoftmaxType, is_softmax_kernel_available, softmax
-from te_plugin.pickling import publish
 from te_plugin.quant.scaled_tensor import ScaledTensor
+from te_plugin.stored.pickles import publish
 
 if TYPE_CHECKING:
-    from te_plugin.fused.cross_entropy import linear_cross_entropy
-    from te_plugin.fused.dense import dense
-    from te_plugin.fused.experts import grouped_dense, moe
-    from te_plugin.fused.products import gemm, grouped_gemm
+    from te_plugin.ops.composed import (
+        dense,
+        gemm,
+        grouped_dense,
+        grouped_gemm,
+        linear_cross_entropy,
+        moe,
+    )
 
-# These are made of several ops, and so live a floor higher. They load on first use.
-_FUSED = {
-    "dense": "dense",
-    "grouped_dense": "experts",
-    "moe": "experts",
-    "gemm": "products",
-    "grouped_gemm": "products",
-    "linear_cross_entropy": "cross_entropy",
-}
+_COMPOSED = "dense", "gemm", "grouped_dense", "grouped_gemm", "linear_cross_entropy", "moe"
+__getattr__, *_ = lazy_loader.attach(__name__, submod_attrs={"composed": _COMPOSED})
 
 __all__ = [
     "ScaledTensor",
@@ -49,15 +47,7 @@ __all__ = [
     "softmax",
 ]
 
-publish(__name__, *(globals()[name] for name in __all__ if name not in _FUSED))
-
-
-def __getattr__(name: str) -> object:
-    if name not in _FUSED:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    found = getattr(importlib.import_module(f"te_plugin.fused.{_FUSED[name]}"), name)
-    publish(__name__, found)
-    return found
+publish(__name__, *(globals()[name] for name in __all__ if name not in _COMPOSED))
 
 
 def __dir__() -> list[str]:

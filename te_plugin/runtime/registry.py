@@ -1,4 +1,4 @@
-"""What is on offer: recipes by name, users' layers and GEMMs, and what each requires."""
+"""What is on offer: users' layers and GEMMs, and what each requires."""
 
 import dataclasses
 import importlib.metadata
@@ -15,7 +15,6 @@ if TYPE_CHECKING:
     from jax.core import ShapedArray
 
     from te_plugin.quant.formats import Cast
-    from te_plugin.recipe import Recipe
     from te_plugin.runtime.probes import Capabilities, Version
 
 ENTRY_POINT_GROUP = "te_plugin"
@@ -124,7 +123,6 @@ class Layer:
     requires: Requirements
 
 
-recipes: dict[str, type["Recipe"]] = {}
 layers: dict[type, Layer] = {}
 # Users' implementations of each op, the latest first.
 implementations: dict[str, list[Implementation]] = {}

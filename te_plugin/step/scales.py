@@ -17,7 +17,6 @@ from te_plugin.ops.pack.op import PACK
 from te_plugin.quant import scaling
 from te_plugin.runtime import control_flow, private, resolver
 from te_plugin.runtime.control_flow import Program
-from te_plugin.runtime.garbage import older_collections_deferred
 from te_plugin.runtime.registry import REFERENCE, Call
 from te_plugin.runtime.resolver import Backend
 from te_plugin.runtime.tracing import PureCall, StructureChangedError, trace, trace_abstractly
@@ -275,8 +274,7 @@ def with_scales(step: Callable[..., PyTree]) -> Callable[..., tuple[PyTree, Scal
     def scaled(scales: Scales, *args: PyTree, **kwargs: PyTree) -> tuple[PyTree, Scales]:
         if not isinstance(scales, Mapping):
             raise UsageError(f"The first argument must be the scales. {_REPAIR}")
-        with older_collections_deferred():
-            return _run_with(scales, PureCall(step, args, kwargs))
+        return _run_with(scales, PureCall(step, args, kwargs))
 
     # jax.jit would take the signature of `step` for that of `scaled`.
     del scaled.__wrapped__

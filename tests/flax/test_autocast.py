@@ -10,7 +10,7 @@ from omegaconf import OmegaConf
 
 import te_plugin as te
 from te_plugin.errors import UsageError
-from te_plugin.runtime import registry
+from te_plugin.recipe import RECIPES
 from te_plugin.runtime.probes import posing_as
 
 from helpers import (
@@ -124,7 +124,7 @@ def test_contexts_nest_keep_to_their_thread_and_never_get_a_stale_trace():
 
 
 def test_every_recipe_serves():
-    for name in set(registry.recipes) - {"auto"}:
+    for name in set(RECIPES) - {"auto"}:
         with te.autocast(True, name):
             variables = variables_of(DENSE, X)
             assert recipes_of(jax.grad(lambda v: DENSE.apply(v, X).sum()), variables) == {"": name}

@@ -13,7 +13,6 @@ import threading
 import types
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING
 
 import jax
 import wrapt
@@ -21,11 +20,9 @@ from jax.extend.core import get_opaque_trace_state
 from jaxtyping import PyTree
 
 from te_plugin.errors import UsageError
+from te_plugin.frontends.launcher.current import Current
 from te_plugin.frontends.launcher.states import KeptState, LacksEntriesError, replicated_beside
 from te_plugin.runtime.contexts import differentiating
-
-if TYPE_CHECKING:
-    from te_plugin.frontends.launcher.install import Installation
 
 Function = Callable[..., PyTree]
 Options = Mapping[str, PyTree]
@@ -150,7 +147,7 @@ class _Jitted(wrapt.ObjectProxy):  # type: ignore[type-arg]
         fn: Function,
         options: Options,
         jit: Function,
-        current: Callable[[], "Installation | None"],
+        current: Current,
     ) -> None:
         super().__init__(jit(fn, **options))
         self._self_fn, self._self_options, self._self_jit = fn, options, jit
@@ -290,7 +287,7 @@ def _keeping() -> Iterator[None]:
         _can_keep.reset(token)
 
 
-def patched_jit(stock: Function, current: Callable[[], "Installation | None"]) -> Function:
+def patched_jit(stock: Function, current: Current) -> Function:
     @functools.wraps(stock)
     def jit(*given: Function, **options: PyTree) -> Function:
         if len(given) > 1:

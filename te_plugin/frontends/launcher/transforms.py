@@ -4,14 +4,11 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from jaxtyping import PyTree
 
+from te_plugin.frontends.launcher.current import Current, InForce
 from te_plugin.runtime.contexts import differentiating, tracing_for
-
-if TYPE_CHECKING:
-    from te_plugin.frontends.launcher.install import Installation
 
 Function = Callable[..., PyTree]
 
@@ -22,7 +19,7 @@ def _is_library_call() -> bool:
 
 
 def _run(
-    installation: "Installation | None",
+    installation: InForce | None,
     fn: Function,
     argnums: PyTree,
     has_aux: bool,
@@ -36,7 +33,7 @@ def _run(
         return go(swapped)
 
 
-def patched(stock: Function, current: Callable[[], "Installation | None"]) -> Function:
+def patched(stock: Function, current: Current) -> Function:
     signature = inspect.signature(stock)
     first = next(iter(signature.parameters))
 

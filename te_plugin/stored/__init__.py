@@ -1,0 +1,1 @@
+"""What opens the things that users have stored, under the names that those have in them."""
