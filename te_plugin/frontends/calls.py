@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import jax
+from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jaxtyping import Array, PyTree
 
@@ -14,6 +15,7 @@ from te_plugin.passes import audit, entries
 from te_plugin.passes.driver import Swap, run_pass
 from te_plugin.passes.entries import Entry
 from te_plugin.passes.frozen import Candidate, frozen_weights
+from te_plugin.runtime import private
 from te_plugin.runtime.contexts import tracing_for
 from te_plugin.runtime.recording import with_real_tables
 from te_plugin.runtime.tracing import trace
@@ -50,10 +52,45 @@ def run_swapped(
 
     with tracing_for(swap):
         traced = trace(with_real_tables(fn), *arrays)
-    graph = Graph(traced.jaxpr)
-    pairs = zip(graph.inputs, paths, strict=True)
-    weights = {value: path for value, path in pairs if path is not None}
-    return traced.rebuild(_rewritten(traced.jaxpr, graph, weights, swap, model, rules)(*arrays))
+
+    def run(program: ClosedJaxpr, arrays: Sequence[Array]) -> list[Array]:
+        if private.is_in_forward_mode():
+            return _with_tangents(program, arrays, run)
+        graph = Graph(program)
+        pairs = zip(graph.inputs, paths, strict=False)
+        weights = {value: path for value, path in pairs if path is not None}
+        return _rewritten(program, graph, weights, swap, model, rules)(*arrays)
+
+    return traced.rebuild(run(traced.jaxpr, arrays))
+
+
+def _with_tangents(
+    program: ClosedJaxpr,
+    arrays: Sequence[Array],
+    run: Callable[[ClosedJaxpr, Sequence[Array]], list[Array]],
+) -> list[Array]:
+    """The kernels have no forward derivative. So JAX takes the stock one, and that is swapped."""
+
+    def stock(*given: Array) -> list[Array]:
+        return jax.core.eval_jaxpr(program.jaxpr, given[len(arrays) :], *given[: len(arrays)])
+
+    def rule(primals: Sequence[Array], tangents: Sequence[PyTree]) -> PyTree:
+        moving = [i for i, each in enumerate(tangents) if not isinstance(each, SymbolicZero)]
+
+        def both(*given: Array) -> PyTree:
+            def of_moving(*moved: Array) -> list[Array]:
+                new = dict(zip(moving, moved, strict=True))
+                return stock(*(new.get(i, x) for i, x in enumerate(given[: len(primals)])))
+
+            return jax.jvp(of_moving, [given[i] for i in moving], list(given[len(primals) :]))
+
+        given = *primals, *(tangents[i] for i in moving)
+        traced = trace(both, *given)
+        return traced.rebuild(run(traced.jaxpr, given))
+
+    call = jax.custom_jvp(stock)
+    call.defjvp(rule, symbolic_zeros=True)
+    return call(*arrays, *program.consts)
 
 
 def rewritten_among(

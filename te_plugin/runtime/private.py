@@ -173,6 +173,11 @@ def is_being_differentiated() -> bool:
     return any(isinstance(trace, kinds) for trace in near)
 
 
+def is_in_forward_mode() -> bool:
+    """Whether `jax.jvp` called this. Reverse mode has a trace of its own, unless that is off."""
+    return isinstance(current_trace(), ad.JVPTrace) and config.use_direct_linearize.value
+
+
 def tracking_varying_axes(enabled: bool) -> contextlib.AbstractContextManager[None]:
     """Traces as the body of a shard_map with that `check_vma` is traced."""
     return config._check_vma(enabled)

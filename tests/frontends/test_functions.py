@@ -176,11 +176,11 @@ def test_lora_runs_no_weight_gradient_gemm_for_frozen_weights(freeze):
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
-def test_forward_mode_and_second_derivatives_name_the_repair(wrap):
+def test_forward_mode_of_a_jitted_call_and_second_derivatives_name_the_repair(wrap):
     swapped = functools.partial(te.swap_function(matmul, CURRENT), W)
     gradient = jax.grad(lambda x: jnp.sin(swapped(x)).sum())
     for derivative in (
-        lambda x: jax.jvp(swapped, (x,), (x,)),
+        lambda x: jax.jvp(jax.jit(swapped), (x,), (x,)),
         jax.grad(lambda x: gradient(x).sum()),
         lambda x: jax.jvp(gradient, (x,), (x,)),
     ):
@@ -188,11 +188,29 @@ def test_forward_mode_and_second_derivatives_name_the_repair(wrap):
             wrap(derivative)(X)
 
 
-@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, jax.vmap])
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
 def test_forward_mode_in_the_weight_alone_names_the_repair_too(wrap):
     swapped = te.swap_function(matmul, CURRENT)
     with pytest.raises(TypeError, match="reverse-mode gradients only"):
-        wrap(lambda x: jax.jvp(lambda w: swapped(w, x), (W,), (W,)))(X)
+        wrap(lambda x: jax.jvp(lambda w: jax.jit(swapped)(w, x), (W,), (W,)))(X)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
+def test_forward_mode_is_swapped_and_can_be_trained_through(wrap, backend):
+    def model(w, x, gain):
+        return jax.nn.gelu((x * gain) @ w), x.argmax(-1)
+
+    def loss(w, fn):
+        def call(x):
+            return fn(w, x, x.mean(0))
+
+        (y, _), (slope, _) = jax.jvp(call, (X,), (X[::-1],))
+        return jnp.square(y - slope).mean(), (slope, jax.jacfwd(lambda x: call(x)[0][0])(X))
+
+    swapped = te.swap_function(model, {"recipe": CURRENT, "backend": backend})
+    steps = [jax.grad(functools.partial(loss, fn=fn), has_aux=True) for fn in (swapped, model)]
+    assert_close(*(wrap(step)(W) for step in steps), 0.15)
+    assert te.explain(steps[0], W).quantized_flops_share == 1
 
 
 def test_vmap_around_a_swapped_function_equals_a_loop(backend):

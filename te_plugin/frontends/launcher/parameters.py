@@ -3,11 +3,13 @@
 import contextlib
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from flax import traverse_util
 from flax.core import meta
 from jax.tree_util import FlattenedIndexKey, GetAttrKey, KeyPath
 from jaxtyping import Array, PyTree
@@ -116,6 +118,21 @@ def _collections(holder: Holder) -> list[Holder]:
     return [holder._replace(tree=params), Holder(f"{holder.name}_rest", tree)]
 
 
+def _by_variable_path(holder: Holder, owners: Sequence[Holder]) -> Holder:
+    """Keras passes bare lists of arrays, in the order of a model's variables, which have paths."""
+    if not isinstance(holder.tree, list | tuple) or not all(map(is_array, holder.tree)):
+        return holder
+    keras, shapes = sys.modules.get("keras"), [array.shape for array in holder.tree]
+    models = (each.tree for each in owners if isinstance(each.tree, getattr(keras, "Layer", ())))
+    for model in models:
+        for variables in model.trainable_variables, model.non_trainable_variables:
+            paths = [tuple(each.path.split("/")) for each in variables]
+            if [tuple(each.shape) for each in variables] == shapes and len({*paths}) == len(paths):
+                named = zip(paths, holder.tree, strict=True)
+                return holder._replace(tree=traverse_util.unflatten_dict(dict(named)))
+    return holder
+
+
 def trained_arrays(holders: Sequence[Holder]) -> list[Array]:
     return [leaf.array for each in holders if each.differentiated for leaf in _leaves(each.tree)]
 
@@ -126,7 +143,7 @@ def weights_of(holders: Sequence[Holder]) -> Weights:
     A bare array beside those may be the input. Paths have their holder's name in front only
     where they would clash without it.
     """
-    holders = [part for holder in holders for part in _collections(holder)]
+    holders = [part for each in holders for part in _collections(_by_variable_path(each, holders))]
     trained = [each for each in holders if each.differentiated]
     trained = [each for each in trained if not is_array(each.tree)] or trained[:1]
     parameters, candidates, taken = dict[int, str](), dict[int, Candidate](), set[str]()
