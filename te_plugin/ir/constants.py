@@ -50,6 +50,7 @@ OPS: dict[str, Callable[..., Numbers]] = {
     "rem": np.fmod,
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "select_n": lambda which, *cases: np.choose(which.astype(int), cases, mode="clip"),
+    "shift_right_arithmetic": np.right_shift,
     "sign": np.sign,
     "sqrt": np.sqrt,
     "square": np.square,
@@ -85,7 +86,8 @@ def computed(
             last, ends = wide[-1], np.iinfo(dtype)
             divides = name in ("div", "rem") and (last <= 0).any()
             outside = last.dtype.kind == "f" and not ((ends.min <= last) & (last < ends.max)).all()
-            if divides or outside or name == "pow" or (power or 0) < 0:
+            shifts = name == "shift_right_arithmetic" and (dtype.kind == "u" or (last < 0).any())
+            if divides or outside or shifts or name == "pow" or (power or 0) < 0:
                 return None
         return np.asarray(OPS[name](*wide, *[power] * (name == "integer_pow"))).astype(dtype)
 

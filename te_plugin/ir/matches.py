@@ -142,9 +142,9 @@ class Match:
         """What runs in its place, unless that is a part of a chain, which `fuse.py` plans."""
         return None
 
-    def absorbed(self, decision: Decision) -> Node | None:
-        """The anchor of a projection that it computes itself, and that no chain needs to."""
-        return None
+    def absorbed(self, decision: Decision) -> Collection[Node]:
+        """The anchors of the projections that it computes itself, and that no chain needs to."""
+        return ()
 
     def install(self, graph: Graph, decision: Decision, context: Context) -> None:
         if replacement := self.replacement(decision, context):

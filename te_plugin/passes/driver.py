@@ -83,7 +83,7 @@ def _rewrite(found: _Found, table: Sequence[Rule], context: Context) -> dict[Mat
     if found.sealed:
         return dict.fromkeys(found.matches, Outcome(leave(found.sealed)))
     decisions = {match: match.decide(context) for match in found.matches}
-    absorbed = {match.absorbed(decision) for match, decision in decisions.items()}
+    absorbed = {node for match, decision in decisions.items() for node in match.absorbed(decision)}
     free = {
         match: decision for match, decision in decisions.items() if match.anchor not in absorbed
     }
