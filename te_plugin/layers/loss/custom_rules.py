@@ -1,80 +1,74 @@
 """Reads a loss under a custom_vjp, if its backward rule is the gradient of what it computes."""
 
-import dataclasses
-from collections.abc import Hashable
-
-import jax.numpy as jnp
+from typing import TYPE_CHECKING
 
 from te_plugin.ir.custom_passes import both_passes
 from te_plugin.ir.graph import Graph, Node
 from te_plugin.ir.layouts import size_of
 from te_plugin.ir.views import View
-from te_plugin.layers.loss.atoms import (
-    HOT,
-    LOGSUMEXP,
-    SOFTMAX,
-    Ruled,
-    Statistic,
-    Wrapped,
-    in_vocabulary,
-)
-from te_plugin.layers.loss.reader import LossReader
+from te_plugin.layers.loss.gradients import DEGREES, SOFTMAX, Polynomials, differentiated
+from te_plugin.layers.loss.statistics import LOGSUMEXP, MEAN, PICKED, Loss, losses
+from te_plugin.symbolic.expressions import Expr, symbol
 from te_plugin.symbolic.formulas import ZERO, Formula, NoFormulaError, atom
 from te_plugin.symbolic.functions import TOLERANCE
+from te_plugin.symbolic.simplify import apply
+
+if TYPE_CHECKING:
+    from te_plugin.layers.loss.region import Region
 
 
-@dataclasses.dataclass(frozen=True)
-class _Cotangent:
-    output: int
-
-
-def _gradient(formula: Formula, words: int, unit: Hashable, factor: float) -> Formula:
-    """By the unit, for each word."""
-    picked, mean = Statistic("picked", unit), Statistic("mean", unit)
-    if not formula.atoms <= {LOGSUMEXP, picked, mean}:
+def _gradient(formula: Formula, loss: Loss) -> Formula:
+    """By each word's logit."""
+    if not formula.atoms <= DEGREES.keys():
         raise NoFormulaError
-    by_softmax = formula.derivative(LOGSUMEXP) * atom(SOFTMAX) * factor
-    everywhere = formula.derivative(mean) * (1 / words)
-    return by_softmax + formula.derivative(picked) * atom(HOT) + everywhere
+    by_softmax = formula.derivative(LOGSUMEXP) * atom(SOFTMAX)
+    everywhere = formula.derivative(MEAN) * (1 / size_of(loss.words))
+    return by_softmax + formula.derivative(PICKED) * atom(loss.hot) + everywhere
 
 
-def results_of(reader: LossReader, node: Node, logits: View, results: list[View]) -> list[Formula]:
+def results_of(region: "Region", node: Node, logits: View, results: list[View]) -> list[Expr]:
     """A result whose cotangent the rule ignores, such as a z-loss for the log, gets no gradient."""
-    for value in node.inputs:
-        constant = value.number is not None or not jnp.issubdtype(value.dtype, jnp.inexact)
-        if value is logits.value or (constant and not reader.depends(value)):
-            continue
-        # Only targets that have no gradient are left, so the rule's other results do not matter.
-        if value.shape != logits.value.shape or reader.read(View(value, logits.layout)).atoms != {
-            HOT
-        }:
-            raise NoFormulaError
-    if node.inputs.count(logits.value) != 1:
-        raise NoFormulaError
+    side = node.inputs.index(logits.value)
+    # No other operand may have a gradient, so that the rule's other results do not matter.
+    for value in (*node.inputs[:side], *node.inputs[side + 1 :]):
+        if value.number is None and value.dtype.kind not in "biu":
+            fits = value.shape == logits.value.shape
+            if not fits or not all(
+                part.args or part.number is not None
+                for part in differentiated(region.read(View(value, logits.layout)))
+            ):
+                raise NoFormulaError
 
-    def read(body: Graph, views: list[View]) -> list[Formula]:
-        reader.enter(body, node.inputs)
+    def read(body: Graph, views: list[View]) -> list[Expr]:
+        region.enter(body, node.inputs)
         pairs = zip(body.sink.inputs, views, strict=True)
-        return [reader.read(View(value, like.layout)) for value, like in pairs]
+        return [region.read(View(value, like.layout)) for value, like in pairs]
 
     values = read(node.bodies[0], results)
-    if not (passes := both_passes(node, node.inputs.index(logits.value))):
+    if not any(losses(values, region.products, region.words)):
         raise NoFormulaError
-    for i, (value, like) in enumerate(zip(passes.inputs[len(node.inputs) :], results, strict=True)):
-        reader.given[View(value, like.layout)] = atom(_Cotangent(i))
-    *forward, rule = read(passes, [*results, logits])
-    if not reader.logits or not (slope := reader.read(logits).split(reader.logits.unit)[0].number):
+    region.has_softmax_under_a_rule = True
+    if not (passes := both_passes(node, side)):
+        raise NoFormulaError
+    cotangents = [symbol(i, each.value.dtype) for i, each in enumerate(results)]
+    given = zip(passes.inputs[len(node.inputs) :], results, strict=True)
+    region.reader.given.update(zip((View(v, x.layout) for v, x in given), cotangents, strict=True))
+    exprs = [region.read(logits), *values, *read(passes, [*results, logits])]
+    if not (loss := next(losses(exprs, region.products, region.words, region.hot), None)):
         raise NoFormulaError
 
-    found, rule = [], in_vocabulary(rule)
-    for i, result in enumerate(values):
-        formula, (own, rule) = in_vocabulary(result), rule.split(_Cotangent(i))
-        agrees = own == ZERO or (own * slope).is_close(
-            _gradient(formula, size_of(reader.words), *reader.logits), TOLERANCE
-        )
-        if not agrees or not in_vocabulary(forward[i]).is_close(formula, TOLERANCE):
+    operand, *forward, rule = map(Polynomials(loss).of, map(loss.with_label, loss.exprs))
+    slope, rest = operand.split(loss.logits)
+    if not slope.number or rest.number is None:
+        raise NoFormulaError
+    found = []
+    # The forward rule's results are those of a training step, where the two differ in a NaN.
+    for i, value in enumerate(exprs[1 + len(values) : -1]):
+        own, rule = rule.split(cotangents[i])
+        agrees = own == ZERO or (own * slope).is_close(_gradient(forward[i], loss), TOLERANCE)
+        if not agrees or not forward[len(values) + i].is_close(forward[i], TOLERANCE):
             raise NoFormulaError
-        found.append(atom(Wrapped("stopped", result) if own == ZERO else Ruled(formula, result)))
+        found.append(apply("stop_gradient", value) if own == ZERO else value)
     if rule != ZERO:
         raise NoFormulaError
     return found

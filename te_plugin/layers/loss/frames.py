@@ -40,6 +40,10 @@ class Frame:
         """Called on the head's own frame, it gives the one that a layout is in."""
         return next((axis.name for axis in layout if isinstance(axis.name, Frame)), self)
 
+    def has(self, layout: Layout) -> bool:
+        """Whether the layout has no other frame's tokens."""
+        return all(axis.name in (self.name, FEATURES) for axis in layout)
+
     def sliced(self, operand: View, node: Node) -> View:
         """The result of a slice of `operand`, which is in this frame, if it keeps every word."""
         result, dims = node.outputs[0], operand.dims

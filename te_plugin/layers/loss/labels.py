@@ -1,65 +1,21 @@
-"""Finds the labels in a gather of logits, or in a comparison that makes a one-hot."""
+"""Reads a gather of one word for each token as a sum with a one-hot."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.lax import GatherScatterMode
 
 from te_plugin.ir import layouts
-from te_plugin.ir.graph import Node, Value
+from te_plugin.ir.graph import Node
 from te_plugin.ir.layouts import Layout, NoLayoutError, joined
 from te_plugin.ir.views import View
-from te_plugin.layers.loss.atoms import CLIPS, CLIPS_WITHOUT_GRADIENT
 from te_plugin.layers.loss.frames import has_words
+from te_plugin.layers.loss.statistics import converted, has_label
+from te_plugin.symbolic.expressions import Expr, index, number
+from te_plugin.symbolic.simplify import apply
 
-
-def _equals(value: Value, expected: np.ndarray | bool) -> bool:
-    known = value.constant is not None and not isinstance(value.constant, jax.core.Tracer)
-    return known and bool((np.ravel(value.constant) == expected).all())  # type: ignore[arg-type]
-
-
-def _is_never(test: View) -> bool:
-    """Indexing wraps negative indices round, and a count has none."""
-    if not (node := test.value.producer):
-        return _equals(test.value, False)
-    if node.name != "lt":
-        return False
-    tested, zero = test.operands()
-    return zero.value.number == 0 and counts_along(tested) is not None
-
-
-def counts_along(view: View) -> Layout | None:
-    """The axes whose index it holds, if it is 0, 1, 2 and so on, in a type that has room."""
-    view = view.source
-    value, node = view.value, view.value.producer
-    if not jnp.issubdtype(value.dtype, jnp.integer):
-        return None
-    found: Layout | None = None
-    if value.number == 0:
-        found = ()
-    elif node is None:
-        found = view.layout if _equals(value, np.arange(value.size)) else None
-    elif node.name == "iota":
-        found = view.dims[node.params["dimension"]]
-    elif node.name == "convert_element_type":
-        found = counts_along(view.operands()[0])
-    elif node.name == "select_n":
-        which, own, *_ = view.operands()
-        found = counts_along(own) if _is_never(which) else None
-    fits = found is not None and layouts.size_of(found) - 1 <= jnp.iinfo(value.dtype).max
-    return found if fits else None
-
-
-class Gather(NamedTuple):
-    """It gives one word's element for each token. `outside` is as in `Picked`."""
-
-    operand: View
-    result: View
-    labels: View
-    outside: float | str
+Read = Callable[[View], Expr]
 
 
 def _columns(node: Node) -> list[View]:
@@ -76,17 +32,17 @@ def _columns(node: Node) -> list[View]:
     return [View(column, layout) for column in joins.inputs]
 
 
-def gather_of(operand: View, node: Node, words: Layout) -> Gather:
+def _labels(operand: View, node: Node, words: Layout, read: Read) -> View:
     """Each dimension of tokens must be a batch dimension, or be indexed by a count."""
     numbers, dims, shape = node.params["dimension_numbers"], operand.dims, node.inputs[1].shape[:-1]
     pairs = zip(numbers.start_indices_batching_dims, numbers.operand_batching_dims, strict=True)
     placed, labels = {int(own): dims[d] for own, d in pairs}, None
     for d, column in zip(numbers.start_index_map, _columns(node), strict=True):
         if dims[d] == words:
-            labels = column
+            labels = column.value
         elif dims[d]:
-            along = counts_along(column)
-            own = next((i for i, n in enumerate(shape) if along == layouts.whole(i, n)), None)
+            counts = [index(layouts.whole(*each), column.value.dtype) for each in enumerate(shape)]
+            own = counts.index(read(column)) if read(column) in counts else None
             if own is None or shape[own] != operand.value.shape[d]:
                 raise NoLayoutError
             placed.setdefault(own, dims[d])
@@ -96,14 +52,27 @@ def gather_of(operand: View, node: Node, words: Layout) -> Gather:
         raise NoLayoutError
     if not layouts.same_axes(layout, tokens) or math.prod(shape) != layouts.size_of(tokens):
         raise NoLayoutError
-    fill = node.params["fill_value"]
-    outside: dict[GatherScatterMode, float | str] = {
-        GatherScatterMode.CLIP: CLIPS,
-        GatherScatterMode.PROMISE_IN_BOUNDS: CLIPS_WITHOUT_GRADIENT,
-        # One NaN object, so that equal atoms compare equal.
-        GatherScatterMode.FILL_OR_DROP: math.nan if fill is None or fill != fill else float(fill),
-    }
-    if node.params["mode"] not in outside:
+    return View(labels, layout)
+
+
+def gathered(operand: View, node: Node, words: Layout, read: Read) -> tuple[View, Expr, Expr]:
+    """The gather's result, its expression, and the one-hot in that."""
+    view, mode, wide = _labels(operand, node, words, read), node.params["mode"], read(operand)
+    label = read(view) if view.value.dtype.itemsize >= 4 else converted(read(view), np.dtype("i4"))
+    hot = apply("eq", index(words, label.dtype), label)
+    if hot.op != "eq" or hot.args[0].op != "index":
         raise NoLayoutError
-    result = View(node.outputs[0], layout)
-    return Gather(operand, result, View(labels.value, layout), outside[node.params["mode"]])
+    inside = has_label(hot)
+    if mode in (GatherScatterMode.CLIP, GatherScatterMode.PROMISE_IN_BOUNDS):
+        first, last = (number(end, label.dtype) for end in (0, layouts.size_of(words) - 1))
+        hot = apply("eq", hot.args[0], apply("min", apply("max", label, first), last))
+    elif mode != GatherScatterMode.FILL_OR_DROP:
+        raise NoLayoutError
+    expr = apply("reduce_sum", apply("select_n", hot, number(0, wide.dtype), wide), detail=words)
+    if mode == GatherScatterMode.FILL_OR_DROP:
+        fill = math.nan if node.params["fill_value"] is None else node.params["fill_value"]
+        expr = apply("select_n", inside, number(fill, wide.dtype), expr)
+    elif mode == GatherScatterMode.PROMISE_IN_BOUNDS:
+        # The value is that of the nearest word, and the gradient is dropped.
+        expr = apply("select_n", inside, apply("stop_gradient", expr), expr)
+    return View(node.outputs[0], view.layout), expr, hot

@@ -17,11 +17,25 @@ from te_plugin.ir.linear import DEPTH, FEATURES, Linear
 from te_plugin.ir.matches import in_types_of, install
 from te_plugin.ir.views import View
 from te_plugin.layers.loss import tail as tails
-from te_plugin.layers.loss.atoms import Values, all_atoms, is_affine, uses
+from te_plugin.layers.loss.frames import Frame
+from te_plugin.layers.loss.gradients import Polynomials, differentiated
 from te_plugin.layers.loss.region import Region, Result
+from te_plugin.layers.loss.statistics import (
+    PEAK,
+    PICKED,
+    Loss,
+    converted,
+    has_label,
+    peeled,
+)
 from te_plugin.ops.arguments import as_index
 from te_plugin.ops.cross_entropy.types import PICKS_THE_PEAK, HeadArrays, Statistics
+from te_plugin.quant.sources import FLOATS, Squash
+from te_plugin.runtime.markers import with_gradient_of
 from te_plugin.sharding import meshes
+from te_plugin.symbolic.evaluate import in_jax
+from te_plugin.symbolic.expressions import Expr
+from te_plugin.symbolic.simplify import apply, substituted
 
 Arrays = dict[Value, Array]
 
@@ -33,6 +47,32 @@ def _zeros_like(value: Value) -> Array:
     return meshes.vary(zeros, aval.manual_axis_type.varying)
 
 
+def squash_of(loss: Loss, products: Expr) -> Squash | None:
+    """How the kernels make the logits of the products, if they can."""
+    if loss.unit is converted(products):
+        return Squash(loss.factor)
+    if loss.unit.op != "tanh":
+        return None
+    inner, scale = peeled(loss.unit.args[0])
+    shifts = any(part.op in ("add", "stop_gradient", "sub") for part in loss.unit.parts())
+    plain = inner is converted(products) and scale > 0 and not shifts
+    return Squash(scale, loss.factor) if plain else None
+
+
+def _for_each_token(
+    expr: Expr, frame: Frame, arrays: Arrays, found: Statistics | None = None
+) -> Array:
+    given = {}
+    for leaf in (part for part in expr.parts() if part in expr.leaves):
+        if leaf.op == "symbol":
+            given[leaf] = frame.kept(getattr(found, leaf.detail.name.field))
+        else:
+            x = arrays[leaf.view.value] if leaf.view else in_jax(leaf, [leaf.axes], {})
+            given[leaf] = frame.laid_out(x, leaf.axes)
+    dims = by_dim(frame.layout, frame.shape)
+    return jnp.broadcast_to(in_jax(expr, dims, {}, given), frame.shape)
+
+
 @dataclasses.dataclass(frozen=True)
 class FusedLoss:
     """`marked` is applied to the log-sum-exp."""
@@ -41,22 +81,20 @@ class FusedLoss:
     linear: Linear
     bias: View | None
     region: Region
+    loss: Loss
+    results: list[Result]
     marked: Callable[[Array], Array]
 
     @functools.cached_property
-    def _others(self) -> list[View]:
-        used = {each for result in self.region.results for each in all_atoms(result.formula)}
-        return [view for view in self.region.reader.others if view in used]
-
-    @functools.cached_property
-    def _picks_the_peak(self) -> bool:
-        return any(uses(each.formula, "peak", stopped=False) for each in self.region.results)
+    def _picking_the_peak(self) -> list[Result]:
+        picks = Polynomials(self.loss).picks_the_peak
+        return [each for each in self.results if not each.has_own_rule and picks(each.expr)]
 
     @functools.cached_property
     def operands(self) -> list[Value]:
-        labels = self.region.reader.labels
-        views = [self.linear.x, self.bias, labels and labels.view, *self._others]
-        return list(dict.fromkeys(view.value for view in views if view))
+        exprs = (self.loss.hot, *(each.expr for each in self.results))
+        leaves = (part.view for expr in exprs if expr for part in expr.parts())
+        return list(dict.fromkeys(v.value for v in (self.linear.x, self.bias, *leaves) if v))
 
     def _head_arrays(self, arrays: Arrays, kernel: Array) -> HeadArrays[Array | None]:
         linear, bias = self.linear, self.bias
@@ -68,26 +106,26 @@ class FusedLoss:
         vector = relaid(arrays[bias.value], bias.layout, words, [size_of(words)]) if bias else None
         return HeadArrays(x, kernel, vector)
 
-    def _labels(self, arrays: Arrays) -> tuple[Array, Array]:
-        """Those of all the head's tokens, and which of their own frame's are in the vocabulary."""
-        assert self.region.reader.labels
-        view, frame, clipped = self.region.reader.labels
-        given, words = frame.laid_out(arrays[view.value], view.layout), self.head.spec.words
-        index = as_index(given, words, clipped)
-        index = jnp.where(index < 0, PICKS_THE_PEAK, index) if self._picks_the_peak else index
-        return frame.padded(index, -1), as_index(given, words) >= 0
+    def _labels(self, arrays: Arrays) -> Array:
+        """Those of all the head's tokens."""
+        assert self.loss.hot
+        label = self.loss.hot.args[1]
+        frame = self.region.tokens.of(label.axes)
+        index = as_index(_for_each_token(label, frame, arrays), self.head.spec.words)
+        index = jnp.where(index < 0, PICKS_THE_PEAK, index) if self._picking_the_peak else index
+        return frame.padded(index, -1)
 
-    def _value(self, result: Result, found: Statistics, labelled: Array, arrays: Arrays) -> Array:
-        (view, frame, formula), reader = result, self.region.reader
-        assert reader.logits
-        if reader.unguarded:
-            lost = jnp.where(jnp.isfinite(found.peak), 0.0, jnp.nan)
-            found = found._replace(logsumexp=found.logsumexp + lost)
-        found, used = jax.tree.map(frame.kept, found), set(all_atoms(formula))
-        others = {v: frame.laid_out(arrays[v.value], v.layout) for v in self._others if v in used}
-        values = Values(found, reader.logits.factor, labelled, others, self._picks_the_peak)
-        y = found.argmax if uses(formula, "argmax") else values.of(formula)
-        if summed := layouts.without(frame.layout, view.layout):
+    def _value(self, result: Result, found: Statistics, arrays: Arrays) -> Array:
+        view, frame, expr, has_own_rule = result
+        if self.loss.hot and result in self._picking_the_peak:
+            peak = apply("select_n", has_label(self.loss.hot), PICKED, PEAK)
+            expr = substituted(expr, {PEAK: peak})
+        y = _for_each_token(expr, frame, arrays, found)
+        if has_own_rule:
+            y = with_gradient_of(
+                _for_each_token(self.loss.with_label(expr), frame, arrays, found), y
+            )
+        if summed := result.summed:
             # Each dimension is summed as it is, so that it keeps its sharding.
             axes = layouts.split_like(frame.layout, summed, *by_dim(frame.layout, frame.shape))
             gone = [i for i, axis in enumerate(axes) if not layouts.without((axis,), summed)]
@@ -105,11 +143,11 @@ class FusedLoss:
     ) -> list[Array]:
         """The results. With their `cotangents`, also those `fed` to a tail, and the carrier."""
         arrays = dict(zip(self.operands, operands, strict=True))
-        labels, labelled = self._labels(arrays)
+        labels = self._labels(arrays)
         labels = meshes.vary(labels, meshes.varying_axes(*operands, kernel, *cotangents))
 
         def values(results: Sequence[Result], found: Statistics) -> list[Array]:
-            return [self._value(result, found, labelled, arrays) for result in results]
+            return [self._value(result, found, arrays) for result in results]
 
         def total(found: Statistics) -> Array:
             pairs = zip(values(fed, found), cotangents, strict=True)
@@ -120,31 +158,28 @@ class FusedLoss:
         found, carrier = self.head(self._head_arrays(arrays, kernel), labels, layer, expected)
         found = found._replace(logsumexp=self.marked(found.logsumexp))
         return [
-            *values(self.region.results, found),
+            *values(self.results, found),
             *values(fed, lax.stop_gradient(found)),
             carrier,
         ]
 
     def _tail(self, graph: Graph) -> tails.Tail | None:
-        results = {each.view.value: each for each in self.region.results}
+        is_affine = Polynomials(self.loss).is_affine
+        floats = {each.view.value: differentiated(each.expr) for each in self.results}
         affine = {
-            value: is_affine(each.formula) and not uses(each.formula, "argmax")
-            for value, each in results.items()
+            each.view.value: each.expr.dtype in FLOATS and is_affine(each.expr)
+            for each in self.results
         }
-        differentiated = {
-            value
-            for value, each in results.items()
-            if set(all_atoms(each.formula, stopped=False)) and not uses(each.formula, "argmax")
-        }
-        tail = tails.find(graph, affine, differentiated) if self.head.can_expect else None
+        trained = {value for value, parts in floats.items() if any(p.leaves == {p} for p in parts)}
+        tail = tails.find(graph, affine, trained) if self.head.can_expect else None
         if not tail or not tail.results:
             return None
         same = tail.total.aval.manual_axis_type == tail.results[0].aval.manual_axis_type
         return tail if same else None
 
     def install(self, graph: Graph) -> None:
-        tail, results = self._tail(graph), [each.view.value for each in self.region.results]
-        by_value = dict(zip(results, self.region.results, strict=True))
+        tail, results = self._tail(graph), [each.view.value for each in self.results]
+        by_value = dict(zip(results, self.results, strict=True))
         # A total that is a result itself has only to change its gradient.
         outputs = list(dict.fromkeys([*results, *([tail.total] if tail else [])]))
 

@@ -1,21 +1,14 @@
 """A head whose logits go only into a cross-entropy, or into the log-probabilities of labels."""
 
 import dataclasses
-import math
 from collections.abc import Callable, Sequence
 
-import jax.numpy as jnp
-
-from te_plugin.config import Rule as ConfigRule
-from te_plugin.fused.head import Head
-from te_plugin.fused.quantizer import Quantizer
 from te_plugin.ir import layouts, views
 from te_plugin.ir.graph import Graph, Node, Value
-from te_plugin.ir.layouts import NoLayoutError, joined, whole
+from te_plugin.ir.layouts import joined, whole
 from te_plugin.ir.linear import FEATURES, Linear
 from te_plugin.ir.matches import (
     Context,
-    Decision,
     Found,
     Match,
     Outcome,
@@ -23,30 +16,28 @@ from te_plugin.ir.matches import (
     Refusal,
     Rule,
     Survey,
-    leave,
     scope_path,
     type_obstacle,
 )
 from te_plugin.ir.views import View
 from te_plugin.ir.weights import Weights, stored_vector
-from te_plugin.layers.loss.atoms import Capped, Statistic, all_atoms
+from te_plugin.layers.loss.decide import CrossEntropy
 from te_plugin.layers.loss.frames import Frame
-from te_plugin.layers.loss.lower import FusedLoss
-from te_plugin.layers.loss.reader import LossReader
-from te_plugin.layers.loss.region import Region
-from te_plugin.ops.cross_entropy.chunks import FEW_LOGITS
-from te_plugin.ops.cross_entropy.op import SWEEP
-from te_plugin.ops.cross_entropy.types import HeadSpec
-from te_plugin.passes import policy
-from te_plugin.quant.sources import FLOATS, Squash
-from te_plugin.recipe import BF16, auto, none
+from te_plugin.layers.loss.gradients import Polynomials, differentiated
+from te_plugin.layers.loss.lower import squash_of
+from te_plugin.layers.loss.region import Region, Result
+from te_plugin.layers.loss.statistics import Loss, statistics_in
+from te_plugin.quant.sources import FLOATS
 from te_plugin.runtime import private
-from te_plugin.runtime.registry import REFERENCE, Call
-from te_plugin.symbolic.prologues import Norm
 
 KIND = "cross_entropy"
 _MAX_STEPS = 48
 _SINK, _SWAPPED_RESULT = "outputs", "te_report"
+_TWO_LOGITS = "it reads the logits both before and after their soft cap; use the capped ones"
+_UNPROVED_RULE = (
+    "its custom_vjp's backward rule could not be shown to be the loss's gradient; "
+    "remove the rule, and JAX will derive it"
+)
 
 
 def _advice(logits: int) -> str:
@@ -60,97 +51,6 @@ def _advice(logits: int) -> str:
         f"the logits take {size} in float32, and their gradient as much again; to save most of "
         "that, swap a function that holds the model and its loss: te.swap_function(loss_fn, config)"
     )
-
-
-@dataclasses.dataclass(eq=False, kw_only=True)
-class CrossEntropy(Match):
-    """`returned` logits stay in the graph, and XLA drops them unless the caller uses them."""
-
-    path: str
-    linear: Linear
-    bias: View | None
-    region: Region
-    returned: bool
-
-    def _head_decision(self, context: Context) -> Decision:
-        decision = self.linear.decide(context)
-        if decision.if_faster and (why := policy.too_small([self.linear.contraction], False)):
-            return leave(f"auto: {why}; {policy.NAME_A_RECIPE}")
-        return decision
-
-    def decide(self, context: Context) -> Decision:
-        settings, logits = context.settings, self.region.reader.products.value
-        recipes = [settings.recipe_for(path) for path in (self.linear.path, self.path)]
-        if any(isinstance(recipe, none) for recipe in recipes):
-            return leave("the recipe is none", as_asked=True)
-        if obstacle := self.linear.obstacle(context.weights):
-            return leave(f"its head is left alone, as {obstacle}")
-        reason = ", ".join(["logits in chunks", *self._features()])
-        if self.returned:
-            reason += "; they are also returned, and computed whole if the caller uses them"
-        if (head := self._head_decision(context)).backend:
-            return Decision(head.recipe, head.backend, reason)
-        wanted = REFERENCE if settings.backend == REFERENCE else "auto"
-        choice = SWEEP.choose(wanted, Call((logits.aval,)))
-        if isinstance(recipes[0], auto) and logits.size <= FEW_LOGITS:
-            return leave(f"auto: {logits.size} logits are too few to gain; {policy.NAME_A_RECIPE}")
-        return Decision(BF16(), choice.backend, reason)
-
-    def _features(self) -> list[str]:
-        reader, squash = self.region.reader, self._squash
-        atoms = {each for result in self.region.results for each in all_atoms(result.formula)}
-        assert reader.logits
-        used = {
-            "bias": self.bias,
-            "soft cap": squash.cap,
-            "temperature": not math.isclose(squash.steepest, 1, rel_tol=1e-2),
-            "smoothing": Statistic("mean", reader.logits.unit) in atoms,
-            "argmax": Statistic("argmax", reader.logits.unit) in atoms,
-        }
-        return [name for name, is_used in used.items() if is_used]
-
-    @property
-    def _squash(self) -> Squash:
-        assert self.region.reader.logits
-        unit, factor = self.region.reader.logits
-        return Squash(unit.scale, factor) if isinstance(unit, Capped) else Squash(factor)
-
-    def absorbed(self, decision: Decision) -> Node | None:
-        return self.linear.anchor if decision.backend and not self.returned else None
-
-    def install(self, graph: Graph, decision: Decision, context: Context) -> None:
-        if not decision.backend:
-            return
-        linear, settings = self.linear, context.settings
-        operands = [value.dtype for value in linear.anchor.inputs]
-        spec = HeadSpec(
-            linear.contraction.n,
-            linear.transposed,
-            linear.x.value.dtype if decision.recipe.casts else jnp.result_type(*operands),
-            self.region.reader.products.value.dtype,
-            self._squash,
-            linear.anchor.params["precision"],
-        )
-        quantizer = Quantizer(decision.recipe, decision.backend, settings.fallback == "error")
-        head = Head(spec, quantizer, linear.weight.scale_path(settings.name, context.owner))
-        marked = linear.reservation(self._head_decision(context), context) or (lambda y: y)
-        FusedLoss(head, linear, self.bias, self.region, marked).install(graph)
-
-    def finish(self, graph: Graph, outcomes: dict[Match, Outcome], context: Context) -> None:
-        if not outcomes[self].decision.backend:
-            return
-        outcomes[self] = outcomes[self]._replace(fused_with=(self.linear.path,))
-        inputs = {view.value for view in self.linear.x.copies()}
-        for match, (decision, fused_with) in outcomes.items():
-            if match.anchor is self.linear.anchor:
-                own = decision if self.returned else self._head_decision(context)
-                outcomes[match] = Outcome(own, (*fused_with, self.path))
-            elif isinstance(match, Norm) and match.output in inputs and not decision.backend:
-                reason = "the fused loss reads it, and XLA fuses it with its neighbours"
-                outcomes[match] = Outcome(dataclasses.replace(decision, reason=reason))
-
-    def obeys(self, rule: ConfigRule, context: Context) -> bool:
-        return policy.is_switched_by(rule, context.settings)
 
 
 def _head_behind(anchor: Node) -> Node | None:
@@ -187,10 +87,10 @@ def _with_bias(linear: Linear, weights: Weights) -> tuple[View, View | None]:
 def _outside(result: Value, anchor: Node) -> Refusal | None:
     """A loss on what a swapped call has returned."""
     tokens, words = Frame(result.shape[:-1]), whole(FEATURES, result.shape[-1])
-    region = Region(LossReader(View(result, joined(tokens.layout, words)), words, tokens))
+    region = Region(View(result, joined(tokens.layout, words)), words, tokens)
     # Where only the gradient is asked for, the labels are read in the backward pass alone.
-    trains = region.reader.labels or any(node.name == "opaque" for node in region.strangers)
-    if not (region.reader.logits and trains):
+    trains = any(node.name == "opaque" for node in region.strangers)
+    if not (region.has_softmax_under_a_rule or any(x.hot or trains for x, _ in region.losses())):
         return None
     reason = f"it is outside every swapped call, so {_advice(result.size)}"
     path = scope_path(anchor, "loss")
@@ -199,45 +99,69 @@ def _outside(result: Value, anchor: Node) -> Refusal | None:
     )
 
 
-def _obstacle(linear: Linear, region: Region) -> str | None:
-    reader, strangers = region.reader, [n for n in region.strangers if n.name != _SINK]
-    if any(node.name == "custom_vjp_call" for node in strangers):
+def _needs_a_gradient(value: Value) -> bool:
+    """Whether it reaches an output of its graph as a float, and through no stop_gradient."""
+    pending, seen = [value], {value}
+    for each in pending:
+        for user in (user for user in each.users if user.name != "stop_gradient"):
+            if user.name == _SINK:
+                return True
+            pending += [v for v in user.outputs if v not in seen and v.dtype.kind not in "biu"]
+            seen.update(user.outputs)
+    return False
+
+
+def _lost_gradient(loss: Loss, result: Result) -> str | None:
+    """The sweep has none for the largest logit, or for a statistic that is logged."""
+    names = (each.detail.name for each in differentiated(result.expr) & statistics_in(result.expr))
+    logged = {name.field for name in names if name.logged is not None}
+    peak = not result.has_own_rule and Polynomials(loss).needs_the_peak(result.expr)
+    if not (logged or peak) or not _needs_a_gradient(result.view.value):
+        return None
+    if "picked" in logged:
+        return _TWO_LOGITS
+    if "sum" in logged:
         return (
-            "its custom_vjp's backward rule could not be shown to be the loss's gradient; "
-            "remove the rule, and JAX will derive it"
+            "its logits also go into a sum over the words that has a gradient, as an entropy's "
+            "does; put it under stop_gradient if it is only logged"
         )
-    if not reader.labels:
+    return "the largest logit has a gradient; put it under stop_gradient if it needs none"
+
+
+def _obstacle(linear: Linear, region: Region, loss: Loss, results: list[Result]) -> str | None:
+    strangers = [node for node in region.strangers if node.name != _SINK]
+    if any(node.name == "custom_vjp_call" for node in strangers):
+        return _UNPROVED_RULE
+    if not loss.hot:
         return (
             "its targets are not known to be one-hot; pass integer labels, and call one_hot "
             "inside the swapped function"
         )
     if strangers:
         return f"its logits also go into {strangers[0].name}, which needs them whole; move that out"
-    assert reader.logits
-    found = {each for result in region.results for each in all_atoms(result.formula)}
-    if any(isinstance(each, Statistic) and each.unit != reader.logits.unit for each in found):
-        return "it reads the logits both before and after their soft cap; use the capped ones"
-    if region.differentiates_the_peak():
-        return "the largest logit has a gradient; put it under stop_gradient if it needs none"
+    if obstacle := next(filter(None, (_lost_gradient(loss, each) for each in results)), None):
+        return obstacle
+    if loss.logged or not squash_of(loss, region.products):
+        return _TWO_LOGITS
+    if not all(each.frame.has(each.expr.axes) for each in results):
+        return "its logits also go into slice after they meet each token's arrays; slice them first"
     if obstacle := type_obstacle(region.nodes):
         return obstacle
-    read = [linear.output, reader.products, reader.labels.view, *reader.others]
+    leaves = (leaf.view for each in (loss.hot, *loss.exprs) for leaf in each.leaves if leaf.view)
+    read = [linear.output, region.root, *leaves]
     axes = frozenset().union(*(view.value.aval.manual_axis_type.varying for view in read))
-    if any(r.view.value.aval.manual_axis_type.varying != axes for r in region.results):
+    if any(each.view.value.aval.manual_axis_type.varying != axes for each in results):
         return "its labels are split along a mesh axis that its logits are not; split both alike"
     return None
 
 
-def _is_a_loss(region: Region) -> bool:
-    """A softmax with labels, or with targets that could not be read. A router has neither."""
-    reader = region.reader
-    if not reader.logits:
-        return False
-    return bool(reader.labels) or any(
+def _has_unread_targets(region: Region) -> bool:
+    """A router's softmax has neither labels nor these."""
+    return any(
         node.name == "custom_vjp_call"
         or (node.name == "mul" and len({value.shape for value in node.inputs}) == 1)
         for node in region.strangers
-        if not all(map(reader.depends, node.inputs))
+        if not all(map(region.depends, node.inputs))
     )
 
 
@@ -248,33 +172,39 @@ def match(anchor: Node, weights: Survey) -> Match | None:
         return None
     if not (maker := _head_behind(anchor)) or maker.outputs[0].dtype not in FLOATS:
         return None
-    try:
-        if maker.name == _SWAPPED_RESULT:
-            return _outside(maker.outputs[0], anchor) if maker.outputs[0].shape else None
-        linear = weights.find(maker, Linear)
-        if not linear or linear.contraction.batch or linear.contraction.n < 2:
-            return None
-        products, bias = _with_bias(linear, weights)
-        tokens = Frame((*linear.contraction.tokens,))
-        region = Region(LossReader(products, linear.axis(FEATURES), tokens))
-    except NoLayoutError:
+    if maker.name == _SWAPPED_RESULT:
+        return _outside(maker.outputs[0], anchor) if maker.outputs[0].shape else None
+    linear = weights.find(maker, Linear)
+    if not linear or linear.contraction.batch or linear.contraction.n < 2:
         return None
-    if anchor not in (*region.nodes, *region.strangers) or not _is_a_loss(region):
+    products, bias = _with_bias(linear, weights)
+    region = Region(products, linear.axis(FEATURES), Frame((*linear.contraction.tokens,)))
+    if anchor not in (*region.nodes, *region.strangers):
         return None
-    path = f"{linear.path}/loss".lstrip("/")
+    path, obstacles = f"{linear.path}/loss".lstrip("/"), []
+    for loss, results in region.losses():
+        if not (loss.hot or _has_unread_targets(region)):
+            continue
+        if obstacle := _obstacle(linear, region, loss, results):
+            obstacles.append(obstacle)
+        elif results:
+            return CrossEntropy(
+                anchor=anchor,
+                nodes=region.nodes,
+                kind=KIND,
+                path=path,
+                linear=linear,
+                bias=bias,
+                region=region,
+                loss=loss,
+                results=results,
+                returned=bool(region.strangers),
+            )
+    if not obstacles and not region.has_softmax_under_a_rule:
+        return None
     nodes = {node for node in region.nodes if node.name != "dot_general"}
-    if obstacle := _obstacle(linear, region):
-        return Refusal(anchor=anchor, nodes=nodes, kind=KIND, path=path, reason=obstacle)
-    return CrossEntropy(
-        anchor=anchor,
-        nodes=region.nodes,
-        kind=KIND,
-        path=path,
-        linear=linear,
-        bias=bias,
-        region=region,
-        returned=bool(region.strangers),
-    )
+    reason = [*obstacles, _UNPROVED_RULE][0]
+    return Refusal(anchor=anchor, nodes=nodes, kind=KIND, path=path, reason=reason)
 
 
 def _heads_without_a_loss(graph: Graph, matches: Sequence[Match], weights: Weights) -> set[Match]:

@@ -2,54 +2,124 @@
 
 import contextlib
 import heapq
-import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from te_plugin.ir import layouts, views
-from te_plugin.ir.graph import Node, Value
-from te_plugin.ir.layouts import NoLayoutError, joined
+from te_plugin.ir.graph import Graph, Node, Value
+from te_plugin.ir.layouts import Layout, NoLayoutError, joined
 from te_plugin.ir.views import View
-from te_plugin.layers.loss import custom_rules
-from te_plugin.layers.loss.atoms import HOT, Picked, all_atoms, in_vocabulary, uses
+from te_plugin.layers.loss import custom_rules, labels
 from te_plugin.layers.loss.frames import Frame, has_words
-from te_plugin.layers.loss.labels import gather_of
-from te_plugin.layers.loss.reader import LossReader, at_label, product
-from te_plugin.symbolic.formulas import Formula, NoFormulaError
+from te_plugin.layers.loss.statistics import Loss, converted, losses
+from te_plugin.quant.sources import FLOATS
+from te_plugin.symbolic.expressions import REDUCTIONS, Expr, array
+from te_plugin.symbolic.formulas import NoFormulaError
+from te_plugin.symbolic.ranges import is_float
+from te_plugin.symbolic.reader import Reader
+from te_plugin.symbolic.simplify import apply
+
+# Evaluating an expression takes a few frames of Python's stack for each level.
+_MAX_PARTS = 200
 
 
 class Result(NamedTuple):
-    """The view holds the formula's value for each token of the frame, or sums of those."""
+    """The view holds the expression for each token of the frame, or the sums of those.
+
+    One that `has_own_rule` has the gradient that it would have with a label in the vocabulary.
+    """
 
     view: View
     frame: Frame
-    formula: Formula
+    expr: Expr
+    has_own_rule: bool = False
+
+    @property
+    def summed(self) -> Layout:
+        return layouts.without(self.frame.layout, self.view.layout)
 
 
 class Region:
-    """`results` are what the rest of the graph reads. `strangers` read logits in some other way."""
+    """`results` are what the rest of the graph reads. `strangers` read logits in some other way.
 
-    def __init__(self, reader: LossReader) -> None:
-        self.reader, self.strangers = reader, list[Node]()
-        root = reader.products
-        self._found = {root.value: Result(root, reader.tokens, reader.read(root))}
+    `root` is the head's result, and `words` its axis along the vocabulary. `products` stands for
+    it in expressions. `hot` is the one-hot of the labels that are gathered, if any are.
+    """
+
+    def __init__(self, root: View, words: Layout, tokens: Frame) -> None:
+        self.root, self.words, self.tokens, self.products = root, words, tokens, array(root)
+        self.reader = Reader(words, enters=self._enters)
+        self.nodes, self.strangers = set[Node](), list[Node]()
+        self.hot: Expr | None = None
+        self.has_softmax_under_a_rule = False
+        self._depends = {root.value: True}
+        self._found = {root.value: Result(root, tokens, self.products)}
         pending = [(user.position, id(user), user) for user in dict.fromkeys(root.value.users)]
         heapq.heapify(pending)
         seen = {user for *_, user in pending}
         while pending:
             for result in self._visit(heapq.heappop(pending)[2]):
                 self._found[result.view.value] = result
-                if layouts.without(result.frame.layout, result.view.layout):
+                if result.summed or result.has_own_rule:
                     continue
+                self.reader.given[result.view] = result.expr
                 for user in set(result.view.value.users) - seen:
                     seen.add(user)
                     heapq.heappush(pending, (user.position, id(user), user))
-        self.nodes = reader.nodes - set(self.strangers)
-        self.results = [
-            each
-            for value, each in self._found.items()
-            if not has_words(each.view.layout) and self._is_read(value)
-        ]
+        self.nodes -= set(self.strangers)
+        self._ends = [each for value, each in self._found.items() if self._is_read(value)]
+
+    def losses(self) -> Iterator[tuple[Loss, list[Result]]]:
+        """Each softmax that could be the loss's, and the results in terms of its statistics."""
+        for loss in losses([end.expr for end in self._ends], self.products, self.words, self.hot):
+            ends = (end._replace(expr=e) for end, e in zip(self._ends, loss.exprs, strict=True))
+            yield loss, [end for end in ends if not has_words(end.view.layout)]
+
+    def depends(self, value: Value) -> bool:
+        """Whether it is computed from the products, or lies in a body and so cannot be had."""
+        pending, start = [value], self.root.value.position
+        while pending:
+            last = pending[-1]
+            inputs = last.producer.inputs if last.producer and last.position > start else ()
+            unknown = [] if last in self._depends else [v for v in inputs if v not in self._depends]
+            if unknown:
+                pending += unknown
+            else:
+                self._depends.setdefault(pending.pop(), any(map(self._depends.get, inputs)))
+        return self._depends[value]
+
+    def _enters(self, view: View) -> bool:
+        """Besides what is made of the logits, it reads indices, and what has an axis of words."""
+        value, node = view.value, view.value.producer
+        if self.depends(value):
+            return node is not None and value is not self.root.value and node.name != "slice"
+        if node and (node.name in REDUCTIONS or node.bodies or views.contracts(node)):
+            return False
+        return has_words(view.layout) or not is_float(value.dtype)
+
+    def enter(self, body: Graph, operands: Sequence[Value]) -> None:
+        self.reader.enter(body, operands)
+        inner = (value for node in body.all_nodes() for value in node.outputs)
+        self._depends.update(dict.fromkeys((*body.inputs, *inner), True))
+
+    def read(self, view: View) -> Expr:
+        """Its expression, which must need no array with an element for each token and word."""
+        expr = self.reader.read(view)
+        for count, part in enumerate(expr.parts()):
+            if count > _MAX_PARTS or not self._can_compute(part):
+                raise NoFormulaError
+        self._read |= self.reader.nodes(view)
+        return expr
+
+    def _can_compute(self, part: Expr) -> bool:
+        if part.view and part is not array(self.root):
+            axes = part.view.layout
+            wide = has_words(axes) and not all(has_words((axis,)) for axis in axes)
+            return not wide and not self.depends(part.view.value)
+        # Rounding to any other type is meant, as in simulated quantization.
+        odd = is_float(part.dtype) and part.dtype not in FLOATS and self.products in part.leaves
+        whole = part.op in REDUCTIONS and not is_float(part.args[0].dtype)
+        return not (odd or whole or part.op == "custom_jvp")
 
     def _is_read(self, value: Value) -> bool:
         """By what stays in the graph. A node that was only looked through stays if it is read."""
@@ -65,51 +135,48 @@ class Region:
     def _visit(self, node: Node) -> list[Result]:
         given = [self._found[value] for value in node.inputs if value in self._found]
         largest = max(given, key=lambda each: each.view.value.size)
-        wide = has_words(largest.view.layout)
-        whole = all(not layouts.without(each.frame.layout, each.view.layout) for each in given)
+        wide, self._read = has_words(largest.view.layout), {node}
+        whole = not any(each.summed or each.has_own_rule for each in given)
         # Where a token's statistics meet other arrays, the stock code takes over.
         alone = all(value in self._found or value.number is not None for value in node.inputs)
         with contextlib.suppress(NoFormulaError, NoLayoutError):
             if node.outputs and whole and (wide or alone or node.name == "select_n"):
-                results = list(self._results(node, largest.view, largest.frame, wide))
-                self.reader.given.update((each.view, each.formula) for each in results)
-                self.reader.nodes.add(node)
+                results = self._results(node, largest, wide)
+                self.nodes |= self._read
                 return results
         self.strangers += [node] * wide
         return []
 
-    def _results(self, node: Node, operand: View, frame: Frame, wide: bool) -> Iterator[Result]:
-        reader, words = self.reader, self.reader.words
+    def _results(self, node: Node, given: Result, wide: bool) -> list[Result]:
+        operand, frame, expr, _ = given
         if wide and node.name == "slice":
-            view, formula = frame.sliced(operand, node), reader.read(operand)
-            if any(each == HOT or isinstance(each, View | Picked) for each in all_atoms(formula)):
+            view = frame.sliced(operand, node)
+            return [Result(view, self.tokens.of(view.layout), expr)]
+        if wide and node.name == "gather" and node.inputs[0] is operand.value:
+            if expr.dtype not in FLOATS or self.depends(node.inputs[1]):
                 raise NoFormulaError
-            yield Result(view, reader.tokens.of(view.layout), formula)
-        elif wide and node.name == "gather" and node.inputs[0] is operand.value:
-            gather = gather_of(operand, node, words)
-            formula = at_label(reader.read(operand), gather.outside)
-            reader.use_labels(gather.labels, frame, clipped=isinstance(gather.outside, str))
-            yield Result(gather.result, frame, formula)
-        elif wide and node.name == "custom_vjp_call":
-            tokens = layouts.without(operand.layout, words)
+            view, expr, hot = labels.gathered(operand, node, self.words, self.read)
+            if hot is not (self.hot or hot):
+                raise NoFormulaError
+            self.hot = hot
+            return [Result(view, frame, expr)]
+        if wide and node.name == "custom_vjp_call":
+            tokens = layouts.without(operand.layout, self.words)
             if any(value.size != layouts.size_of(tokens) for value in node.outputs):
                 raise NoLayoutError
             results = [View(value, tokens) for value in node.outputs]
-            formulas = custom_rules.results_of(reader, node, operand, results)
-            yield from (Result(v, frame, f) for v, f in zip(results, formulas, strict=True))
-        elif wide and (
-            node.name in ("argmax", "reduce_max", "reduce_sum") or views.contracts(node)
-        ):
-            yield self._reduced(node, operand, frame)
-        elif len(node.outputs) == 1:
-            layout = (operand.ahead(node) or operand.result_of(node)).layout
-            yield Result(view := View(node.outputs[0], layout), frame, reader.read(view))
-        else:
+            exprs = custom_rules.results_of(self, node, operand, results)
+            return [Result(v, frame, e, True) for v, e in zip(results, exprs, strict=True)]
+        if wide and (node.name in REDUCTIONS or views.contracts(node)):
+            return [self._reduced(node, operand, frame)]
+        if len(node.outputs) != 1:
             raise NoFormulaError
+        view = View(node.outputs[0], (operand.ahead(node) or operand.result_of(node)).layout)
+        return [Result(view, frame, self.read(view))]
 
     def _reduced(self, node: Node, operand: View, frame: Frame) -> Result:
         """A sum may run over tokens as well as over the words."""
-        reader, dims = self.reader, operand.dims
+        dims = operand.dims
         if node.name == "dot_general":
             axes = node.params["dimension_numbers"][0][node.inputs.index(operand.value)]
             view = operand.result_of(node)
@@ -117,29 +184,11 @@ class Region:
             axes = sorted(node.params["axes"])
             view = View(node.outputs[0], joined(*(d for i, d in enumerate(dims) if i not in axes)))
         summed = joined(*(dims[d] for d in axes))
-        if summed == reader.words:
-            return Result(view, frame, reader.read(view))
-        if has_words(view.layout) or node.name not in ("dot_general", "reduce_sum"):
+        if summed == self.words:
+            return Result(view, frame, self.read(view))
+        adds = node.name in ("dot_general", "reduce_sum") and view.value.dtype in FLOATS
+        if not adds or has_words(view.layout) or layouts.without(self.words, summed):
             raise NoFormulaError
-        terms = list(map(reader.read, view.operands(summed)))
-        summand = product(*terms) if len(terms) > 1 else terms[0]
-        return Result(view, frame, reader.summed(summand))
-
-    def differentiates_the_peak(self) -> bool:
-        """A maximum that is taken out of a softmax cancels. The sweep has no gradient for others.
-
-        A gather that fills with NaN hides one until it is subtracted, outside the gather. A token
-        that it fills has no label, and so can pick the largest logit for that gradient.
-        """
-
-        def has_peak(formula: Formula) -> bool:
-            return uses(formula, "peak", stopped=False)
-
-        def is_lost_outside(formula: Formula) -> bool:
-            picks = (each for each in formula.atoms if isinstance(each, Picked))
-            return all(each.outside is math.nan for each in picks)
-
-        return any(
-            has_peak(f) and (has_peak(in_vocabulary(f)) or not is_lost_outside(f))
-            for f in (result.formula for result in self.results)
-        )
+        terms = [converted(self.read(each)) for each in view.operands(summed)]
+        summand = apply("mul", *terms) if len(terms) > 1 else terms[0]
+        return Result(view, frame, apply("reduce_sum", summand, detail=self.words))

@@ -1,0 +1,109 @@
+"""What a token's gradient depends on. These proofs use identities of the real numbers."""
+
+import contextlib
+import functools
+
+from te_plugin.layers.loss.statistics import (
+    FALSE,
+    LOGSUMEXP,
+    MEAN,
+    PEAK,
+    PICKED,
+    Loss,
+    by_word,
+    statistics_in,
+)
+from te_plugin.symbolic.expressions import Expr
+from te_plugin.symbolic.formulas import ONE, ZERO, Formula, NoFormulaError, atom, constant
+from te_plugin.symbolic.ranges import is_float
+
+SOFTMAX = "softmax"
+# The statistics that the sweep has a gradient for, and how much of an affine term each takes up.
+DEGREES = {LOGSUMEXP: 0.5, PICKED: 1.0, MEAN: 1.0}
+_POLYNOMIAL = frozenset({"add", "convert_element_type", "mul", "neg", "select_n", "sub", "symbol"})
+
+
+def differentiated(expr: Expr) -> set[Expr]:
+    """The parts that its gradient reaches."""
+    found = {expr}
+    for part in reversed(list(expr.parts())):
+        if part.op == "stop_gradient" or not is_float(part.dtype):
+            found.discard(part)
+        elif part in found:
+            found.update(part.args)
+    return found
+
+
+class Polynomials:
+    """Puts a loss's expressions in normal form. A part that has none is an atom."""
+
+    def __init__(self, loss: Loss) -> None:
+        self._loss, self.of = loss, functools.cache(self._of)
+
+    def _of(self, expr: Expr) -> Formula:
+        with contextlib.suppress(NoFormulaError):
+            if expr.number is not None:
+                return constant(expr.number)
+            if expr.args and is_float(expr.dtype):
+                return self._applied(expr, *map(self.of, expr.args))
+        return atom(expr)
+
+    def _applied(self, expr: Expr, a: Formula, *rest: Formula) -> Formula:
+        match expr.op, rest:
+            case "add", [b]:
+                return a + b
+            case "sub", [b]:
+                return a - b
+            case "neg", _:
+                return a * -1
+            case "mul", [b]:
+                return a * b
+            case "div", [b]:
+                quotient, remainder = a.split(expr.args[1])
+                return quotient if remainder == ZERO else a * b**-1
+            case "convert_element_type", _:
+                return a
+            case "select_n", [off, on] if not statistics_in(expr.args[0]):
+                return a * on + (ONE - a) * off
+            case "exp", _ if by_word(expr) and (total := self._loss.total(expr)):
+                return atom(SOFTMAX) * (ONE if self.of(total.args[0]) == ZERO else atom(total))
+        raise NoFormulaError
+
+    def has_gradient(self, expr: Expr, statistic: Expr) -> bool:
+        """A maximum that is taken out of a softmax has none, as it cancels."""
+        if statistic not in differentiated(expr):
+            return False
+        atoms = (each for each in self.of(expr).atoms if isinstance(each, Expr))
+        return any(
+            each is statistic or any(self.has_gradient(arg, statistic) for arg in each.args)
+            for each in atoms
+            if statistic in differentiated(each)
+        )
+
+    def picks_the_peak(self, expr: Expr) -> bool:
+        """Whether the peak has a gradient only where a gather fills the loss with NaN.
+
+        Such a token has no label, and so can pick the largest logit for that gradient.
+        """
+        inside, outside = self._loss.with_label(expr), self._loss.with_label(expr, FALSE)
+        lost = any(part.number != part.number for part in outside.parts())
+        return lost and self.has_gradient(outside, PEAK) and not self.has_gradient(inside, PEAK)
+
+    def needs_the_peak(self, expr: Expr) -> bool:
+        return self.has_gradient(expr, PEAK) and not self.picks_the_peak(expr)
+
+    def is_affine(self, expr: Expr) -> bool:
+        """Whether its gradient depends on no statistic, but for a multiple of the log-sum-exp."""
+
+        def degree(each: Expr) -> float:
+            if each in DEGREES or not statistics_in(each):
+                return DEGREES.get(each, 0)
+            return 1 if differentiated(each).isdisjoint(DEGREES) else 2
+
+        # The gradient is taken where all statistics are 0, and must have no pole there.
+        for part in differentiated(expr):
+            smooth = not statistics_in(part.args[1]) if part.op == "div" else part.op in _POLYNOMIAL
+            if not smooth and degree(part) > 1:
+                return False
+        terms = (term for term, _ in self.of(expr).terms)
+        return all(sum(degree(a) * abs(power) for a, power in term) <= 1 for term in terms)  # type: ignore[arg-type]
