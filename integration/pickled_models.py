@@ -1,4 +1,4 @@
-"""The stock models inside fixtures/pickles_format_1. Those files name this module."""
+"""The stock models inside fixtures/pickles_format_*. Those files name this module."""
 
 import jax.numpy as jnp
 from flax import linen as nn

@@ -1,4 +1,4 @@
-"""Pickles of format 1 load, and new ones name only public things."""
+"""Stored pickles load, and new ones name only public things."""
 
 import copy
 import functools
@@ -63,10 +63,13 @@ def assert_alike(name, models, expected):
     assert our_layers == their_layers
 
 
+@pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("name", CALLS)
-def test_format_1_loads(name):
+def test_each_format_loads(name, version):
     expected = fresh(name)
-    loaded = pickle.loads((FIXTURES / f"{name}.pickle").read_bytes())
+    loaded = pickle.loads(
+        (FIXTURES.with_name(f"pickles_format_{version}") / f"{name}.pickle").read_bytes()
+    )
     assert_alike(name, [loaded, pickle.loads(pickle.dumps(loaded))], [expected] * 2)
 
 

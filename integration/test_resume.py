@@ -89,6 +89,15 @@ def test_the_first_format_resumes_on_another_mesh(train, tmp_path):
     assert toy.losses(folder)[:30] == toy.losses(FIXTURE)[:30]
 
 
+@pytest.mark.parametrize("release", ["c5d5f78", "e342b01"])
+def test_a_checkpoint_and_scales_of_each_release_resume(train, tmp_path, release):
+    stored = FIXTURE.with_name(f"run_of_{release}")
+    folder = shutil.copytree(stored, tmp_path / "run")
+    train(folder, DELAYED, "te.DelayedScaling.amax_history_len=4")
+    assert toy.losses(folder)[:30] == toy.losses(stored)[:30]
+    assert toy.losses(folder) == pytest.approx(toy.losses(stored), rel=0.01)
+
+
 def test_a_run_that_began_on_raw_files_goes_on_with_them(train, tmp_path, capsys):
     """The release that wrote the fixture skipped compressed files, and entered no linked folder."""
     folder, corpus = shutil.copytree(FIXTURE, tmp_path / "run"), tmp_path / "corpus"
