@@ -313,6 +313,17 @@ class Graph:
                 value.users.remove(reader)
                 copy.users.append(reader)
 
+    def insert(self, new: Node, before: Node) -> None:
+        """Adds a node whose outputs are new. It changes nothing until a replacement reads them."""
+        self._slots.insert(before.position, new)
+        for position, node in enumerate((*self._slots, self.sink)):
+            if node:
+                node.position = position
+        for value in new.inputs:
+            value.users.append(new)
+        for value in new.outputs:
+            value.producer = new
+
     def capture(self, value: Value) -> None:
         if value.is_captured and value not in self.captures and self._caller and value.outer:
             self.captures.append(value)

@@ -151,9 +151,14 @@ def _joins_the_stream(dot: Node) -> bool:
     return False
 
 
-def feeding(graph: Graph, *primitives: str) -> set[Node]:
-    """The matmuls whose results reach one of these, with no other matmul between."""
-    return _matmuls_before(graph, lambda node: node.primitive in primitives)
+def feeding(graph: Graph, *waves: str) -> set[Node]:
+    """The matmuls whose results reach one of `sin` and `cos`, or a complex exponential."""
+
+    def is_a_wave(node: Node) -> bool:
+        turns = node.primitive == "exp" and node.outputs[0].dtype.kind == "c"
+        return turns or node.primitive in waves
+
+    return _matmuls_before(graph, is_a_wave)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -175,7 +180,7 @@ class Roles:
             graph, lambda node: node.primitive in _PICKING and not all(map(scored, node.outputs))
         )
         cosines = feeding(graph, "cos")
-        angles = (cosines and cosines & feeding(graph, "sin")) | feeding(graph, "complex")
+        angles = cosines and cosines & feeding(graph, "sin")
         followed = set[Value]()
         _trace_back(graph, followed, projections.__contains__, lambda _: True)
         last = {n for n in projections if n.outputs[0] not in followed and not _joins_the_stream(n)}

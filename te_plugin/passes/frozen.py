@@ -36,7 +36,7 @@ def _is_no_layer(dot: Node) -> bool:
 def _products(graph: Graph, paths: Mapping[Value, str]) -> list[_Product]:
     """The graph's matmuls, if all those values were weights. Their origins are left as data."""
     weights, found = Weights(graph, paths), []
-    angles = roles.feeding(graph, "complex", "cos", "sin")
+    angles = roles.feeding(graph, "cos", "sin")
     for node in graph.all_nodes():
         is_dot = node.name == "dot_general" and views.contracts(node)
         if is_dot or node.name == "ragged_dot_general":
