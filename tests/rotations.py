@@ -111,6 +111,74 @@ def trailing_part(x, angles):
     return jnp.concatenate([kept, strided(turned, angles[..., : x.shape[-1] // 8])], -1)
 
 
+def _phases(angles):
+    return lax.complex(*_tables(angles))
+
+
+def _by_complex_numbers(x, product):
+    pairs = x.astype(jnp.float32).reshape(*x.shape[:-1], -1, 2)
+    turned = product(pairs[..., 0], pairs[..., 1])
+    return jnp.stack([turned.real, turned.imag], -1).reshape(x.shape).astype(x.dtype)
+
+
+def complex_pairs(x, angles):
+    return _by_complex_numbers(x, lambda a, b: lax.complex(a, b) * _phases(angles))
+
+
+def imaginary_unit(x, angles):
+    return _by_complex_numbers(x, lambda a, b: jnp.exp(1j * angles) * (a + 1j * b))
+
+
+def conjugated(x, angles):
+    return _by_complex_numbers(x, lambda a, b: jnp.conj((a - b * 1j) * _phases(angles)))
+
+
+def complex_halves(x, angles):
+    (a, b), (cos, sin) = jnp.split(x, 2, -1), _tables(angles)
+    turned = (a + 1j * b) * (cos + 1j * sin)
+    return jnp.concatenate([turned.real, turned.imag], -1).astype(x.dtype)
+
+
+def viewed_as_complex(x, angles):
+    turned = x.astype(jnp.float32).view(jnp.complex64) * _phases(angles)
+    return turned.view(jnp.float32).astype(x.dtype)
+
+
+def _set(x, angles, first, second, onto):
+    a, b, (cos, sin) = x[..., first], x[..., second], _tables(angles)
+    onto = onto.at[..., first].set((a * cos - b * sin).astype(x.dtype))
+    return onto.at[..., second].set((b * cos + a * sin).astype(x.dtype))
+
+
+def set_strided(x, angles):
+    return _set(x, angles, np.s_[::2], np.s_[1::2], jnp.zeros_like(x))
+
+
+def set_halves(x, angles):
+    return _set(x, angles, np.s_[: x.shape[-1] // 2], np.s_[x.shape[-1] // 2 :], x)
+
+
+def set_by_indices(x, angles):
+    even = np.arange(0, x.shape[-1], 2)
+    return _set(x, angles, even, jnp.arange(1, x.shape[-1], 2), jnp.empty_like(x))
+
+
+def set_in_pairs(x, angles):
+    pairs = x.reshape(*x.shape[:-1], -1, 2)
+    return _set(pairs, angles, 0, 1, pairs).reshape(x.shape)
+
+
+def set_part(x, angles):
+    half = x.shape[-1] // 2
+    return x.at[..., :half].set(split_halves(x[..., :half], angles[..., : half // 2]))
+
+
+def updated_part(x, angles):
+    half = x.shape[-1] // 2
+    turned = strided(lax.dynamic_slice_in_dim(x, half, half, -1), angles[..., : half // 2])
+    return lax.dynamic_update_slice_in_dim(x, turned, half, -1)
+
+
 def _by_name(*functions):
     return {function.__name__.replace("_", " "): function for function in functions}
 
@@ -119,6 +187,8 @@ ROTATIONS = _by_name(
     *(split_halves, widened, narrow_tables, rotate_half, unequal_sides, backwards, reflected),
     *(rolled, stacked_halves, strided, every_two, flipped_pairs, matrices, selected),
     *(selected_by_tile, leading_part, trailing_part),
+    *(complex_pairs, imaginary_unit, conjugated, complex_halves, viewed_as_complex),
+    *(set_strided, set_halves, set_by_indices, set_in_pairs, set_part, updated_part),
 )
 
 
@@ -168,6 +238,31 @@ def swapped_parts(x, angles):
     return jnp.concatenate([x[..., half:], strided(x[..., :half], angles[..., : half // 2])], -1)
 
 
+def set_too_soon(x, angles):
+    """The second sum reads what the first has written."""
+    cos, sin = _tables(angles)
+    x = x.at[..., ::2].set(x[..., ::2] * cos - x[..., 1::2] * sin)
+    return x.at[..., 1::2].set(x[..., 1::2] * cos + x[..., ::2] * sin)
+
+
+def set_onto_zeros(x, angles):
+    half = x.shape[-1] // 2
+    return jnp.zeros_like(x).at[..., :half].set(strided(x[..., :half], angles[..., : half // 2]))
+
+
+def set_out_of_bounds(x, angles):
+    return _set(x, angles, np.s_[::2], np.arange(3, x.shape[-1] + 2, 2), x)
+
+
+def set_by_data(x, angles):
+    odd = jnp.arange(1, x.shape[-1], 2) - (angles.sum() > 1e6)
+    return _set(x, angles, np.s_[::2], odd, x)
+
+
+def _complex_look_alike(product):
+    return lambda x, angles: _by_complex_numbers(x, lambda a, b: product(a, b, _phases(angles)))
+
+
 def _other_rows(x):
     return x.swapaxes(1, 2).reshape(x.shape)
 
@@ -175,6 +270,11 @@ def _other_rows(x):
 NO_ROTATIONS = {
     **_by_name(unpaired, rolled_too_little, selected_wrongly, selected_by_row, selected_by_data),
     **_by_name(scaled_rest, swapped_parts),
+    **_by_name(set_too_soon, set_onto_zeros, set_out_of_bounds, set_by_data),
+    "complex, shifted": _complex_look_alike(lambda a, b, t: lax.complex(a, b) * t + 1j),
+    "complex, squared": _complex_look_alike(lambda a, b, t: (a + 1j * b) * (a + 1j * b) * t),
+    "complex, no unit": _complex_look_alike(lambda a, b, t: (a + (0.5 + 1j) * b) * t),
+    "complex, one column": _complex_look_alike(lambda a, b, t: (a + 1j * a + 0j * b) * t),
     "shifted": _look_alike(lambda a, b, c, s: [a * c - b * s + 0.5, b * c + a * s]),
     "three terms": _look_alike(lambda a, b, c, s: [a * c - b * s + a, b * c + a * s]),
     "one column twice": _look_alike(lambda a, b, c, s: [a * c - a * s, b * c + a * s]),

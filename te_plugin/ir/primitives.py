@@ -17,9 +17,13 @@ _UNDERSTOOD = {
         "erf erfc exp log logistic rsqrt sqrt tanh": "",
         "and eq ge gt is_finite le lt ne not or select_n": "",
         "clamp floor sign xor copy optimization_barrier stop_gradient": "",
+        "complex dynamic_update_slice imag real": "",
         "argmax": "axes index_dtype",
         "broadcast_in_dim": "broadcast_dimensions shape",
         "concatenate": "dimension",
+        "conj": "input_dtype",
+        "conv_general_dilated": "batch_group_count dimension_numbers feature_group_count "
+        f"lhs_dilation padding rhs_dilation window_strides {_PRODUCT}",
         "convert_element_type": "new_dtype weak_type",
         "dot_general": f"dimension_numbers {_PRODUCT}",
         "dynamic_slice": "slice_sizes",

@@ -59,6 +59,7 @@ def test_each_spelling_is_fused_with_its_norm(flash, name):
     assert (layer.path, layer.kind, layer.fused_with) == ("gain", "rmsnorm", ("rotary",))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", ROTATIONS)
 def test_in_bfloat16_only_the_kernels_touch_the_heads(name):
     model, args = te.swap_function(model_of(ROTATIONS[name]), "BF16"), operands(jnp.bfloat16)
@@ -74,7 +75,9 @@ def test_look_alikes_are_left(h100, name):
     assert {layer.backend for layer in layers} == {"stock"}
 
 
-@pytest.mark.parametrize("name", ["every two", "matrices", "selected", "leading part"])
+@pytest.mark.parametrize(
+    "name", ["every two", "matrices", "selected", "leading part", "imaginary unit", "set halves"]
+)
 def test_interleaved_and_partial_ones_are_taken_with_no_norm(flash, name):
     (layer,) = compared(model_of(ROTATIONS[name], lambda p, x: x + p["gain"]), *operands())
     assert (layer.path, layer.kind, layer.backend) == ("gain/rotary", "rotary", "cuda")

@@ -1,18 +1,18 @@
-"""Rotary positions, and an RMSNorm over each head before them."""
+"""Rotary positions, and an RMSNorm over each head before or after them."""
 
 import dataclasses
+import heapq
 import math
-from collections.abc import Collection, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Sequence
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
 from te_plugin.config import Rule as ConfigRule
-from te_plugin.ir import layouts, views
+from te_plugin.ir import layouts, moves, views
 from te_plugin.ir.graph import Graph, Node, Steps, Value
-from te_plugin.ir.layouts import Layout, NoLayoutError, arranged, relaid, size_of
+from te_plugin.ir.layouts import Layout, arranged, relaid, size_of
 from te_plugin.ir.matches import (
     Context,
     Decision,
@@ -26,8 +26,9 @@ from te_plugin.ir.matches import (
     type_obstacle,
 )
 from te_plugin.ir.views import View
-from te_plugin.layers.rotary.columns import COLUMN, Columns, columns_of
-from te_plugin.layers.rotary.rotations import Rotation, rotation_of
+from te_plugin.layers.rotary import norms
+from te_plugin.layers.rotary.norms import HeadNorm
+from te_plugin.layers.rotary.rotations import Rotation, Rotations
 from te_plugin.ops.rotary.cuda import call_of
 from te_plugin.ops.rotary.op import ROTARY_FORWARD
 from te_plugin.ops.rotary.reference import RotarySpec
@@ -36,41 +37,26 @@ from te_plugin.passes import policy
 from te_plugin.quant.sources import FLOATS
 from te_plugin.recipe import BF16
 from te_plugin.runtime import private
-from te_plugin.symbolic.formulas import ZERO
-from te_plugin.symbolic.prologues import Norm
+from te_plugin.symbolic.columns import COLUMN, PARTS, columns_of
 
 ROTARY = "rotary"
 # Wider rows are no heads, and following each of their columns would slow the pass.
 _MAX_WIDTH = 512
-_MAX_DEPTH = 32
+_MAX_NODES = 64
 _FUSED = "in one kernel with the rotary positions"
-_CUTS = frozenset({"slice", "split", "unstack"})
-
-
-class HeadNorm(NamedTuple):
-    """A norm before a rotation. Its views are in terms of the rotation's rows and columns.
-
-    `trail` leads from the rotation's input back to the norm's output.
-    """
-
-    norm: Norm
-    x: View
-    vectors: Sequence[View]
-    trail: Sequence[View]
-
-    @property
-    def nodes(self) -> set[Node]:
-        return {*self.norm.nodes, *views.nodes_of(self.trail)}
-
-    @property
-    def annotations(self) -> list[View]:
-        made = (view for view in reversed(self.trail) if view.value.producer)
-        return [view for view in made if view.value.producer.name in views.ANNOTATIONS]  # type: ignore[union-attr]
+_SPLITS = frozenset({"slice", "split", "unstack"})
+_SUMS = frozenset({"add", "add_any", "sub", *PARTS})
+_FOLLOWED = (
+    _SUMS
+    | {*moves.MOVES, "complex", "conj", "convert_element_type"}
+    | {"div", "mul", "neg", "select_n"}
+)
+_DTYPES = (*FLOATS, jnp.dtype("complex64"))
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
 class Rotary(Match):
-    """`x` is the input of the norm, if there is one. `rows` has the axes of each row dimension.
+    """`x` and `output` take in a norm that is `fused`. `rows` has each row dimension's axes.
 
     With no norm, `why_alone` says why not.
     """
@@ -80,12 +66,12 @@ class Rotary(Match):
     output: View
     rows: Sequence[Layout]
     rotation: Rotation
-    before: HeadNorm | None
+    fused: HeadNorm | None
     why_alone: str
 
     @property
     def _spec(self) -> RotarySpec:
-        epsilon = self.before.norm.epsilon if self.before else None
+        epsilon = self.fused.epsilon if self.fused else None
         return RotarySpec(self.rotation.interleaved, self.rotation.start, epsilon)
 
     @property
@@ -94,9 +80,12 @@ class Rotary(Match):
 
     def _no_gain_alone(self) -> str | None:
         """With no norm, the kernel gains only on interleaved pairs, or on a part of a head."""
+        # Those timings are of slices and concatenations, which XLA fuses best.
+        if any(node.name in ("scatter", *PARTS) for node in self.nodes):
+            return None
         if not self.rotation.interleaved and 2 * self.rotation.pairs == self._width:
             return "XLA turns the halves of a whole head about as fast as the kernel"
-        if (maker := self.x.source.value.producer) and maker.name in _CUTS:
+        if (maker := self.x.source.value.producer) and maker.name in _SPLITS:
             return "XLA fuses it with the split before it"
         return None
 
@@ -120,9 +109,9 @@ class Rotary(Match):
         if exempt := policy.switched_off(self.path, context):
             return exempt
         rule = context.settings.rule_for(self.path)
-        if rule and self.before and self.before.norm.obeys(rule, context):
+        if rule and self.fused and self.fused.norm.obeys(rule, context):
             return leave(f"the rule {rule.match!r} exempts it", as_asked=True)
-        if not self.before and (no_gain := self._no_gain_alone()):
+        if not self.fused and (no_gain := self._no_gain_alone()):
             return leave(f"{self.why_alone}, and {no_gain}")
         obstacle = self._obstacle(context)
         if not obstacle:
@@ -131,85 +120,43 @@ class Rotary(Match):
             choice = ROTARY_FORWARD.choose("auto", call_of(head, self.rotation.pairs, self._spec))
             if not (obstacle := choice.refusal):
                 alone = f"on the rotary kernel; {self.why_alone}"
-                return Decision(BF16(), choice.backend, _FUSED if self.before else alone)
-        left = "not fused with the rotary positions" if self.before else "left to XLA"
+                return Decision(BF16(), choice.backend, _FUSED if self.fused else alone)
+        left = "not fused with the rotary positions" if self.fused else "left to XLA"
         return leave(f"{left}, as {obstacle}")
 
     def replacement(self, decision: Decision, context: Context) -> Replacement | None:
         if not (backend := decision.backend):
             return None
-        before, result, columns = self.before, self.output, columns_of(self.x.layout)
-        small = [*self.rotation.tables, *(before.vectors if before else ())]
+        fused, result, columns = self.fused, self.output, columns_of(self.x.layout)
+        small = [*self.rotation.tables, *(fused.vectors if fused else ())]
         values = list(dict.fromkeys(view.value for view in small))
 
         def annotated(given: tuple[Array, Sequence[Array]]) -> tuple[Array, Sequence[Array]]:
-            """The norm's output is never stored, so its names and sharding go to its input."""
+            """What lies between the two is never stored, so its names and sharding go to x."""
             x, arrays = given
-            for view in before.annotations if before else ():
+            for view in fused.annotations if fused else ():
                 (x,) = private.bind(view.value.producer.eqn, [x])  # type: ignore[union-attr]
             return x, arrays
 
         def compute(given: tuple[Array, Sequence[Array]], _: Steps) -> list[Array]:
             arrays, dims = dict(zip(values, given[1], strict=True)), [*self.rows, columns]
-            x, gain = arranged(given[0], self.x.layout, dims), None
-            if before:
-                vectors = {
-                    atom: relaid(arrays[view.value], view.layout, columns, x.shape[-1:])
-                    for atom, view in zip(before.norm.vectors, before.vectors, strict=True)
-                }
-                gain, _beta = before.norm.gamma_and_beta(vectors, x.shape[-1])
+            x = arranged(given[0], self.x.layout, dims)
+            gain = fused.gain(arrays, columns) if fused else None
             cos, sin = self.rotation.read(arrays, self.rows)
+            if fused and fused.follows:
+                (cos, sin), gain = fused.in_tables(self.rotation, (cos, sin), gain), None
             y = rotate(backend, self._spec, x, cos, sin, gain)
             return [relaid(y, layouts.joined(*dims), result.layout, result.value.shape)]
 
         return Replacement((self.x.value, values), [result.value], compute, annotated)
 
     def finish(self, graph: Graph, outcomes: dict[Match, Outcome], context: Context) -> None:
-        if self.before and outcomes[self].decision.backend:
+        if self.fused and outcomes[self].decision.backend:
             outcomes[self] = outcomes[self]._replace(fused_with=(ROTARY,))
 
     def obeys(self, rule: ConfigRule, context: Context) -> bool:
-        exempts = self.before is not None and self.before.norm.obeys(rule, context)
+        exempts = self.fused is not None and self.fused.norm.obeys(rule, context)
         return exempts or policy.is_switched_by(rule, context.settings)
-
-
-def _norms_behind(value: Value, weights: Survey) -> Iterator[Norm]:
-    """Those whose root is among the nearest nodes that it is computed from, element by element."""
-    pending = [value]
-    for each in pending:
-        if not (node := each.producer) or not views.is_pointwise(node):
-            continue
-        if found := weights.find(node, Norm):
-            yield found
-        elif len(pending) < _MAX_DEPTH:
-            pending += [v for v in dict.fromkeys(node.inputs) if v not in pending]
-
-
-def _head_norm(x: View, readers: Collection[Node], weights: Survey) -> HeadNorm | str:
-    """The norm that the kernel can compute before it turns x, or why there is none."""
-    trail = list(x.copies())
-    places = {view.value: place for place, view in enumerate(trail)}
-    norm = next((n for n in _norms_behind(x.value, weights) if n.output in places), None)
-    if norm is None:
-        return "no norm comes just before it"
-    trail, columns = trail[: places[norm.output] + 1], columns_of(x.layout)
-
-    def placed(view: View) -> View:
-        return View(view.value, layouts.translated(view.layout, trail[-1].layout))
-
-    found = HeadNorm(norm, placed(norm.x), list(map(placed, norm.vectors.values())), trail)
-    over_a_head = layouts.same_axes(layouts.translated(norm.columns, trail[-1].layout), columns)
-    by_column = not any(layouts.without(vector.layout, columns) for vector in found.vectors)
-    if norm.centered or norm.beta != ZERO or not over_a_head or not by_column:
-        return "the norm before it is no RMSNorm over each head"
-    # A projection that reads the norm may want it for its cast.
-    users = (user for view in trail for user in view.value.users if user not in readers)
-    if any(user not in found.nodes and user.name != "outputs" for user in users):
-        return "the norm before it has another consumer"
-    stored = found.x.value.shape, found.x.layout
-    if any((view.value.shape, view.layout) != stored for view in found.annotations):
-        return "the norm before it is rearranged, and then named or sharded"
-    return found
 
 
 def _row_rank(cut: Node) -> int | None:
@@ -217,6 +164,8 @@ def _row_rank(cut: Node) -> int | None:
     before, after = cut.inputs[0].shape, cut.outputs[0].shape
     if cut.name == "rev":
         rank = min(cut.params["dimensions"], default=0)
+    elif cut.name == "gather":
+        rank = min(cut.params["dimension_numbers"].start_index_map, default=0)
     elif cut.name == "unstack":
         rank = cut.params["axis"]
     else:
@@ -231,7 +180,7 @@ def _uncut(value: Value, rank: int) -> Value:
     """Before the casts that widen it, and the reshapes that leave its rows alone."""
     while (node := value.producer) and node.inputs and not node.bodies:
         earlier = node.inputs[0]
-        widens = node.name == "convert_element_type" and value.dtype == jnp.float32
+        widens = node.name == "convert_element_type" and value.dtype in (jnp.float32, jnp.complex64)
         reshapes = node.name in ("reshape", "pvary") and earlier.shape[:rank] == value.shape[:rank]
         if not (widens or reshapes) or earlier.dtype not in FLOATS:
             break
@@ -247,43 +196,82 @@ def _in_stored_order(x: View) -> list[Layout]:
     return [layouts.whole(name, size) for name, size in sizes.items()]
 
 
-def _rotary(anchor: Node, rank: int, weights: Survey) -> Rotary | None:
-    x = _uncut(anchor.inputs[0], rank)
-    columns = Columns(x, rank)
-    whole = (value for value in columns.follow() if value.size == x.size)
-    turned = {v: rotation for v in whole if (rotation := rotation_of(columns.sums(v)))}
-    turned = {v: rotation for v, rotation in turned.items() if anchor in columns.nodes_before(v)}
-    if not turned:
+def _reached(x: Value, rank: int) -> list[Value]:
+    """The nearest values with its rows that sums, products and moves make of x, in their order."""
+    found, met = list[Value](), {user.position: user for user in x.users}
+    pending = sorted(met)
+    for _ in range(_MAX_NODES):
+        if not pending:
+            break
+        node = met[heapq.heappop(pending)]
+        if node.name not in _FOLLOWED and not views.step_of(node):
+            continue
+        for value in node.outputs:
+            if value.dtype in _DTYPES and value.shape[:rank] == x.shape[:rank] and value.size != 0:
+                found.append(value)
+                for user in (user for user in value.users if user.position not in met):
+                    met[user.position] = user
+                    heapq.heappush(pending, user.position)
+    return found
+
+
+def _between(value: Value, reached: Collection[Value]) -> set[Node]:
+    """The nodes between x and it."""
+    found, pending = set[Node](), [value]
+    for each in pending:
+        if each in reached and each.producer and each.producer not in found:
+            found.add(each.producer)
+            pending += each.producer.inputs
+    return found
+
+
+def _rotary(anchor: Node, rank: int, survey: Survey) -> Rotary | None:
+    if (value := _uncut(anchor.inputs[0], rank)).dtype not in FLOATS:
         return None
-    found = _head_norm(columns.view(x), columns.nodes_before(next(iter(turned))), weights)
-    before = found if isinstance(found, HeadNorm) else None
-    source = before.x if before else columns.view(x)
+    rows, reached = layouts.numbered(value.shape[:rank]), dict.fromkeys(_reached(value, rank))
+    x = View(value, layouts.joined(rows, layouts.whole(COLUMN, math.prod(value.shape[rank:]))))
+    between = {
+        v: _between(v, reached) for v in reached if v.size == value.size and v.dtype in FLOATS
+    }
+    summed = [
+        v for v, nodes in between.items() if anchor in nodes and any(n.name in _SUMS for n in nodes)
+    ]
+    rotation_of = Rotations(x, reached).of
+    if not (first := next(filter(rotation_of, summed), None)):
+        return None
+    found = norms.norm_before(x, between[first], survey)
+    if isinstance(found, str) and (later := norms.norm_reading(first, summed, survey)):
+        norm, trail = later
+        if rotation := rotation_of(trail[-1].value):
+            found = norms.norm_after(norm, trail, x, rotation)
+            earlier = [v for v in summed if v.position <= trail[0].value.position]
+            summed = earlier if isinstance(found, str) else [trail[-1].value]
+    fused = None if isinstance(found, str) else found
+    source = fused.end if fused and not fused.follows else x
     # The earliest, as attention takes a later factor into its own kernel.
-    output = next((v for v in turned if v.dtype == source.value.dtype), next(iter(turned)))
-    weight = weights.nearest([source.value])
+    alike_first = sorted(summed, key=lambda v: v.dtype != source.value.dtype)
+    output, rotation = next((v, turn) for v in alike_first if (turn := rotation_of(v)))
+    weight = survey.nearest([source.value])
     path = f"{weight.path.removesuffix('/bias')}/{ROTARY}" if weight else scope_path(anchor, ROTARY)
     return Rotary(
         anchor=anchor,
-        nodes=columns.nodes_before(output) | (before.nodes if before else set()),
-        kind=before.norm.kind if before else ROTARY,
-        path=path if not before or before.norm.path is None else before.norm.path,
+        nodes=between[output].union(fused.nodes if fused else ()),
+        kind=fused.norm.kind if fused else ROTARY,
+        path=path if not fused or fused.norm.path is None else fused.norm.path,
         x=source,
-        output=columns.view(output),
+        output=fused.end if fused and fused.follows else View(output, x.layout),
         rows=_in_stored_order(source),
-        rotation=turned[output],
-        before=before,
+        rotation=rotation,
+        fused=fused,
         why_alone=found if isinstance(found, str) else "",
     )
 
 
-def match(anchor: Node, weights: Survey) -> Rotary | None:
+def match(anchor: Node, survey: Survey) -> Rotary | None:
     x = anchor.inputs[0]
-    if x.dtype not in FLOATS or not isinstance(x.size, int) or x.size == 0:
+    if x.dtype not in _DTYPES or not isinstance(x.size, int) or x.size == 0:
         return None
-    try:
-        return _rotary(anchor, rank, weights) if (rank := _row_rank(anchor)) else None
-    except NoLayoutError:
-        return None
+    return _rotary(anchor, rank, survey) if (rank := _row_rank(anchor)) else None
 
 
-RULE = Rule(_CUTS | {"rev"}, match)
+RULE = Rule(moves.CUTS | {"rev"}, match)

@@ -1,40 +1,50 @@
 """Proves that a value's columns are another's, turned in pairs by tables."""
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float32
 
+from te_plugin.ir import layouts, views
 from te_plugin.ir.graph import Value
-from te_plugin.ir.layouts import Layout, arranged
+from te_plugin.ir.layouts import Layout, NoLayoutError, arranged, size_of
+from te_plugin.ir.moves import Integers
 from te_plugin.ir.views import View
-from te_plugin.layers.rotary.columns import Sum, Term, columns_of
+from te_plugin.symbolic.columns import (
+    ColumnReader,
+    Columns,
+    UnlikeColumnsError,
+    columns_of,
+    in_pieces,
+    without_zero_products,
+)
+from te_plugin.symbolic.expressions import Expr
+from te_plugin.symbolic.formulas import ZERO, Formula, NoFormulaError, atom
+from te_plugin.symbolic.functions import NormalForm
 
-
-class Run(NamedTuple):
-    """Columns of a table at even steps, one for each pair."""
-
-    table: View
-    first: int
-    step: int
+_OWN, _PARTNER = "own", "partner"
 
 
 class Coefficient(NamedTuple):
-    """For each pair, a number times a product of tables' entries."""
+    """For each pair, a number times a product of powers of tables' columns."""
 
     number: float
-    runs: tuple[Run, ...]
+    tables: tuple[tuple[Columns, int], ...]
 
     def read(
-        self, arrays: Mapping[Value, Array], rows: Sequence[Layout], pairs: int
+        self, arrays: Mapping[Value, Array], rows: Sequence[Layout]
     ) -> Float32[Array, "*rows #pairs"]:
         product = jnp.full((1,) * (len(rows) + 1), self.number, jnp.float32)
-        for table, first, step in self.runs:
-            whole = arranged(arrays[table.value], table.layout, [*rows, columns_of(table.layout)])
-            entries = lax.slice_in_dim(whole, first, first + step * (pairs - 1) + 1, step or 1, -1)
-            product *= entries.astype(jnp.float32)
+        for table, power in self.tables:
+            view, places = table.view, table.places
+            whole = arranged(arrays[view.value], view.layout, [*rows, columns_of(view.layout)])
+            entries = lax.slice_in_dim(whole, places[0], places[-1] + 1, _step(places) or 1, -1)
+            entries = getattr(entries, table.part) if table.part else entries
+            product *= entries.astype(jnp.float32) ** power
         return product
 
 
@@ -49,53 +59,116 @@ class Rotation(NamedTuple):
 
     @property
     def tables(self) -> list[View]:
-        runs = (run for each in (*self.cos, *self.sin) for run in each.runs)
-        return list(dict.fromkeys(run.table for run in runs))
+        found = (table.view for each in (*self.cos, *self.sin) for table, _ in each.tables)
+        return list(dict.fromkeys(found))
 
     def read(self, arrays: Mapping[Value, Array], rows: Sequence[Layout]) -> list[Array]:
         """The op's two tables."""
-        parts = [each.read(arrays, rows, self.pairs) for each in (*self.cos, *self.sin)]
+        parts = [each.read(arrays, rows) for each in (*self.cos, *self.sin)]
         shape = jnp.broadcast_shapes((self.pairs,), *(part.shape for part in parts))
         parts, sides = [jnp.broadcast_to(part, shape) for part in parts], len(self.cos)
         return [jnp.stack(parts[:sides], -2), jnp.stack(parts[sides:], -2)]
 
 
-def _coefficient(terms: Sequence[Term], sign: int) -> Coefficient | None:
-    """That of one term from each pair, if they differ only by their places in the tables."""
-    first, second = terms[0], terms[min(1, len(terms) - 1)]
-    runs = tuple(
-        Run(a.table, a.column, b.column - a.column)
-        for a, b in zip(first.entries, second.entries, strict=False)
-    )
-    for pair, term in enumerate(terms):
-        entries = tuple((run.table, run.first + pair * run.step) for run in runs)
-        if term.number != first.number or term.entries != entries:
-            return None
-    rising = all(run.step >= 0 for run in runs)
-    return Coefficient(sign * first.number, runs) if runs and rising else None
+def _step(places: Sequence[int]) -> int:
+    """They must rise evenly, so that one slice has them."""
+    steps = set(np.diff(places).tolist()) or {0}
+    if len(steps) > 1 or min(steps) < 0:
+        raise NoFormulaError
+    return steps.pop()
 
 
-def rotation_of(sums: Sequence[Sum]) -> Rotation | None:
-    """Each turned column must be a sum of itself and its partner, and each other one unchanged."""
-    turned = [column for column, terms in enumerate(sums) if terms != (Term(column),)]
-    if not turned or len(turned) % 2 or turned[-1] - turned[0] + 1 != len(turned):
-        return None
-    by_column = [{term.column: term for term in terms} for terms in sums]
-    start, pairs = turned[0], len(turned) // 2
-    interleaved = start + 1 in by_column[start]
-    firsts, seconds = (
-        (turned[::2], turned[1::2]) if interleaved else (turned[:pairs], turned[pairs:])
-    )
-    cos, sin = [], []
-    for own, partners, sign in ((firsts, seconds, -1), (seconds, firsts, 1)):
-        sides = list(zip(own, partners, strict=True))
-        if any(sorted(term.column for term in sums[a]) != sorted((a, b)) for a, b in sides):
+def _stored(table: Columns) -> Columns:
+    view = table.view.compact()
+    # A shard_map marks a table anew for each product.
+    while view.value.producer and view.value.producer.name == "pvary":
+        view = View(view.value.producer.inputs[0], view.layout)
+    return table.of(view)
+
+
+class Rotations:
+    """Of x, among the values `reached`, which are computed from it and have its rows."""
+
+    def __init__(self, x: View, reached: Collection[Value]) -> None:
+        self._x, self._reached, self._reader = x, reached, ColumnReader(reached)
+        self.of = functools.cache(self._of)
+        # A set's order changes from run to run, and the program must not.
+        self._order: dict[object, int] = {}
+
+    def _read(self, value: Value, places: Integers) -> Expr:
+        return self._reader.read(Columns(View(value, self._x.layout), tuple(places.tolist())))
+
+    def _formula(self, expr: Expr, **columns: Integers) -> Formula:
+        """In tables, and in the given columns of x."""
+        names = {Columns(self._x, tuple(places.tolist())): k for k, places in columns.items()}
+
+        def leaf(part: Expr) -> Formula:
+            if not isinstance(name := part.op == "symbol" and part.detail.name, Columns):
+                raise NoFormulaError
+            if name in names:
+                return atom(names[name])
+            if name.view.value is self._x.value or name.view.value in self._reached:
+                raise NoFormulaError
+            if layouts.without(name.view.layout, self._x.layout, columns_of(name.view.layout)):
+                raise NoFormulaError
+            self._order.setdefault(table := _stored(name), len(self._order))
+            return atom(table)
+
+        return NormalForm(leaf).of(expr)
+
+    def _coefficient(self, formula: Formula) -> Coefficient:
+        if len(formula.terms) != 1:
+            raise NoFormulaError
+        ((term, number),) = formula.terms
+        tables = [(each, power) for each, power in term if isinstance(each, Columns)]
+        if not term or len(tables) < len(term) or not views.is_tame(number):
+            raise NoFormulaError
+        for table, _ in tables:
+            _step(table.places)
+        return Coefficient(number, tuple(sorted(tables, key=lambda pair: self._order[pair[0]])))
+
+    def _side(self, value: Value, own: Integers, partner: Integers, sign: int) -> list[Coefficient]:
+        expr, dropped = without_zero_products(self._read(value, own))
+        # What is still a part of it makes it infinite or NaN where the model has a NaN.
+        if dropped and not dropped <= set(expr.parts()):
+            raise NoFormulaError
+        straight, rest = self._formula(expr, own=own, partner=partner).split(_OWN)
+        crossed, rest = rest.split(_PARTNER)
+        if rest != ZERO:
+            raise NoFormulaError
+        return [self._coefficient(straight), self._coefficient(crossed * sign)]
+
+    def _proven(self, value: Value) -> Rotation | None:
+        columns = np.arange(size_of(columns_of(self._x.layout)))
+        partners, read = columns.copy(), functools.partial(self._read, value)
+        for places, expr in in_pieces(columns, read):
+            for name in (leaf.detail.name for leaf in expr.leaves if leaf.op == "symbol"):
+                if isinstance(name, Columns) and name.view == self._x:
+                    others = np.array(name.places)
+                    partners[places] = np.where(others != places, others, partners[places])
+        turned, kept = columns[partners != columns], columns[partners == columns]
+        if not len(turned) or len(turned) % 2 or turned[-1] - turned[0] + 1 != len(turned):
             return None
-        straight = _coefficient([by_column[a][a] for a in own], 1)
-        crossed = _coefficient([by_column[a][b] for a, b in sides], sign)
-        if not straight or not crossed:
+        for places, expr in in_pieces(kept, read) if len(kept) else ():
+            if self._formula(expr, own=places) != atom(_OWN):
+                return None
+        start, pairs = int(turned[0]), len(turned) // 2
+        interleaved = bool(partners[start] == start + 1)
+        a, b = turned.reshape(pairs, 2).T if interleaved else turned.reshape(2, pairs)
+        first, second = self._side(value, a, b, -1), self._side(value, b, a, 1)
+        cos, sin = zip(*([first] if first == second else [first, second]), strict=True)
+        return Rotation(interleaved, start, pairs, cos, sin)
+
+    def _of(self, value: Value) -> Rotation | None:
+        """Each turned column must be a sum of itself and its partner, and each other unchanged."""
+        earlier = View(value, self._x.layout).back()
+        if (
+            earlier
+            and earlier.value in self._reached
+            and earlier == View(earlier.value, self._x.layout)
+        ):
+            return self.of(earlier.value)
+        try:
+            return self._proven(value)
+        except (NoFormulaError, NoLayoutError, UnlikeColumnsError):
             return None
-        cos.append(straight)
-        sin.append(crossed)
-    count = 1 if cos[0] == cos[1] and sin[0] == sin[1] else 2
-    return Rotation(interleaved, start, pairs, cos[:count], sin[:count])
