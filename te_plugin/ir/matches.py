@@ -189,14 +189,6 @@ class Rule(NamedTuple):
     match: Callable[[Node, "Survey"], Match | None]
     gives: type[Match] | None = None
     review: Callable[[Found, Context], Callable[[Outcomes], None]] | None = None
-    plan: Callable[[Graph, Mapping[Match, Decision], Context], "OwnChains"] | None = None
-
-
-class OwnChains(NamedTuple):
-    """Chains that a rule plans and installs itself, and the decisions that this has changed."""
-
-    decisions: Mapping[Match, Decision]
-    install: Callable[[Mapping[Match, Decision]], Iterable[tuple[Match, Outcome]]]
 
 
 class Survey(Weights):

@@ -14,6 +14,7 @@ from te_plugin.ir.roles import Roles
 from te_plugin.ops.dispatch import SCOPE
 from te_plugin.passes import audit, entries, fuse, splice
 from te_plugin.passes.entries import Entry
+from te_plugin.passes.outcomes import outcomes_of
 from te_plugin.runtime import control_flow
 from te_plugin.runtime.control_flow import Program
 
@@ -79,7 +80,7 @@ def _recognise(
             yield from _recognise(body, survey, trips * control_flow.trips(node.eqn), why)
 
 
-def _rewrite(found: _Found, table: Sequence[Rule], context: Context) -> dict[Match, Outcome]:
+def _rewrite(found: _Found, context: Context) -> dict[Match, Outcome]:
     if found.sealed:
         return dict.fromkeys(found.matches, Outcome(leave(found.sealed)))
     decisions = {match: match.decide(context) for match in found.matches}
@@ -88,14 +89,10 @@ def _rewrite(found: _Found, table: Sequence[Rule], context: Context) -> dict[Mat
         match: decision for match, decision in decisions.items() if match.anchor not in absorbed
     }
     plan = fuse.plan(free, context)
-    own = [rule.plan(found.graph, free, context) for rule in table if rule.plan]
-    changed = {match: decision for each in own for match, decision in each.decisions.items()}
-    settled = decisions | plan.left | changed
+    settled = decisions | plan.changed
     outcomes = {match: Outcome(decision) for match, decision in settled.items()}
     for match in free:
-        match.install(found.graph, changed.get(match, free[match]), context)
-    for chains in own:
-        outcomes.update(chains.install(settled))
+        match.install(found.graph, settled[match], context)
     splices = [
         s
         for chain in plan.chains
@@ -104,7 +101,7 @@ def _rewrite(found: _Found, table: Sequence[Rule], context: Context) -> dict[Mat
     if found.graph.changed:
         found.graph.prune()
     for each in splices:
-        outcomes.update(entries.outcomes_of(each))
+        outcomes.update(outcomes_of(each))
         each.reroute_residual_stream()
     for match in found.matches:
         match.finish(found.graph, outcomes, context)
@@ -138,7 +135,7 @@ def run_pass(
     graphs = [(each.graph, each.matches) for each in found]
     amendments = [rule.review(graphs, context) for rule in table if rule.review]
     trips = {match: each.trips for each in found for match in each.matches}
-    outcomes = {m: done for each in found for m, done in _rewrite(each, table, context).items()}
+    outcomes = {m: done for each in found for m, done in _rewrite(each, context).items()}
     for amend in amendments:
         amend(outcomes)
     done = [(match, outcome, trips[match]) for match, outcome in outcomes.items()]

@@ -5,20 +5,19 @@ import contextlib
 import dataclasses
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 
-import jax
 import jax.numpy as jnp
 
 from te_plugin.ir import layouts, views
 from te_plugin.ir.graph import Node, Value
+from te_plugin.ir.groups import Feed, Grouped, Mlp, RowMove
 from te_plugin.ir.layouts import Layout, NoLayoutError
 from te_plugin.ir.linear import DEPTH, FEATURES, Linear
 from te_plugin.ir.matches import Context, Decision, Match, leave, type_obstacle
 from te_plugin.ir.views import View
-from te_plugin.ops.norm.op import NORM_FORWARD
 from te_plugin.passes import branch_ends, examples, policy
 from te_plugin.passes.branch_ends import BranchEnd, Gate, PostNorm
 from te_plugin.passes.epilogue import Epilogue, epilogue_of
-from te_plugin.runtime.registry import REFERENCE, Call
+from te_plugin.runtime.registry import REFERENCE
 from te_plugin.symbolic.prologues import Activation, Norm
 
 _CUT = "a reshape cuts across its axes"
@@ -30,7 +29,8 @@ class StagePlan:
 
     `trail` leads from the first one's operand back to the prologue's output. `ends` has the
     projections that go on to a gate or a norm, and `end_notes` says why others' are not fused.
-    `gated_input` is the gated sum that a norm prologue reads.
+    `gated_input` is the gated sum that a norm prologue reads. An activation that reads the stage
+    before has `feeds`, and the last stage of experts has their `mlp`.
     """
 
     linears: list[Linear]
@@ -41,6 +41,8 @@ class StagePlan:
     ends: dict[Linear, BranchEnd] = dataclasses.field(default_factory=dict)
     end_notes: dict[Linear, str] = dataclasses.field(default_factory=dict)
     gated_input: Gate | None = None
+    feeds: Sequence[Feed] = ()
+    mlp: Mlp | None = None
 
     @property
     def first(self) -> Linear:
@@ -51,8 +53,9 @@ class StagePlan:
         return {linear.anchor for linear in self.linears}
 
     @property
-    def is_emulated(self) -> bool:
-        return self.decision.backend is not None and self.decision.backend.name == REFERENCE
+    def grouped(self) -> Grouped | None:
+        """The first projection, if they run as grouped GEMMs."""
+        return self.first if isinstance(self.first, Grouped) and self.decision.grouped else None
 
     def placed(self, layout: Layout) -> Layout:
         """One of the prologue's layouts, in terms of the matmuls' axes."""
@@ -69,11 +72,11 @@ class StagePlan:
 
 @dataclasses.dataclass
 class Plan:
-    """`left` has the decisions that fusion has changed to leaving a node alone."""
+    """`changed` has the decisions that planning has changed, mostly to leaving a node alone."""
 
     chains: list[list[StagePlan]]
     epilogues: Mapping[Linear, Epilogue]
-    left: dict[Match, Decision]
+    changed: dict[Match, Decision]
 
 
 def _varying(linear: Linear) -> Hashable:
@@ -81,18 +84,48 @@ def _varying(linear: Linear) -> Hashable:
     return linear.anchor.outputs[0].aval.manual_axis_type
 
 
-def shared_input(linear: Linear) -> Hashable:
+def _stage_of(linear: Linear, decision: Decision) -> Hashable:
     """It is equal for projections that can share a cast."""
+    groups = linear.groups if isinstance(linear, Grouped) and decision.grouped else None
+    if linear.contraction.batch and not groups:
+        return linear
     trail = list(linear.x.copies())
-    return trail[-1], frozenset(view.value.dtype for view in trail), linear.x.value.dtype
+    shared = trail[-1], frozenset(view.value.dtype for view in trail), linear.x.value.dtype
+    return shared, groups, _varying(linear), decision
 
 
-def _stages(decisions: Mapping[Linear, Decision]) -> list[StagePlan]:
+def _stages(decisions: Mapping[Linear, Decision], mlps: Mapping[Linear, Mlp]) -> list[StagePlan]:
+    """An MLP of experts may reorder its rows, and so shares no stage."""
     members = collections.defaultdict(list)
     for linear, decision in decisions.items():
-        shared = shared_input(linear), _varying(linear)
-        members[linear if linear.contraction.batch else shared, decision].append(linear)
-    return [StagePlan(linears, decision) for (_, decision), linears in members.items()]
+        members[_stage_of(linear, decision), mlps.get(linear)].append(linear)
+    return [StagePlan(linears, decisions[linears[0]]) for linears in members.values()]
+
+
+def _is_one_chain(mlp: Mlp, decisions: Mapping[Linear, Decision]) -> bool:
+    firsts, down = [feed.linear for feed in mlp.feeds], mlp.down
+    inner = [*(v for node in mlp.nodes for v in node.outputs), *(m.output.value for m in firsts)]
+    return (
+        all(views.only_feeds(value, {*mlp.nodes, down.anchor}) for value in inner)
+        and len({_stage_of(linear, decisions[linear]) for linear in firsts}) == 1
+        and len({(m.groups, _varying(m)) for m in mlp.members if isinstance(m, Grouped)}) == 1
+        and down.output.value.dtype == down.x.value.dtype
+    )
+
+
+def _mlps(
+    taken: Mapping[Linear, Decision], decisions: Mapping[Match, Decision], context: Context
+) -> dict[Linear, Mlp]:
+    """Those of experts, under each of their projections."""
+    makers = {m.output.value: m for m, d in taken.items() if isinstance(m, Grouped) and d.grouped}
+    moves = {m.link: m for m, d in decisions.items() if isinstance(m, RowMove) and d.backend}
+    found: dict[Linear, Mlp] = {}
+    for down in makers.values():
+        with contextlib.suppress(NoLayoutError):
+            mlp = down.mlp(makers, moves, context)
+            if mlp and _is_one_chain(mlp, taken) and found.keys().isdisjoint(mlp.members):
+                found |= dict.fromkeys(mlp.members, mlp)
+    return found
 
 
 def _find_prologue(stage: StagePlan, by_output: Mapping[Value, Norm | Activation]) -> None:
@@ -111,19 +144,13 @@ def _norm_refusal(
     stage: StagePlan, norm: Norm, frame: Layout, linear: Linear, width: str, context: Context
 ) -> str | None:
     """`frame` is the layout of its output, whose rows must run along the projection's `width`."""
-    rule = None if norm.path is None else context.settings.rule_for(norm.path)
-    if rule and norm.obeys(rule, context):
-        return f"the rule {rule.match!r} exempts it"
+    if exemption := norm.exemption(context):
+        return exemption
     if not layouts.same_axes(layouts.translated(norm.columns, frame), linear.axis(width)):
         side = "after" if width == DEPTH else "before"
         return f"its rows are not those of the projection {side} it"
-    if refusal := examples.refusal(linear, examples.placed(norm, frame), "scale or shift"):
-        return refusal
-    if stage.is_emulated:
-        return None
-    aval, size = norm.x.value.aval, layouts.size_of(linear.axis(width))
-    row = aval.update(shape=(size,), sharding=aval.sharding.update(spec=jax.P()))
-    return NORM_FORWARD.choose("auto", Call((row,))).refusal
+    refusal = examples.refusal(linear, examples.placed(norm, frame), "scale or shift")
+    return refusal or norm.kernel_refusal(stage.decision.backend)
 
 
 def _activation_refusal(stage: StagePlan, activation: Activation) -> str | None:
@@ -133,7 +160,8 @@ def _activation_refusal(stage: StagePlan, activation: Activation) -> str | None:
     if not private:
         return "it has another consumer"
     dtypes = {view.value.dtype for view in (stage.first.x, *activation.inputs)}
-    if activation.clamps and not stage.is_emulated and dtypes != {jnp.dtype(jnp.bfloat16)}:
+    emulated = stage.decision.backend and stage.decision.backend.name == REFERENCE
+    if activation.clamps and not emulated and dtypes != {jnp.dtype(jnp.bfloat16)}:
         return "the kernels clamp only bfloat16"
     return activation.obstacle
 
@@ -208,57 +236,44 @@ def _gated_input(stage: StagePlan, gates: Mapping[Value, Gate]) -> Gate | None:
     return None
 
 
-def swallowed(
-    stage: StagePlan, before: StagePlan, epilogues: Mapping[Linear, Epilogue]
-) -> list[tuple[Linear, list[View]]]:
-    """The projections of `before` that only this stage's activation reads, and the views between.
-
-    It is empty unless all of the activation's inputs are such.
-    """
-    if not isinstance(stage.prologue, Activation) or not _alike(stage.first, before.first):
+def _feeds(stage: StagePlan, makers: Mapping[Value, tuple[Linear, View]]) -> list[Feed]:
+    """The projections that only this stage's activation reads, if all its inputs are such."""
+    if not isinstance(stage.prologue, Activation):
         return []
     found, dtypes = [], set()
-    outputs = {epilogues[linear].output.value: linear for linear in before.linears}
     for view in stage.inputs:
         trail = list(View(view.value, layouts.renamed(view.layout, DEPTH, FEATURES)).copies())
-        end = next((i for i, each in enumerate(trail) if each.value in outputs), None)
+        end = next((i for i, each in enumerate(trail) if each.value in makers), None)
         if end is None:
             return []
-        linear, trail = outputs[trail[end].value], trail[: end + 1]
-        if (
-            trail[-1] != epilogues[linear].output
-            or linear.contraction.n != stage.first.contraction.k
-        ):
-            return []
+        (linear, output), trail = makers[trail[end].value], trail[: end + 1]
+        fits = trail[-1] == output and linear.contraction.n == stage.first.contraction.k
         readers = {*stage.prologue.nodes, *views.nodes_of(trail)}
-        if not all(views.only_feeds(each.value, readers) for each in trail):
+        private = all(views.only_feeds(each.value, readers) for each in trail)
+        if not fits or not private or _varying(linear) != _varying(stage.first):
             return []
-        found.append((linear, trail))
+        found.append(Feed(linear, trail[-2::-1]))
         dtypes |= {each.value.dtype for each in trail}
-    distinct = len({linear for linear, _ in found}) == len(found)
+    distinct = len({feed.linear for feed in found}) == len(found)
     one_dtype = len(dtypes) == 1 and dtypes <= {stage.first.x.value.dtype, jnp.dtype(jnp.float32)}
     return found if distinct and one_dtype else []
-
-
-def _alike(a: Linear, b: Linear) -> bool:
-    return not b.contraction.batch and _varying(a) == _varying(b)
 
 
 def _chains(
     stages: Sequence[StagePlan], epilogues: Mapping[Linear, Epilogue]
 ) -> Iterator[list[StagePlan]]:
     """Strings the stages together, and yields each string in the order of its first stage."""
-    makers = {epilogues[linear].output.value: stage for stage in stages for linear in stage.linears}
+    stage_of = {linear: stage for stage in stages for linear in stage.linears}
+    dense = (m for m, stage in stage_of.items() if not (stage.grouped or m.contraction.batch))
+    makers = {epilogues[m].output.value: (m, epilogues[m].output) for m in dense}
     following: dict[StagePlan, StagePlan] = {}
     for stage in stages:
-        before = next(
-            (makers[v.value] for v in stage.inputs[0].copies() if v.value in makers), None
-        )
-        if before and before not in following and swallowed(stage, before, epilogues):
-            following[before] = stage
-    continued = set(following.values())
+        feeds = stage.mlp.feeds if stage.mlp else _feeds(stage, makers)
+        before = {stage_of[feed.linear] for feed in feeds}
+        if len(before) == 1 and following.setdefault(before.pop(), stage) is stage:
+            stage.feeds = feeds
     for stage in stages:
-        chain = [] if stage in continued else [stage]
+        chain = [] if stage.feeds else [stage]
         while chain and chain[-1] in following:
             chain.append(following[chain[-1]])
         if chain:
@@ -273,7 +288,7 @@ def _branch_ends(
 ) -> dict[Linear, BranchEnd]:
     """Those of projections that are left alone too, as the next norm can still add up a gate."""
     norms, ends = branch_ends.by_input(m for m in matches if isinstance(m, Norm)), {}
-    for linear in matches if epilogues else ():
+    for linear in matches:
         if (
             not isinstance(linear, Linear)
             or linear.contraction.batch
@@ -291,35 +306,69 @@ def _no_gain(why: str) -> Decision:
     return leave(f"auto: {why}; {policy.NAME_A_RECIPE}")
 
 
+def _gains(
+    stage: StagePlan,
+    by_output: dict[Value, Norm | Activation],
+    context: Context,
+    left: dict[Match, Decision],
+) -> bool:
+    """Gives a dense stage its prologue, and says whether it is worth running with that."""
+    _find_prologue(stage, by_output)
+    _check_prologue(stage, context, left)
+    shapes = [linear.contraction for linear in stage.linears]
+    if stage.decision.if_faster and (why := policy.too_small(shapes, bool(stage.prologue))):
+        left |= dict.fromkeys(stage.linears, _no_gain(why))
+        return False
+    if stage.prologue:
+        # A norm is computed once. Any other stage reads what this one exports.
+        del by_output[stage.prologue.output]
+    return True
+
+
+def _if_slower(
+    linear: Linear, mlp: Mlp | None, taken: Mapping[Linear, Decision]
+) -> Decision | None:
+    """What `auto` decides instead. The projections of experts' MLP gain together or not at all."""
+    if not (isinstance(linear, Grouped) and taken[linear].grouped):
+        return _no_gain(why) if (why := policy.too_thin(linear.contraction)) else None
+    members = (m for m in (mlp.members if mlp else [linear]) if taken[m].if_faster)
+    small = any(isinstance(m, Grouped) and m.too_small(bool(mlp)) for m in members)
+    return linear.unquantized(taken[linear]) if small else None
+
+
 def plan(decisions: Mapping[Match, Decision], context: Context) -> Plan:
     """The chains of one graph's typed nodes."""
-    taken = {
-        m: d for m, d in decisions.items() if isinstance(m, Linear) and d.backend and not d.grouped
+    taken = {m: d for m, d in decisions.items() if isinstance(m, Linear) and d.backend}
+    mlps = _mlps(taken, decisions, context)
+    changed: dict[Match, Decision] = {
+        linear: slower
+        for linear, decision in taken.items()
+        if decision.if_faster and (slower := _if_slower(linear, mlps.get(linear), taken))
     }
+    taken = {m: final for m, d in taken.items() if (final := changed.get(m, d)).backend}
+    mlps = {m: mlp for m, mlp in mlps.items() if all(each in taken for each in mlp.members)}
+    for move in (m for m in decisions if isinstance(m, RowMove)):
+        if move.experts not in taken or not taken[move.experts].grouped:
+            changed[move] = leave("its experts are left alone")
     by_output = {m.output: m for m in decisions if isinstance(m, Norm | Activation)}
-    left: dict[Match, Decision] = {}
-    for linear, decision in list(taken.items()):
-        if decision.if_faster and (why := policy.too_thin(linear.contraction)):
-            left[linear] = _no_gain(why)
-            del taken[linear]
     stages = []
-    for stage in _stages(taken):
-        _find_prologue(stage, by_output)
-        _check_prologue(stage, context, left)
-        shapes = [linear.contraction for linear in stage.linears]
-        if stage.decision.if_faster and (why := policy.too_small(shapes, bool(stage.prologue))):
-            left |= dict.fromkeys(stage.linears, _no_gain(why))
-            continue
-        if stage.prologue:
-            # A norm is computed once. Any other stage reads what this one exports.
-            del by_output[stage.prologue.output]
-        stages.append(stage)
+    for stage in _stages(taken, mlps):
+        if (mlp := mlps.get(stage.first)) and mlp.down is stage.first:
+            assert isinstance(mlp.activation, Activation)
+            stage.prologue, stage.mlp = mlp.activation, mlp
+        if stage.grouped or _gains(stage, by_output, context, changed):
+            stages.append(stage)
     biases: set[Node] = set()
-    epilogues = {m: epilogue_of(m, context.weights, biases) for s in stages for m in s.linears}
-    ends = _branch_ends(decisions, epilogues, biases, context)
+    epilogues = {
+        m: Epilogue((m.output,)) if stage.grouped else epilogue_of(m, context.weights, biases)
+        for stage in stages
+        for m in stage.linears
+    }
+    dense = [stage for stage in stages if not stage.grouped]
+    ends = _branch_ends(decisions, epilogues, biases, context) if dense else {}
     gates = {end.residual.total.value: end for end in ends.values() if isinstance(end, Gate)}
-    for stage in stages:
-        _add_ends(stage, ends, context, left)
+    for stage in dense:
+        _add_ends(stage, ends, context, changed)
         if isinstance(stage.prologue, Norm):
             stage.gated_input = _gated_input(stage, gates)
-    return Plan(list(_chains(stages, epilogues)), epilogues, left)
+    return Plan(list(_chains(stages, epilogues)), epilogues, changed)

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +10,12 @@ from jaxtyping import Array
 
 from te_plugin.fused.branch_ends import Gated, Normed
 from te_plugin.fused.chain import ActivationPrologue, Chain, NormPrologue
-from te_plugin.fused.operands import Operands, Outputs
+from te_plugin.fused.operands import Operands
 from te_plugin.fused.quantizer import Quantizer
 from te_plugin.fused.stage import Annotate, Projection, Stage, Weights
 from te_plugin.ir import layouts, views
 from te_plugin.ir.graph import Graph, Node, Steps, Value
+from te_plugin.ir.groups import Arrays, Feed, Grouped
 from te_plugin.ir.layouts import Layout, arranged, relaid, size_of
 from te_plugin.ir.linear import DEPTH, FEATURES, Linear
 from te_plugin.ir.matches import Context, Decision, Replacement
@@ -23,25 +23,17 @@ from te_plugin.ir.views import View
 from te_plugin.passes import examples
 from te_plugin.passes.branch_ends import BranchEnd, Gate, PostNorm
 from te_plugin.passes.epilogue import Epilogue, Residual
-from te_plugin.passes.fuse import StagePlan, swallowed
+from te_plugin.passes.fuse import StagePlan
 from te_plugin.quant.sources import GatedSum
 from te_plugin.runtime import private
 from te_plugin.sharding import meshes
 from te_plugin.symbolic.prologues import Norm
 
-T = TypeVar("T")
+# A chain's node reads its kernels, and a list of all other values.
+_Given = tuple[list[Array], list[Array]]
 
 
-class _Given(NamedTuple, Generic[T]):
-    """What a chain's node reads: as graph values, or as the stock code's arrays."""
-
-    operands: Operands[T]
-    norm_vectors: list[T]
-    end_vectors: list[list[T]]
-    summands: list[T]
-
-
-def annotations(trail: Sequence[View], frame: Layout) -> Annotate:
+def _annotations(trail: Sequence[View], frame: Layout) -> Annotate:
     """Applies the annotations that made these values to an array with the layout `frame`.
 
     A value of which the array is only some columns gives it just its names.
@@ -74,7 +66,7 @@ def _vector(x: Array, layout: Layout, along: Layout) -> Array:
     return jnp.broadcast_to(arranged(x, layout, [along]), size_of(along))
 
 
-def scales_take_a_factor(decision: Decision) -> bool:
+def _scales_take_a_factor(decision: Decision) -> bool:
     casts = decision.recipe.casts
     return bool(casts) and not any(rule.blocks for rule in casts or ())
 
@@ -99,13 +91,22 @@ class Splice:
         self._norm = head.prologue if isinstance(head.prologue, Norm) else None
         dtypes, narrow = {view.value.dtype for view in head.inputs}, head.first.x.value.dtype
         self._dtype = narrow if dtypes == {narrow} else jnp.dtype(jnp.float32)
-        pairs = zip(self.stages[1:], self.stages, strict=False)
-        self._reads = [dict(swallowed(stage, before, epilogues)) for stage, before in pairs]
-        self._swallowed = {linear: trail for read in self._reads for linear, trail in read.items()}
+        self.mlp = stages[-1].mlp
+        self._reads = [*(stage.feeds for stage in stages[1:]), ()]
+        # A projection whose columns are read apart is computed in as many parts.
+        self._parts = [
+            [
+                part
+                for m in stage.linears
+                for part in [f for f in read if f.linear is m] or [Feed(m)]
+            ]
+            for stage, read in zip(stages, self._reads, strict=True)
+        ]
+        swallowed = {feed.linear for read in self._reads for feed in read}
         self._linears = [linear for stage in self.stages for linear in stage.linears]
         self._exported, x = self._find_exported(), head.inputs[0].value
         self._passed = Value(x.aval) if self._norm and self._can_give(x) else None
-        outer = [linear for linear in self._linears if linear not in self._swallowed]
+        outer = [linear for linear in self._linears if linear not in swallowed]
         self._results = {linear: epilogues[linear].output for linear in outer}
         # Since the plan was made, another rule's replacement may have come to read these values.
         ends = {m: end for plan in stages for m, end in plan.ends.items() if end.is_private()}
@@ -165,9 +166,8 @@ class Splice:
 
     def feeding_itself(self) -> list[Linear]:
         """Those whose kernel or bias is computed from this chain's own outputs."""
-        reads = {
-            m: jax.tree.leaves(self._weights(m)._replace(residual=None)) for m in self._linears
-        }
+        biases = {m: self.epilogues[m].bias for m in self._linears}
+        reads = {m: [m.kernel.value, *([bias.value] if bias else [])] for m, bias in biases.items()}
         later = self._downstream([value for values in reads.values() for value in values])
         return [linear for linear, values in reads.items() if not later.isdisjoint(values)]
 
@@ -182,82 +182,143 @@ class Splice:
                 return view == same
         return False
 
-    def _weights(self, linear: Linear) -> Weights[Value]:
-        bias, residual = self.epilogues[linear].bias, self.residuals.get(linear)
-        addend = residual.addend.value if residual and not self._skips(linear) else None
-        return Weights(linear.kernel.value, bias.value if bias else None, addend)
+    def _addend(self, linear: Linear) -> View | None:
+        residual = self.residuals.get(linear)
+        return residual.addend if residual and not self._skips(linear) else None
 
-    def _stage(self, plan: StagePlan) -> Stage:
+    def _inputs(self) -> list[Value]:
+        """All but the kernels."""
+        read = [
+            *(() if self.mlp else self._head.inputs),
+            *(view for m in self._linears for view in (self.epilogues[m].bias, self._addend(m))),
+            *(self._norm.vectors.values() if self._norm else ()),
+            *(view for end in self.ends.values() for view in end.vectors),
+            *self.summands,
+        ]
+        sizes = filter(None, [self._head.grouped and self._head.grouped.group_sizes])
+        return [
+            *(view.value for view in read if view),
+            *(self.mlp.inputs if self.mlp else ()),
+            *sizes,
+        ]
+
+    def _as_rows(self, arrays: Arrays, view: View, linear: Linear, width: str) -> Array:
+        grouped, shapes = self._head.grouped, self._head.first.contraction
+        rows = [size_of(grouped.rows)] if grouped else [*shapes.batch, *shapes.tokens]
+        shape = *rows, size_of(linear.axis(width))
+        return relaid(arrays[view.value], view.layout, linear.frame(width), shape)
+
+    def _weights(
+        self, plan: StagePlan, linear: Linear, kernel: Array, arrays: Arrays, steps: Steps
+    ) -> Weights[Array]:
+        dims = linear.stack if isinstance(linear, Grouped) and plan.grouped else linear.kernel_dims
+        kernel = arranged(kernel, linear.kernel.layout, dims)
+        if linear.kernel.factor != 1 and not _scales_take_a_factor(plan.decision):
+            kernel *= linear.kernel.factor
+        bias, addend, end = self.epilogues[linear].bias, self._addend(linear), self.ends.get(linear)
+        return Weights(
+            kernel,
+            _vector(arrays[bias.value], bias.layout, linear.axis(FEATURES)) if bias else None,
+            self._as_rows(arrays, addend, linear, FEATURES) if addend else None,
+            linear.weight.layer(steps),
+            end=end.evaluated([arrays[view.value] for view in end.vectors]) if end else None,
+        )
+
+    def _stage(
+        self, plan: StagePlan, parts: Sequence[Feed], weights: Sequence[Weights[Array]]
+    ) -> Stage:
         settings = self._context.settings
 
-        def projection(linear: Linear) -> Projection:
-            epilogue = self.epilogues[linear]
-            end = self.ends.get(linear)
-            later = end.trail[1:] if end else self._swallowed.get(linear, ())[-2::-1]
+        def projection(part: Feed, own: Weights[Array]) -> Projection:
+            linear = part.linear
+            epilogue, end = self.epilogues[linear], self.ends.get(linear)
             norm = end.norm if isinstance(end, PostNorm) else None
             return Projection(
                 linear.weight.scale_path(settings.name, self._context.owner),
                 epilogue.output.value.dtype,
-                linear.kernel.value.dtype,
-                linear.transposed,
-                annotations([*epilogue.trail, *later], linear.frame(FEATURES)),
-                linear.kernel.factor if scales_take_a_factor(plan.decision) else 1.0,
+                own.kernel.dtype,
+                not plan.grouped and linear.transposed,
+                _annotations(
+                    [*epilogue.trail, *(end.trail[1:] if end else part.trail)], part.frame
+                ),
+                linear.kernel.factor if _scales_take_a_factor(plan.decision) else 1.0,
                 Normed(norm.centered, norm.epsilon) if norm else Gated() if end else None,
             )
 
         assert plan.decision.backend is not None
         return Stage(
-            tuple(map(projection, plan.linears)),
+            tuple(map(projection, parts, weights)),
             Quantizer(plan.decision.recipe, plan.decision.backend, settings.fallback == "error"),
             plan.first.x.value.dtype,
             plan.first.contraction.k,
-            annotations(plan.trail[::-1] if plan.prologue else (), plan.first.frame(DEPTH)),
+            _annotations(plan.trail[::-1] if plan.prologue else (), plan.first.frame(DEPTH)),
         )
 
     def _prologue(self, number: int) -> NormPrologue | ActivationPrologue | None:
         prologue = self.stages[number].prologue
         if isinstance(prologue, Norm):
             return NormPrologue(prologue.centered, prologue.epsilon, self._exported is not None)
-        if prologue is None:
-            return None
-        reads = (
-            map(self.stages[number - 1].linears.index, self._reads[number - 1]) if number else ()
-        )
-        return ActivationPrologue(prologue.name, tuple(reads), prologue.clamps)
+        reads = map(self._parts[number - 1].index, self._reads[number - 1]) if number else ()
+        return prologue and ActivationPrologue(prologue.name, tuple(reads), prologue.clamps)
+
+    def _with_inputs(self, operands: Operands[Array], arrays: Arrays) -> Operands[Array]:
+        head, first = self._head, self._head.first
+        rows = (self._as_rows(arrays, view, first, DEPTH) for view in head.inputs)
+        operands = operands._replace(inputs=tuple(x.astype(self._dtype) for x in rows))
+        if norm := self._norm:
+            frame, vectors = head.trail[-1].layout, [arrays[v.value] for v in norm.vectors.values()]
+            gamma, beta = examples.gamma_and_beta(norm, vectors, frame, first, DEPTH)
+            operands = operands._replace(gamma=gamma, beta=beta)
+        if self.summands and (gate := head.gated_input):
+            x, branch = (
+                self._as_rows(arrays, v, gate.linear, FEATURES) for v in self.summands[::2]
+            )
+            factor = gate.arranged(arrays[gate.gate.value], first, DEPTH)
+            operands = operands._replace(summands=GatedSum(x, factor, branch))
+        return operands
 
     def install(self) -> None:
-        head, norm = self._head, self._norm
-        places = {
-            m: (s, p) for s, plan in enumerate(self.stages) for p, m in enumerate(plan.linears)
-        }
-        chain = Chain(
-            tuple(map(self._prologue, range(len(self.stages)))),
-            tuple(map(self._stage, self.stages)),
-            frozenset(places[linear] for linear in self._linears if self._skips(linear)),
-        )
-        # The operands, with graph values where the arrays will be.
-        operands = Operands(
-            tuple(view.value for view in head.inputs),
-            tuple(tuple(map(self._weights, plan.linears)) for plan in self.stages),
-        )
-        inputs = _Given(
-            operands,
-            [view.value for view in norm.vectors.values()] if norm else [],
-            [[view.value for view in end.vectors] for end in self.ends.values()],
-            [view.value for view in self.summands],
-        )
+        head, values = self._head, self._inputs()
+        places = {f.linear: (s, p) for s, own in enumerate(self._parts) for p, f in enumerate(own)}
+        skips = frozenset(places[linear] for linear in self._linears if self._skips(linear))
         gates = {m: end for m, end in self.ends.items() if isinstance(end, Gate)}
         branches = {m: View(gate.detached, gate.branch.layout) for m, gate in gates.items()}
-        extras = [
-            self._exported,
-            View(self._passed, head.inputs[0].layout) if self._passed else None,
-        ]
+        extras = [self._exported, self._passed and View(self._passed, head.inputs[0].layout)]
 
-        def compute(given: _Given[Array], steps: Steps) -> list[Array]:
-            out = self._call(chain, given, steps)
+        def read(given: _Given) -> _Given:
+            """The stock code's views of a kernel must be redone on the mesh of their trace."""
+            return [m.kernel.read(x) for m, x in zip(self._linears, given[0], strict=True)], given[
+                1
+            ]
+
+        def compute(given: _Given, steps: Steps) -> list[Array]:
+            kernels = dict(zip(self._linears, given[0], strict=True))
+            arrays = dict(zip(values, given[1], strict=True))
+            whole = {
+                m: self._weights(plan, m, kernels[m], arrays, steps)
+                for plan in self.stages
+                for m in plan.linears
+            }
+            weights = tuple(
+                tuple(f.weights(whole[f.linear], arrays) for f in own) for own in self._parts
+            )
+            prologues = tuple(map(self._prologue, range(len(self.stages))))
+            chain = Chain(
+                prologues, tuple(map(self._stage, self.stages, self._parts, weights)), skips
+            )
+            operands = Operands(
+                (), weights, group_sizes=head.grouped and head.grouped.sizes(arrays)
+            )
+            if self.mlp:
+                return [self.mlp.run(chain, operands, arrays)]
+            call = chain.__call__
+            for _ in () if head.grouped else head.first.contraction.batch:
+                # Each batch element is cast apart, as a loop would.
+                call = jax.vmap(call, (Operands((0,), ((Weights(0),),)),))
+            out = call(self._with_inputs(operands, arrays))
             results = [
-                (arrays[places[m][0]][places[m][1]], m.frame(FEATURES), view)
-                for arrays, wanted in ((out.projected, self._results), (out.branches, branches))
+                (each[places[m][0]][places[m][1]], m.frame(FEATURES), view)
+                for each, wanted in ((out.projected, self._results), (out.branches, branches))
                 for m, view in wanted.items()
             ]
             results += [
@@ -267,78 +328,10 @@ class Splice:
             ]
             return [relaid(y, frame, view.layout, view.value.shape) for y, frame, view in results]  # type: ignore[arg-type]
 
-        outputs = [
-            view.value for view in (*self._results.values(), *branches.values(), *extras) if view
-        ]
-        replacement = Replacement(inputs, outputs, compute, self._with_kernels_read)
-        replacement.install(self._graph, head.first.anchor)
-
-    def _with_kernels_read(self, given: _Given[Array]) -> _Given[Array]:
-        """The stock code's views of a kernel must be redone on the mesh of their trace."""
-        weights = tuple(
-            tuple(
-                w._replace(kernel=m.kernel.read(w.kernel))
-                for m, w in zip(plan.linears, own, strict=True)
-            )
-            for plan, own in zip(self.stages, given.operands.weights, strict=True)
-        )
-        return given._replace(operands=given.operands._replace(weights=weights))
-
-    def _call(self, chain: Chain, arrays: _Given[Array], steps: Steps) -> Outputs:
-        head, first, given = self._head, self._head.first, arrays.operands
-        end_vectors = dict(zip(self.ends, arrays.end_vectors, strict=True))
-        rows = (*first.contraction.batch, *first.contraction.tokens)
-
-        def as_rows(x: Array, view: View, linear: Linear, width: str) -> Array:
-            return relaid(x, view.layout, linear.frame(width), (*rows, size_of(linear.axis(width))))
-
-        def weights(plan: StagePlan, linear: Linear, w: Weights[Array]) -> Weights[Array]:
-            kernel, bias = (
-                arranged(w.kernel, linear.kernel.layout, linear.kernel_dims),
-                self.epilogues[linear].bias,
-            )
-            if linear.kernel.factor != 1 and not scales_take_a_factor(plan.decision):
-                kernel *= linear.kernel.factor
-            return Weights(
-                kernel,
-                None
-                if w.bias is None or not bias
-                else _vector(w.bias, bias.layout, linear.axis(FEATURES)),
-                None
-                if w.residual is None
-                else as_rows(w.residual, self.residuals[linear].addend, linear, FEATURES),
-                linear.weight.layer(steps),
-                end=self.ends[linear].evaluated(end_vectors[linear])
-                if linear in self.ends
-                else None,
-            )
-
-        operands = given._replace(
-            inputs=tuple(
-                as_rows(x.astype(self._dtype), view, first, DEPTH)
-                for x, view in zip(given.inputs, head.inputs, strict=True)
-            ),
-            weights=tuple(
-                tuple(weights(plan, *pair) for pair in zip(plan.linears, own, strict=True))
-                for plan, own in zip(self.stages, given.weights, strict=True)
-            ),
-        )
-        if norm := self._norm:
-            frame = head.trail[-1].layout
-            gamma, beta = examples.gamma_and_beta(norm, arrays.norm_vectors, frame, first, DEPTH)
-            operands = operands._replace(gamma=gamma, beta=beta)
-        if self.summands and (gate := head.gated_input):
-            addend, branch = (
-                as_rows(x, view, gate.linear, FEATURES)
-                for x, view in zip(arrays.summands[::2], self.summands[::2], strict=True)
-            )
-            factor = gate.arranged(arrays.summands[1], first, DEPTH)
-            operands = operands._replace(summands=GatedSum(addend, factor, branch))
-        call = chain.__call__
-        for _ in first.contraction.batch:
-            # Each batch element is cast apart, as a loop would.
-            call = jax.vmap(call, (Operands((0,), ((Weights(0),),)),))
-        return call(operands)
+        given = *self._results.values(), *branches.values(), *extras
+        outputs = [self.mlp.output] if self.mlp else [view.value for view in given if view]
+        inputs = [m.kernel.value for m in self._linears], values
+        Replacement(inputs, outputs, compute, read).install(self._graph, head.first.anchor)
 
     def reroute_residual_stream(self) -> None:
         """Makes later sums read a norm's input through the chain, which adds their gradient."""

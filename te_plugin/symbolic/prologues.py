@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Hashable, Mapping
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
@@ -13,9 +14,12 @@ from te_plugin.ir.graph import Value
 from te_plugin.ir.layouts import Layout
 from te_plugin.ir.matches import Context, Decision, Match, leave
 from te_plugin.ir.views import View
+from te_plugin.ops.norm.op import NORM_FORWARD
 from te_plugin.quant.examples import Vectors
 from te_plugin.quant.sources import Clamps
 from te_plugin.recipe import auto
+from te_plugin.runtime.registry import REFERENCE, Call
+from te_plugin.runtime.resolver import Backend
 from te_plugin.symbolic.formulas import ONE, ZERO, Formula
 
 
@@ -51,6 +55,17 @@ class Norm(Match):
     def obeys(self, rule: ConfigRule, context: Context) -> bool:
         """A norm has no recipe of its own. A rule can only keep it out of a chain."""
         return rule.recipe.casts is None and not isinstance(rule.recipe, auto)
+
+    def exemption(self, context: Context) -> str | None:
+        rule = None if self.path is None else context.settings.rule_for(self.path)
+        return f"the rule {rule.match!r} exempts it" if rule and self.obeys(rule, context) else None
+
+    def kernel_refusal(self, backend: Backend | None) -> str | None:
+        if backend and backend.name == REFERENCE:
+            return None
+        aval, size = self.x.value.aval, layouts.size_of(self.columns)
+        row = aval.update(shape=(size,), sharding=aval.sharding.update(spec=jax.P()))
+        return NORM_FORWARD.choose("auto", Call((row,))).refusal
 
     def gamma_and_beta(
         self, vectors: Mapping[View, Array], shape: int | tuple[int, ...]

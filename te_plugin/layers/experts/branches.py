@@ -1,131 +1,201 @@
-"""The way from experts' projection to the activation: a bias, some of the columns, and clamps."""
+"""Reads the input of experts' last projection as a function of their earlier projections.
+
+Each of those becomes a symbol, together with its bias and the columns that are taken of it.
+"""
 
 import dataclasses
 import math
 from collections.abc import Mapping
 
+import jax.numpy as jnp
 from jaxtyping import Array
 
-from te_plugin.ir import layouts, views
+from te_plugin.fused.stage import Weights
+from te_plugin.ir import layouts
 from te_plugin.ir.graph import Node, Value
-from te_plugin.ir.layouts import Layout, joined, size_of
-from te_plugin.ir.linear import FEATURES, TOKENS
+from te_plugin.ir.groups import Arrays, Feed, Grouped
+from te_plugin.ir.layouts import Layout, joined, size_of, whole
+from te_plugin.ir.linear import BATCH, DEPTH, FEATURES, TOKENS
 from te_plugin.ir.lookups import RowGather
+from te_plugin.ir.matches import Context
 from te_plugin.ir.views import View
-from te_plugin.ir.weights import Weights
-from te_plugin.layers.experts.match import Experts
-from te_plugin.layers.experts.rows import row_bias
+from te_plugin.layers.experts.rows import bias_lookup, is_by_row, row_reader, wide_views
+from te_plugin.symbolic.activations import uncast
+from te_plugin.symbolic.expressions import Expr, index, number, symbol
+from te_plugin.symbolic.reader import Reader
+from te_plugin.symbolic.simplify import apply, rewritten, substituted
+
+# No activation takes more steps, and the first projection's input may be the whole residual stream.
+_MAX_DEPTH = 48
 
 
 @dataclasses.dataclass(frozen=True)
 class Columns:
-    """With the features as an array of that `shape`, these `slices` of them."""
+    """With the features as an array of that `shape`, these `places` along each dimension."""
 
     shape: tuple[int, ...]
-    slices: tuple[slice, ...]
+    places: tuple[range, ...]
 
     def of(self, x: Array) -> Array:
-        rest = x.shape[:-1]
-        return x.reshape(*rest, *self.shape)[(..., *self.slices)].reshape(*rest, -1)
+        rest, slices = x.shape[:-1], (slice(r.start, r.stop, r.step) for r in self.places)
+        return x.reshape(*rest, *self.shape)[(..., *slices)].reshape(*rest, -1)
 
 
-@dataclasses.dataclass
-class Branch:
-    """clip(the projection's `columns` plus a `bias`, `low`, `high`) + `offset`.
+@dataclasses.dataclass(frozen=True)
+class Branch(Feed):
+    """The projection's `columns` plus a `bias`.
 
-    A bias is a lookup, or a view with an entry for each group. With `joined_bias`, it has all the
-    columns. `trail` has the views on the way, and `nodes` all that computes them.
+    A bias is a lookup, or a view with an entry for each group. A `joined_bias` has all the columns.
     """
 
-    experts: Experts = dataclasses.field(init=False)
-    low: float = -math.inf
-    high: float = math.inf
-    offset: float = 0.0
+    linear: Grouped
     columns: Columns | None = None
     bias: RowGather | View | None = None
     joined_bias: bool = False
-    trail: list[View] = dataclasses.field(default_factory=list)
-    nodes: list[Node] = dataclasses.field(default_factory=list)
 
+    @property
+    def width(self) -> int:
+        columns = self.columns
+        return math.prod(map(len, columns.places)) if columns else self.linear.contraction.n
 
-def _slices_of(node: Node, result: Value) -> list[slice]:
-    if node.name == "slice":
-        steps = node.params["strides"] or [1] * len(result.shape)
-        return list(map(slice, node.params["start_indices"], node.params["limit_indices"], steps))
-    slices, axis = [slice(0, size, 1) for size in result.shape], node.params["axis"]
-    start = sum(map(int, node.params["sizes"][: node.outputs.index(result)]))
-    slices[axis] = slice(start, start + result.shape[axis], 1)
-    return slices
+    @property
+    def frame(self) -> Layout:
+        return joined(self.linear.rows, whole(FEATURES, self.width))
 
+    @property
+    def inputs(self) -> list[Value]:
+        if isinstance(self.bias, RowGather):
+            return self.bias.node.inputs
+        return [self.bias.value] if self.bias else []
 
-def _sliced(view: View, node: Node, rows: Layout) -> tuple[View, Columns] | None:
-    whole, slices = node.inputs[0], _slices_of(node, view.value)
-    lead = next(
-        (d for d in range(len(whole.shape)) if math.prod(whole.shape[:d]) == size_of(rows)), None
-    )
-    if lead is None or view.value.shape[:lead] != whole.shape[:lead]:
-        return None
-    features = layouts.whole(FEATURES, math.prod(whole.shape[lead:]))
-    return View(whole, joined(rows, features)), Columns(whole.shape[lead:], (*slices[lead:],))
-
-
-def _bias(view: View, rows: Layout, weights: Weights) -> tuple[View, RowGather | View] | None:
-    if view.value.shape[-1] * size_of(rows) == view.value.size and (
-        found := row_bias(view, weights)
-    ):
-        return found.base, found.lookup
-    bias, base = sorted(view.operands(), key=lambda each: each.compact().value.size)
-    by_group = all(axis.name != TOKENS for axis in bias.compact().layout)
-    return (base, bias.compact()) if by_group and base.value.size == view.value.size else None
-
-
-def _step(branch: Branch, view: View, rows: Layout, weights: Weights) -> View | None:
-    """Notes what made this value, and gives its operand. The steps must come in Branch's order."""
-    if not (node := view.value.producer):
-        return None
-    numbers = [value.number for value in node.inputs]
-    if node.name in ("add", "min", "max") and numbers.count(None) == 1:
-        number = numbers[1 - numbers.index(None)]
-        if number is None or branch.columns or branch.bias:
-            return None
-        if node.name == "add" and (branch.low, branch.high) == (-math.inf, math.inf):
-            branch.offset += number
-        elif node.name == "min" and branch.high == math.inf and number > branch.low:
-            branch.high = number
-        elif node.name == "max" and branch.low == -math.inf and number < branch.high:
-            branch.low = number
+    def weights(self, given: Weights[Array], arrays: Arrays) -> Weights[Array]:
+        bias, columns, experts = self.bias, self.columns, self.linear
+        if columns:
+            # They are copied, so they are first rounded as the model rounds them.
+            rounded = given.kernel.astype(experts.kernel_operand.value.dtype)
+            given = given._replace(kernel=columns.of(rounded))
+        if bias is None:
+            return given
+        if isinstance(bias, RowGather):
+            table, picks = bias.as_one_index(arrays[bias.table], arrays[bias.indices])
         else:
-            return None
-        return view.operands()[numbers.index(None)]
-    if view.layout != joined(rows, layouts.whole(FEATURES, view.value.size // size_of(rows))):
+            width = experts.contraction.n if self.joined_bias else self.width
+            dims = experts.axis(BATCH), whole(FEATURES, width)
+            table = layouts.arranged(arrays[bias.value], bias.layout, dims)
+            table = jnp.broadcast_to(table, (experts.contraction.batch_size, width))
+            picks = jnp.arange(size_of(experts.rows), dtype=jnp.int32) // experts.contraction.m
+        table = columns.of(table) if columns and self.joined_bias else table
+        return given._replace(bias=table, bias_index=picks)
+
+    @property
+    def symbol(self) -> Expr:
+        return symbol(self, self.linear.output.value.dtype, self.frame)
+
+
+def branch_of(expr: Expr) -> Branch | None:
+    return expr.detail.name if expr.op == "symbol" else None
+
+
+def _columns(part: Value, node: Node, rows: int) -> Columns | None:
+    """Those that a slice or a split takes, if it takes all the rows."""
+    shape = node.inputs[0].shape
+    if node.name == "slice":
+        steps = node.params["strides"] or [1] * len(shape)
+        places = list(map(range, node.params["start_indices"], node.params["limit_indices"], steps))
+    else:
+        places, axis = list(map(range, part.shape)), node.params["axis"]
+        start = sum(map(int, node.params["sizes"][: node.outputs.index(part)]))
+        places[axis] = range(start, start + part.shape[axis])
+    lead = next((d for d in range(len(shape)) if math.prod(shape[:d]) == rows), None)
+    if lead is None or part.shape[:lead] != shape[:lead]:
         return None
-    if node.name in ("slice", "split") and not branch.columns:
-        earlier, branch.columns = _sliced(view, node, rows) or (None, None)
-        return earlier
-    if node.name == "add" and not branch.bias:
-        earlier, branch.bias = _bias(view, rows, weights) or (None, None)
-        branch.joined_bias = branch.columns is not None
-        return earlier
-    return None
+    return Columns(shape[lead:], (*places[lead:],))
 
 
-def branch_to(
-    end: View, rows: Layout, by_output: Mapping[Value, Experts], weights: Weights
-) -> Branch | None:
-    """`end` is an activation's input, with `rows` and features as its axes."""
-    branch, view = Branch(), end
-    while True:
-        copies = list(view.copies())
-        last = next(
-            (i for i, each in enumerate(copies) if each.value in by_output), len(copies) - 1
-        )
-        branch.trail += copies[: last + 1]
-        branch.nodes += views.nodes_of(copies[: last + 1])
-        if experts := by_output.get(copies[last].value):
-            branch.experts = experts
-            return branch if copies[last] == experts.output and experts.rows == rows else None
-        earlier, node = _step(branch, copies[last], rows, weights), copies[last].value.producer
-        if not earlier or not node or earlier.value.size < view.value.size:
+class BranchReader:
+    """`read` has the views that it looked into and that vary within a row, with their expressions.
+
+    `ends` has those of their leaves that are a projection's result, or some columns of one.
+    """
+
+    def __init__(self, down: Grouped, makers: Mapping[Value, Grouped], context: Context) -> None:
+        self._down, self._rows, self._makers = down, down.rows, makers
+        self._weights = context.weights
+        self._reader = row_reader(self._rows, self._enters, self._keeps)
+        self.read, self.ends = dict[View, Expr](), set[Expr]()
+
+    def _enters(self, view: View) -> bool:
+        node = view.value.producer
+        return node is not None and node.name != "slice" and view.value not in self._makers
+
+    def _is_by_group(self, expr: Expr) -> bool:
+        return bool(self._down.axis(TOKENS)) and all(axis.name != TOKENS for axis in expr.axes)
+
+    def _keeps(self, expr: Expr) -> bool:
+        """The stock code computes a bias."""
+        return bool(expr.view) or not self._is_by_group(expr)
+
+    def hidden(self) -> Expr:
+        x = self._down.x
+        return self._of(View(x.value, layouts.renamed(x.layout, DEPTH, FEATURES)))
+
+    def _of(self, view: View) -> Expr:
+        expr = self._reader.read(view, _MAX_DEPTH)
+        self.read |= wide_views(self._reader, view, self._rows)
+        return self.in_branches(expr)
+
+    def in_branches(self, expr: Expr) -> Expr:
+        return rewritten(expr, self._known)
+
+    def _known(self, part: Expr) -> Expr | None:
+        if part.view and (found := self._projected(part.view) or self._sliced(part.view, part)):
+            self.ends.add(part)
+            return found
+        if part.op == "add":
+            return self._biased(*part.args) or self._biased(*part.args[::-1])
+        if part.op in ("ge", "gt"):
+            # The last projection reads no row past its groups, so what is done to those is moot.
+            total, row = part.args if part.op == "gt" else part.args[::-1]
+            if row is index(self._rows, row.dtype) and self._counts_the_rows(total):
+                return number(part.op == "gt", bool)
+        return None
+
+    def _counts_the_rows(self, total: Expr) -> bool:
+        if not (sizes := self._down.group_sizes) or not total.view or total.dtype.itemsize < 4:
+            return False
+        reader = Reader(groups := whole("groups", sizes.size))
+        expected = apply("reduce_sum", reader.read(View(sizes, groups)), detail=groups)
+        return reader.read(total.view) is expected
+
+    def _projected(self, view: View) -> Expr | None:
+        experts = self._makers.get(view.value)
+        same = experts and view == experts.output and experts.rows == self._rows
+        return Branch(experts).symbol if experts and same else None
+
+    def _sliced(self, view: View, leaf: Expr) -> Expr | None:
+        node, rows = view.value.producer, size_of(self._rows)
+        if not node or node.name not in ("slice", "split") or is_by_row(leaf, self._rows):
             return None
-        branch.nodes.append(node)
-        view = earlier
+        if not (columns := _columns(view.value, node, rows)):
+            return None
+        every = whole(FEATURES, math.prod(columns.shape))
+        found = self._of(View(node.inputs[0], joined(self._rows, every)))
+        # Taking columns commutes with whatever is done to each element.
+        wide = [each for each in found.leaves if not is_by_row(each, self._rows)]
+        if len(wide) != 1 or not (branch := branch_of(wide[0])) or branch.columns:
+            return None
+        part = dataclasses.replace(branch, columns=columns, joined_bias=branch.bias is not None)
+        if view.layout != part.frame:
+            return None
+        self.read[view] = leaf
+        return substituted(found, {wide[0]: part.symbol})
+
+    def _biased(self, base: Expr, addend: Expr) -> Expr | None:
+        branch, leaf = branch_of(uncast(base)), uncast(addend)
+        if not branch or branch.bias or not leaf.view:
+            return None
+        lookup = bias_lookup(leaf.view, branch.frame, branch.width, self._weights)
+        if not (bias := leaf.view if self._is_by_group(leaf) else lookup):
+            return None
+        biased = dataclasses.replace(branch, bias=bias).symbol
+        return apply("convert_element_type", biased, dtype=base.dtype)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Sequence
 
 import jax.numpy as jnp
@@ -12,15 +13,28 @@ from te_plugin.fused.chain import Routing
 from te_plugin.fused.experts import weighted_biases
 from te_plugin.ir import layouts, views
 from te_plugin.ir.graph import Node, Steps, Value
+from te_plugin.ir.groups import Arrays, Grouped, RowMove
 from te_plugin.ir.layouts import Layout, NoLayoutError, joined, relaid, size_of, whole
 from te_plugin.ir.lookups import RowGather, is_permutation, row_gather, scatters_rows
-from te_plugin.ir.matches import Context, Decision, Replacement, Rule
+from te_plugin.ir.matches import Context, Decision, Replacement, Rule, Survey
 from te_plugin.ir.views import View
 from te_plugin.ir.weights import Weights
-from te_plugin.layers.experts.routing import RowMove, experts_near, path_beside
-from te_plugin.layers.experts.rows import ROWS, Arrays, Scaled, as_rows, row_bias, unscaled
+from te_plugin.layers.experts.routing import experts_near, path_beside
+from te_plugin.layers.experts.rows import (
+    ROWS,
+    WIDE,
+    Scaled,
+    Scaling,
+    as_rows,
+    bias_lookup,
+    kept_by,
+    product,
+    unscaled,
+)
 from te_plugin.ops.arguments import as_index
 from te_plugin.ops.segment_sum.lookup import summed
+from te_plugin.symbolic import expressions
+from te_plugin.symbolic.reader import Reader
 
 _PICKS, _RESULT = "picks", "result"
 
@@ -52,6 +66,10 @@ class Combine(RowMove):
     after: Reduction
 
     @property
+    def link(self) -> Value:
+        return self.before.base.value
+
+    @property
     def addend(self) -> Value | None:
         base = self.anchor.inputs[0]
         return base if self.anchor.name == "scatter-add" and base.number != 0 else None
@@ -59,7 +77,7 @@ class Combine(RowMove):
     @property
     def inputs(self) -> list[Value]:
         """All but the rows."""
-        vectors = (view.value for view in (*self.before.vectors, *self.after.scaled.vectors))
+        vectors = *self.before.scaling.inputs, *self.after.scaled.scaling.inputs
         lookup = self.bias.node.inputs if self.bias else []
         return [self.anchor.inputs[1], *vectors, *lookup, *filter(None, [self.addend])]
 
@@ -78,18 +96,16 @@ class Combine(RowMove):
 
     def routing(self, arrays: Arrays) -> Routing[Array]:
         """The token that each row is added to, and its weight."""
-        before, after, rows = self.before, self.after, self._rows
+        before, after, rows = self.before.scaling, self.after, self._rows
         slot = self._slot_of_each_row(arrays[self.anchor.inputs[1]])
         token = jnp.arange(size_of(after.tokens), dtype=jnp.int32)
         token = relaid(token, after.tokens, after.slots, (size_of(after.slots),))
-        token = jnp.where(after.scaled.kept(arrays, after.slots), token, -1)
+        token = jnp.where(kept_by(after.scaled.scaling.masks, arrays, after.slots), token, -1)
         token = token.at[slot].get(mode="fill", fill_value=-1)
-        factor = before.factor(arrays, rows) if before.is_weighted else None
-        if after.scaled.is_weighted:
-            by_slot = after.scaled.factor(arrays, after.slots).at[slot]
-            later = by_slot.get(mode="fill", fill_value=0, unique_indices=True)
-            factor = later if factor is None else factor * later
-        return Routing(summed=jnp.where(before.kept(arrays, rows), token, -1), factor=factor)
+        if (later := after.scaled.scaling.factor(arrays, after.slots)) is not None:
+            later = later.at[slot].get(mode="fill", fill_value=0, unique_indices=True)
+        token = jnp.where(kept_by(before.masks, arrays, rows), token, -1)
+        return Routing(summed=token, factor=product(before.factor(arrays, rows), later))
 
     def finished(
         self, total: Float[Array, "tokens width"], routing: Routing[Array], arrays: Arrays
@@ -142,17 +158,19 @@ def _reduction(end: Node, slots: Value) -> Reduction | None:
     summed = whole(_PICKS, terms.size // output.size)
     operands = View(output, whole(_RESULT, output.size)).operands(summed)
     *weights, rows = sorted(operands, key=lambda view: view.value.size)
-    for state in unscaled(rows, {slots.dtype, output.dtype}):
-        if state.base.value is not slots:
-            continue
-        *others, width = state.base.dims
-        scaled = dataclasses.replace(
-            state, factors=(*state.factors, *weights), nodes=(end, *state.nodes)
-        )
-        whole_rows = layouts.without(width, summed) == width and scaled.is_by_row(joined(*others))
-        if whole_rows and all(views.only_feeds(v, scaled.nodes) for v in (slots, rows.value)):
-            return Reduction(output, scaled, joined(*others), width, summed)
-    return None
+    leaves = Reader(enters=lambda view: view.value.position > slots.position).read(rows).leaves
+    own = [leaf.view for leaf in leaves if leaf.view and leaf.view.value is slots]
+    if len(own) != 1:
+        return None
+    *others, width = own[0].dims
+    places = joined(*others)
+    base, scaling, nodes = unscaled(rows, places, {slots.dtype, output.dtype})
+    if base != own[0] or layouts.without(width, summed) != width:
+        return None
+    if any(layouts.without(view.layout, places) for view in weights):
+        return None
+    scaling = Scaling((*scaling.factors, *map(expressions.array, weights)), scaling.masks)
+    return Reduction(output, Scaled(base, scaling, (end, *nodes)), places, width, summed)
 
 
 def _after(node: Node) -> Reduction:
@@ -170,21 +188,42 @@ def _after(node: Node) -> Reduction:
     return Reduction(slots, Scaled(own), joined(*others), width)
 
 
+def _unbiased(
+    total: Scaled, width: int, experts: Grouped, weights: Weights
+) -> tuple[Scaled, RowGather] | None:
+    """If its base is a sum with the row of a table for each row."""
+    view, add = total.base, total.base.value.producer
+    if not add or add.name != "add" or view.value.shape[-1] != width:
+        return None
+    operands = view.operands()
+    for base, bias in (operands, operands[::-1]):
+        *_, source = trail = list(bias.copies())
+        alike = {each.value.dtype for each in trail} <= {view.value.dtype, WIDE}
+        lookup = bias_lookup(source, view.layout, width, weights)
+        if lookup and alike and base.value.size == view.value.size:
+            own = itertools.takewhile(
+                lambda v: v.value.dtype in (view.value.dtype, WIDE), base.copies()
+            )
+            base = next((each for each in own if each.value is experts.output.value), base)
+            return Scaled(base, total.scaling, (*total.nodes, add)), lookup
+    return None
+
+
 def _before(
-    rows: Value, after: Reduction, anchor: Node, weights: Weights
+    rows: Value, after: Reduction, anchor: Node, experts: Grouped, weights: Weights
 ) -> tuple[Scaled, RowGather | None]:
-    view, roundings = as_rows(rows, size_of(after.width)), {rows.dtype, after.output.dtype}
-    own = whole(ROWS, rows.size // size_of(after.width))
-    states = unscaled(view, roundings) if views.only_feeds(rows, [anchor]) else [Scaled(view)]
-    *_, last = (state for state in states if state.is_by_row(own))
-    bias = row_bias(last.base, weights) if last.base.layout == view.layout else None
-    nodes = (anchor, *last.nodes)
-    if bias and views.only_feeds(last.base.value, nodes):
-        return dataclasses.replace(last, base=bias.base, nodes=(*nodes, bias.add)), bias.lookup
-    return dataclasses.replace(last, nodes=nodes), None
+    def enters(value: Value) -> bool:
+        return len(set(value.users)) == 1 and value is not experts.output.value
+
+    width = size_of(after.width)
+    view, own = as_rows(rows, width), whole(ROWS, rows.size // width)
+    found = unscaled(view, own, {rows.dtype, after.output.dtype}, enters)
+    found = found._replace(nodes=(anchor, *found.nodes))
+    may_be_biased = found.base.layout == view.layout and enters(found.base.value)
+    return (may_be_biased and _unbiased(found, width, experts, weights)) or (found, None)
 
 
-def match(node: Node, weights: Weights) -> Combine | None:
+def match(node: Node, weights: Survey) -> Combine | None:
     if not (row_gather(node) or scatters_rows(node)):
         return None
     rows = node.inputs[2 if scatters_rows(node) else 0]
@@ -194,7 +233,7 @@ def match(node: Node, weights: Weights) -> Combine | None:
         if node.name != "scatter-add" and not _moves_each_row_once(node):
             return None
         after = _after(node)
-        before, bias = _before(rows, after, node, weights)
+        before, bias = _before(rows, after, node, experts, weights)
     except NoLayoutError:
         return None
     return Combine(

@@ -8,13 +8,13 @@ from jaxtyping import Array, Float
 
 from te_plugin.ir import layouts
 from te_plugin.ir.graph import Node, Steps, Value
+from te_plugin.ir.groups import Arrays, RowMove
 from te_plugin.ir.layouts import NoLayoutError, arranged, relaid, size_of
 from te_plugin.ir.lookups import Picks, RowGather, row_gather
-from te_plugin.ir.matches import Context, Decision, Replacement, Rule
+from te_plugin.ir.matches import Context, Decision, Replacement, Rule, Survey
 from te_plugin.ir.views import View
-from te_plugin.ir.weights import Weights
-from te_plugin.layers.experts.routing import RowMove, experts_near, path_beside
-from te_plugin.layers.experts.rows import ROWS, WIDTH, Arrays, as_rows
+from te_plugin.layers.experts.routing import experts_near, path_beside
+from te_plugin.layers.experts.rows import ROWS, WIDTH, as_rows
 from te_plugin.ops.segment_sum.lookup import looked_up
 from te_plugin.ops.segment_sum.reference import rows_at
 
@@ -87,7 +87,7 @@ def _repeated(table: View) -> View:
     return table if layouts.without(width, source.layout) else source
 
 
-def match(node: Node, weights: Weights) -> Dispatch | None:
+def match(node: Node, weights: Survey) -> Dispatch | None:
     gather = row_gather(node)
     if not gather or not gather.has_plain_fill or weights.get(gather.table):
         return None

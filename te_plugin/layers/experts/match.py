@@ -2,16 +2,19 @@
 
 import dataclasses
 import functools
+from collections.abc import Mapping
 
 import jax.numpy as jnp
 
 from te_plugin.ir import layouts
 from te_plugin.ir.graph import Node, Value
+from te_plugin.ir.groups import Grouped, Mlp, RowMove
 from te_plugin.ir.layouts import Layout, joined
-from te_plugin.ir.linear import BATCH, DEPTH, FEATURES, TOKENS, Linear, flops_of, linear_of
+from te_plugin.ir.linear import DEPTH, FEATURES, flops_of, linear_of
 from te_plugin.ir.matches import Context, Decision, Match, Refusal, leave
 from te_plugin.ir.views import View
 from te_plugin.ir.weights import Weight, Weights
+from te_plugin.layers.experts.mlp import mlp_ending_in
 from te_plugin.ops.grouped_matmul.op import GROUPED_MATMUL
 from te_plugin.ops.matmul.contraction import Contraction, Side
 from te_plugin.passes import policy
@@ -29,27 +32,7 @@ _MIN_STOCK_FLOPS = 2**34
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
-class Experts(Linear):
-    """`group_sizes` is None if the groups are a batched matmul's, and so are equal.
-
-    Otherwise its contraction is as if all the rows went to one expert.
-    """
-
-    group_sizes: Value | None = None
-
-    @property
-    def rows(self) -> Layout:
-        return joined(self.axis(BATCH), self.axis(TOKENS))
-
-    @property
-    def count(self) -> int:
-        return self.contraction.batch_size
-
-    @property
-    def stack(self) -> list[Layout]:
-        """As the grouped GEMM takes the kernel."""
-        return [self.axis(BATCH), self.axis(DEPTH), self.axis(FEATURES)]
-
+class Experts(Grouped):
     def too_small(self, in_an_mlp: bool) -> bool:
         shapes = self.contraction
         narrow = shapes.k * shapes.n < _MIN_WIDTH[in_an_mlp] * (shapes.k + shapes.n)
@@ -57,6 +40,17 @@ class Experts(Linear):
         return (
             narrow or idle or self.flops < policy.MIN_FLOPS or bool(shapes.k % 16 or shapes.n % 16)
         )
+
+    def unquantized(self, decision: Decision) -> Decision:
+        reason = f"auto: too small to gain from FP8; {policy.NAME_A_RECIPE}"
+        plain = Decision(BF16(), decision.backend, f"grouped GEMM; {reason}", grouped=True)
+        # Unquantized, a batched matmul is one GEMM already.
+        return plain if self.group_sizes else leave(reason)
+
+    def mlp(
+        self, makers: Mapping[Value, Grouped], moves: Mapping[Value, RowMove], context: Context
+    ) -> Mlp | None:
+        return mlp_ending_in(self, makers, moves, context)
 
     def decide(self, context: Context) -> Decision:
         """One grouped GEMM stands in for a GEMM for each expert, where it runs as well as those."""
@@ -186,6 +180,3 @@ def match(node: Node, weights: Weights) -> Match | None:
     if len(node.inputs) < 3 or not (weight := weights.get(node.inputs[1])):
         return None
     return (_library_call if node.name == "custom_vjp_call" else _ragged_dot)(node, weight)
-
-
-ANCHORS = frozenset({"custom_vjp_call", "dot_general", "ragged_dot_general"})

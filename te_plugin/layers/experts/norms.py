@@ -6,24 +6,29 @@ The experts may also be in another graph, such as a shard_map's body.
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
 from te_plugin.ir import layouts, views
 from te_plugin.ir.graph import Graph, Steps, Value
+from te_plugin.ir.groups import Grouped
 from te_plugin.ir.layouts import Layout, NoLayoutError, arranged, relaid
-from te_plugin.ir.matches import Context, Match, Outcome, Replacement, leave
+from te_plugin.ir.matches import (
+    Context,
+    Found,
+    Match,
+    Outcome,
+    Outcomes,
+    Replacement,
+    Survey,
+    leave,
+)
 from te_plugin.ir.views import View
-from te_plugin.ir.weights import Weights
-from te_plugin.layers.experts.match import Experts
 from te_plugin.layers.experts.routing import experts_near
 from te_plugin.ops.norm.api import normalized
-from te_plugin.ops.norm.op import NORM_FORWARD
 from te_plugin.passes.splice import later_sums
-from te_plugin.runtime.registry import REFERENCE, Call
 from te_plugin.runtime.resolver import Backend
 from te_plugin.symbolic.functions import X
 from te_plugin.symbolic.prologues import Norm
@@ -31,7 +36,7 @@ from te_plugin.symbolic.prologues import Norm
 _ON_THE_WAY = frozenset({"convert_element_type", "reshape", "transpose"})
 
 
-def _experts_after(value: Value, weights: Weights) -> Experts | None:
+def _experts_after(value: Value, weights: Survey) -> Grouped | None:
     pending = [value]
     for value in pending:
         if experts := experts_near(value, weights, onward=True):
@@ -80,10 +85,9 @@ class FeedingNorm:
         return view if view.value.dtype == x.dtype else own
 
     def _refusal(self, backend: Backend, context: Context) -> str | None:
-        norm, shape = self.norm, self.norm.x.value.shape
-        rule = None if norm.path is None else context.settings.rule_for(norm.path)
-        if rule and norm.obeys(rule, context):
-            return f"the rule {rule.match!r} exempts it"
+        norm = self.norm
+        if exemption := norm.exemption(context):
+            return exemption
         if not _ends_in(norm.x, norm.columns):
             return "it is not over the last axis"
         if any(layouts.without(view.layout, norm.columns) for view in norm.vectors.values()):
@@ -91,11 +95,7 @@ class FeedingNorm:
         makers = filter(None, (value.producer for value in (norm.output, *self._inputs)))
         if not all(map(self.graph.holds, makers)):
             return "another layer has taken a part of it"
-        if backend.name == REFERENCE:
-            return None
-        aval = norm.x.value.aval
-        row = aval.update(shape=shape[-1:], sharding=aval.sharding.update(spec=jax.P()))
-        return NORM_FORWARD.choose("auto", Call((row,))).refusal
+        return norm.kernel_refusal(backend)
 
     def _install(self, backend: Backend) -> bool:
         """Whether the backward kernel also adds the residual stream's gradient."""
@@ -133,15 +133,21 @@ class FeedingNorm:
         return Outcome(dataclasses.replace(decision, reason=reason))
 
 
-def feeding_norms(
-    graphs: Iterable[tuple[Graph, Sequence[Match]]], weights: Weights
-) -> list[FeedingNorm]:
-    """They are looked for before any graph is rewritten."""
-    matches = [(graph, match) for graph, found in graphs for match in found]
-    by_anchor = {match.anchor: match for _, match in matches if isinstance(match, Experts)}
-    norms = [(graph, m) for graph, m in matches if by_anchor and isinstance(m, Norm)]
-    return [
-        FeedingNorm(graph, norm, by_anchor[experts.anchor])
-        for graph, norm in norms
-        if (experts := _experts_after(norm.output, weights)) and experts.anchor in by_anchor
+def review(found: Found, context: Context) -> Callable[[Outcomes], None]:
+    """The norms are looked for before any graph is rewritten."""
+    survey, matches = context.weights, {match: graph for graph, own in found for match in own}
+    assert isinstance(survey, Survey)
+    wanted = any(isinstance(match, Grouped) for match in matches)
+    norms = [
+        FeedingNorm(graph, norm, experts)
+        for norm, graph in matches.items()
+        if isinstance(norm, Norm) and wanted
+        if (experts := _experts_after(norm.output, survey)) and experts in matches
     ]
+
+    def settle(outcomes: Outcomes) -> None:
+        outcomes.update({each.norm: each.settle(outcomes, context) for each in norms})
+        for graph in {each.graph for each in norms}:
+            graph.prune()
+
+    return settle

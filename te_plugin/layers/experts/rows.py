@@ -1,22 +1,29 @@
-"""What models do to experts' rows, each by itself: weights, masks, biases and exchanges."""
+"""What models do to experts' rows, each by itself: weights, masks and biases."""
 
 import dataclasses
-from collections.abc import Collection, Iterator, Mapping
+import functools
+from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float32
 
-from te_plugin.ir import layouts, views
+from te_plugin.ir import constants, layouts, views
 from te_plugin.ir.graph import Node, Value
-from te_plugin.ir.layouts import Layout, NoLayoutError, joined, relaid, size_of
+from te_plugin.ir.groups import Arrays
+from te_plugin.ir.layouts import Layout, joined, size_of
 from te_plugin.ir.lookups import RowGather, row_gather
 from te_plugin.ir.views import View
 from te_plugin.ir.weights import Weights
+from te_plugin.symbolic import evaluate
+from te_plugin.symbolic.expressions import Expr, number
+from te_plugin.symbolic.ranges import is_float
+from te_plugin.symbolic.reader import Reader
+from te_plugin.symbolic.simplify import apply
 
 ROWS, WIDTH = "rows", "width"
-Arrays = Mapping[Value, Array]
+WIDE = np.dtype(np.float32)
 
 
 def as_rows(value: Value, width: int) -> View:
@@ -25,113 +32,123 @@ def as_rows(value: Value, width: int) -> View:
     return View(value, joined(rows, layouts.whole(WIDTH, width)))
 
 
-def by_row(view: View, arrays: Arrays, rows: Layout) -> Array:
-    return relaid(arrays[view.value], view.layout, rows, (size_of(rows),))
+def is_by_row(expr: Expr, rows: Layout) -> bool:
+    return not layouts.without(expr.axes, rows)
+
+
+def row_reader(
+    rows: Layout, enters: Callable[[View], bool], keeps: Callable[[Expr], bool]
+) -> Reader:
+    """It reads masks, and leaves weights to the stock code. The tests are for all else."""
+
+    def entered(view: View) -> bool:
+        if not is_float(view.value.dtype):
+            return view.value.outer is None
+        if layouts.without(view.layout, rows):
+            return enters(view)
+        cast = views.behind(view.value).producer
+        return bool(cast and cast.name == "convert_element_type" and cast.inputs[0].dtype == bool)
+
+    def kept(expr: Expr) -> bool:
+        return (not expr.args or expr.op in constants.OPS) if is_by_row(expr, rows) else keeps(expr)
+
+    return Reader(enters=entered, keeps=kept)
+
+
+def wide_views(reader: Reader, view: View, rows: Layout) -> dict[View, Expr]:
+    """Those that were looked into on the way to this one, and that vary within a row."""
+    nodes = reader.nodes(view)
+    read = reader.given.items()
+    return {v: expr for v, expr in read if v.value.producer in nodes and not is_by_row(expr, rows)}
+
+
+def kept_by(masks: Iterable[Expr], arrays: Arrays, rows: Layout) -> Bool[Array, " rows"]:
+    each = (evaluate.in_jax(mask, [rows], arrays) for mask in masks)
+    return functools.reduce(jnp.logical_and, each, jnp.ones(size_of(rows), bool))
 
 
 @dataclasses.dataclass(frozen=True)
-class Scaled:
-    """What `nodes` make of `base`: it times `factors` and a `constant`, and zero where masked.
+class Scaling:
+    """Each row is multiplied by the `factors`, and is zero unless all the `masks` hold."""
 
-    Each mask is a boolean, and the value at which it keeps a row.
-    """
+    factors: tuple[Expr, ...] = ()
+    masks: tuple[Expr, ...] = ()
+
+    @property
+    def inputs(self) -> list[Value]:
+        parts = (part for each in (*self.factors, *self.masks) for part in each.parts())
+        return [part.view.value for part in parts if part.view]
+
+    def factor(self, arrays: Arrays, rows: Layout) -> Float32[Array, " rows"] | None:
+        each = [evaluate.in_jax(x, [rows], arrays).astype(jnp.float32) for x in self.factors]
+        return product(*(jnp.broadcast_to(x, size_of(rows)) for x in each))
+
+
+def product(*factors: Array | None) -> Array | None:
+    present = [each for each in factors if each is not None]
+    return functools.reduce(jnp.multiply, present) if present else None
+
+
+class Scaled(NamedTuple):
+    """`nodes` apply the `scaling` to `base`."""
 
     base: View
-    factors: tuple[View, ...] = ()
-    masks: tuple[tuple[View, bool], ...] = ()
-    constant: float = 1.0
+    scaling: Scaling = Scaling()
     nodes: tuple[Node, ...] = ()
 
-    @property
-    def vectors(self) -> list[View]:
-        return [*self.factors, *(mask for mask, _ in self.masks)]
 
-    @property
-    def is_weighted(self) -> bool:
-        return bool(self.factors) or self.constant != 1
-
-    def is_by_row(self, rows: Layout) -> bool:
-        return not any(layouts.without(view.layout, rows) for view in self.vectors)
-
-    def factor(self, arrays: Arrays, rows: Layout) -> Float32[Array, " rows"]:
-        product = jnp.full(size_of(rows), self.constant, jnp.float32)
-        for view in self.factors:
-            product *= by_row(view, arrays, rows).astype(jnp.float32)
-        return product
-
-    def kept(self, arrays: Arrays, rows: Layout) -> Bool[Array, " rows"]:
-        kept = jnp.ones(size_of(rows), bool)
-        for mask, keeps in self.masks:
-            kept &= by_row(mask, arrays, rows) == keeps
-        return kept
-
-
-def _is_whole(view: View, like: View) -> bool:
-    return view.source.value.size == like.value.size
-
-
-def _behind(state: Scaled, roundings: Collection[np.dtype]) -> Scaled | None:
-    view, node = state.base, state.base.value.producer
-    if node is None:
-        return None
-    state = dataclasses.replace(state, nodes=(*state.nodes, node))
-    if earlier := view.back():
-        widens = earlier.value.dtype == view.value.dtype or view.value.dtype == jnp.float32
-        if earlier.value.size != view.value.size or not (widens or view.value.dtype in roundings):
+def _peeled(expr: Expr, rows: Layout, roundings: Collection[np.dtype]) -> Scaled | None:
+    factors, masks = list[Expr](), list[Expr]()
+    while not expr.view:
+        wide = [arg for arg in expr.args if not is_by_row(arg, rows)]
+        if len(wide) != 1 or not is_float(wide[0].dtype):
             return None
-        base = View(earlier.value, earlier.layout)
-        return dataclasses.replace(state, base=base, constant=state.constant * earlier.factor)
-    if node.name == "mul" or (node.name == "dot_general" and not views.contracts(node)):
-        factor, base = sorted(view.operands(), key=lambda each: _is_whole(each, view))
-        if _is_whole(base, view) and not _is_whole(factor, view):
-            return dataclasses.replace(state, base=base, factors=(*state.factors, factor.compact()))
-    if node.name == "select_n" and len(node.inputs) == 3 and node.inputs[0].dtype == bool:
-        mask, *cases = view.operands()
-        keeps = cases[0].value.number == 0
-        if cases[not keeps].value.number == 0 and _is_whole(cases[keeps], view):
-            masks = (*state.masks, (mask.compact(), keeps))
-            return dataclasses.replace(state, base=cases[keeps], masks=masks)
-    return None
+        *which, other = [arg for arg in expr.args if arg is not wide[0]] or [number(-1, WIDE)]
+        tame = other.number is None or views.is_tame(other.number)
+        if expr.op in ("mul", "neg") and tame:
+            factors.append(other)
+        elif expr.op == "div" and other is expr.args[1] and other.number and tame:
+            factors.append(number(float(np.float32(1 / other.number)), WIDE))
+        elif expr.op == "select_n" and [x.dtype for x in which] == [bool] and other.number == 0:
+            masks.append(which[0] if other is expr.args[1] else apply("not", which[0]))
+        elif expr.op != "convert_element_type" or expr.dtype not in (WIDE, *roundings):
+            return None
+        (expr,) = wide
+    return Scaled(expr.view, Scaling((*factors,), (*masks,)))
 
 
-def unscaled(view: View, roundings: Collection[np.dtype]) -> Iterator[Scaled]:
-    """The value as ever more steps from an earlier one. Nothing else reads the values between.
+def unscaled(
+    view: View,
+    rows: Layout,
+    roundings: Collection[np.dtype],
+    enters: Callable[[Value], bool] = lambda value: len(set(value.users)) == 1,
+) -> Scaled:
+    """What it is a scaling of. By default, nothing else may read a value on the way.
 
-    A rounding to a type that is not among `roundings` is there on purpose, and ends the steps.
+    A rounding to a type that is not among `roundings` is there on purpose, and so ends the way.
     """
-    state: Scaled | None = Scaled(view)
-    while state:
-        yield state
-        if state.nodes and not views.only_feeds(state.base.value, state.nodes):
-            return
-        try:
-            state = _behind(state, roundings)
-        except NoLayoutError:
-            return
+
+    def entered(each: View) -> bool:
+        repeats = views.behind(each.value).size < view.value.size
+        node = each.value.producer
+        scales = node and (views.step_of(node) or node.name in ("dot_general", "mul", "select_n"))
+        return bool(scales and (repeats or enters(each.value)))
+
+    def kept(expr: Expr) -> bool:
+        found = _peeled(expr, rows, roundings)
+        return found is not None and found.base.value.size == view.value.size
+
+    reader = row_reader(rows, entered, kept)
+    expr = reader.read(view)
+    if is_by_row(expr, rows) or not (found := _peeled(expr, rows, roundings)):
+        return Scaled(view)
+    made = (each.value.producer for each in wide_views(reader, view, rows))
+    return found._replace(nodes=tuple(filter(None, made)))
 
 
-class RowBias(NamedTuple):
-    """`base`, plus the row of a table that `lookup` takes for each of its rows."""
-
-    base: View
-    lookup: RowGather
-    add: Node
-
-
-def row_bias(total: View, weights: Weights) -> RowBias | None:
-    """`total` must have its rows first."""
-    if not (add := total.value.producer) or add.name != "add":
+def bias_lookup(bias: View, like: Layout, width: int, weights: Weights) -> RowGather | None:
+    """If it is a row of a parameter for each row of an array with the layout `like`."""
+    lookup = row_gather(bias.value.producer)
+    if not lookup or not lookup.has_plain_fill or not weights.get(lookup.table):
         return None
-    operands = total.operands()
-    for base, bias in (operands, operands[::-1]):
-        *_, source = trail = list(bias.copies())
-        lookup = row_gather(source.value.producer)
-        if not lookup or not lookup.has_plain_fill or not weights.get(lookup.table):
-            continue
-        alike = {view.value.dtype for view in trail} <= {total.value.dtype, np.dtype(np.float32)}
-        fits = (
-            lookup.table.shape[1] == total.value.shape[-1] and base.value.size == total.value.size
-        )
-        if alike and fits and source.layout == total.layout:
-            return RowBias(base, lookup, add)
-    return None
+    return lookup if lookup.table.shape[1] == width and bias.layout == like else None
