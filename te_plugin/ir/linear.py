@@ -63,16 +63,6 @@ def _stored(kernel: View) -> StoredKernel:
     return StoredKernel(value, tuple(steps), near.layout, factor)
 
 
-def _view(value: Value, *parts: tuple[Layout, tuple[int, ...]]) -> View:
-    """Each part has some logical axes, and the dimensions of `value` that they run over."""
-    dims = {
-        dim: axes
-        for layout, own in parts
-        for dim, axes in zip(own, by_dim(layout, [value.shape[d] for d in own]), strict=True)
-    }
-    return View(value, joined(*(dims[dim] for dim in sorted(dims))))
-
-
 @dataclasses.dataclass(eq=False, kw_only=True)
 class Linear(Match):
     """`kernel_side` is the anchor's operand that is the weight."""
@@ -96,12 +86,20 @@ class Linear(Match):
 
     def _operand(self, value: Value, side: Side, free: str) -> View:
         parts = zip((BATCH, free, DEPTH), (side.batch, side.free, side.contracted), strict=True)
-        return _view(value, *((self.axis(name), dims) for name, dims in parts))
+        dims = {
+            dim: axes
+            for name, own in parts
+            for dim, axes in zip(own, by_dim(self.axis(name), side.sizes(own)), strict=True)
+        }
+        return View(value, joined(*(dims[dim] for dim in sorted(dims))))
+
+    @property
+    def input(self) -> Value:
+        return self.anchor.inputs[1 - self.kernel_side]
 
     @functools.cached_property
     def x(self) -> View:
-        value = self.anchor.inputs[1 - self.kernel_side]
-        return self._operand(value, self.contraction.input, TOKENS)
+        return self._operand(self.input, self.contraction.input, TOKENS)
 
     @functools.cached_property
     def kernel(self) -> StoredKernel:
@@ -129,6 +127,10 @@ class Linear(Match):
     def output(self) -> View:
         own = (TOKENS, FEATURES) if self.kernel_side else (FEATURES, TOKENS)
         return View(self.anchor.outputs[0], joined(*map(self.axis, (BATCH, *own))))
+
+    @property
+    def is_named_as_a_table(self) -> bool:
+        return self.path.split("/")[-1] == "embedding"
 
     def obstacle(self, weights: Weights) -> str | None:
         """Why no config can have it quantized."""
@@ -191,7 +193,7 @@ def linear_of(cls: type[L], dot: Node, weights: Weights) -> L | None:
 
 def flops_of(node: Node) -> int:
     lhs, rhs, result = *node.inputs[:2], node.outputs[0]
-    if node.name == "conv_general_dilated":
+    if node.primitive == "conv_general_dilated":
         return (
             2
             * result.size

@@ -79,7 +79,7 @@ def precision_exemption(node: Node) -> Exemption | None:
 
 
 def _exemption(linear: Linear, context: Context) -> Exemption | None:
-    if linear.path in context.weights.lookup_tables or linear.path.split("/")[-1] == "embedding":
+    if linear.path in context.weights.lookup_tables or linear.is_named_as_a_table:
         return Exemption.TABLE
     if exemption := precision_exemption(linear.anchor):
         return exemption

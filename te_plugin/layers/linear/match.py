@@ -1,7 +1,8 @@
-"""A matmul with a parameter."""
+"""A matmul with a parameter, or a convolution that is one."""
 
 import dataclasses
 
+from te_plugin.ir.convolutions import Patches, patches_of
 from te_plugin.ir.graph import Node
 from te_plugin.ir.linear import Linear, linear_of
 from te_plugin.ir.matches import Context, Decision, Rule
@@ -15,8 +16,15 @@ class Dense(Linear):
         return policy.for_projection(self, context)
 
 
-def match(dot: Node, weights: Weights) -> Dense | None:
-    return linear_of(Dense, dot, weights)
+@dataclasses.dataclass(eq=False, kw_only=True)
+class DensePatches(Patches, Dense):
+    pass
 
 
-RULE = Rule({"dot_general"}, match, gives=Linear)
+def match(anchor: Node, weights: Weights) -> Dense | None:
+    if anchor.name == "dot_general":
+        return linear_of(Dense, anchor, weights)
+    return patches_of(DensePatches, anchor, weights)
+
+
+RULE = Rule({"conv_general_dilated", "dot_general"}, match, gives=Linear)

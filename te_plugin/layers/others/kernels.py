@@ -16,7 +16,11 @@ _KNOWN = {
     "pure_callback": "a callback",
     "io_callback": "a callback",
 }
-_MATMULS = {"dot_general": "dense", "ragged_dot_general": "ragged_dot"}
+_MATMULS = {
+    "conv_general_dilated": "conv",
+    "dot_general": "dense",
+    "ragged_dot_general": "ragged_dot",
+}
 # JAX's own primitives. Any other that takes several matrices is some library's kernel.
 _ORDINARY = frozenset(
     {p.name for m in (primitives, jax.lax) for p in vars(m).values() if isinstance(p, Primitive)}

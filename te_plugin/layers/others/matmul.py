@@ -1,15 +1,15 @@
 """The matmuls and convolutions that no other rule has taken. They are only reported."""
 
 from te_plugin.ir import views
+from te_plugin.ir.convolutions import why_no_matmul
 from te_plugin.ir.graph import Node
 from te_plugin.ir.linear import flops_of
 from te_plugin.ir.matches import Refusal, Rule, scope_path
 from te_plugin.ir.weights import Weights
 
-_NO_PARAMETER = (
-    "neither operand is a parameter; if one is a frozen weight, pass it in floating point among "
-    "the parameters, under stop_gradient"
-)
+_REPAIR = "is a frozen weight, pass it in floating point among the parameters, under stop_gradient"
+_NO_PARAMETER = f"neither operand is a parameter; if one {_REPAIR}"
+_NO_KERNEL = f"its kernel is no parameter; if it {_REPAIR}"
 
 
 def match(node: Node, weights: Weights) -> Refusal | None:
@@ -17,10 +17,7 @@ def match(node: Node, weights: Weights) -> Refusal | None:
         return None
     weight = next(filter(None, map(weights.get, node.inputs[::-1])), None)
     if node.name == "conv_general_dilated":
-        kind, reason = (
-            "conv",
-            "convolutions are not quantized; write a 1x1 or patch one as a matmul",
-        )
+        kind, reason = "conv", why_no_matmul(node) or _NO_KERNEL
     elif node.name == "ragged_dot_general":
         kind, reason = "ragged_dot", _NO_PARAMETER
     else:
