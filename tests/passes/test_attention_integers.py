@@ -13,7 +13,7 @@ from te_plugin.ir import layouts
 from te_plugin.ir.graph import Graph
 from te_plugin.ir.views import View
 from te_plugin.layers.attention import conditions
-from te_plugin.layers.attention.masks import MaskReader
+from te_plugin.layers.attention.masks import MaskReader, two_valued
 from te_plugin.symbolic.ranges import of_array
 
 from helpers import assert_close, each_slow, normal, pulled_back
@@ -83,7 +83,7 @@ def check_the_reading(seed):
     graph = Graph(jax.make_jaxpr(mask)(*given[0]))
     (result,) = graph.sink.inputs
     view = View(result, layouts.numbered(SCORES))
-    condition = MaskReader().two_valued(view).where(True)
+    condition = two_valued(MaskReader().read(view)).where(True)
     if condition is None:
         return
     computed = [out for node in graph.nodes for out in node.outputs]

@@ -5,15 +5,18 @@ import functools
 from collections.abc import Mapping
 from typing import NamedTuple
 
-import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
 from te_plugin.ir.graph import Value
-from te_plugin.ir.layouts import Axis, Layout, arranged, size_of, without
-from te_plugin.ir.views import View
+from te_plugin.ir.layouts import Axis, Layout
 from te_plugin.ops.attention.differences import Difference
 from te_plugin.ops.attention.visibility import Order, Visibility
-from te_plugin.symbolic.ranges import INT32, Range
+from te_plugin.symbolic.evaluate import in_jax
+from te_plugin.symbolic.expressions import Expr, index, number, symbol
+from te_plugin.symbolic.ranges import INT32
+from te_plugin.symbolic.simplify import apply, substituted
+from te_plugin.symbolic.sums import Sum, wrapped
 
 Arrays = Mapping[Value, Array]
 # Two sums of this size can be added.
@@ -26,153 +29,58 @@ class ScoreAxes(NamedTuple):
     queries: Layout
     keys: Layout
 
+    def is_by_query(self, total: Sum) -> bool:
+        return total.along(self.batch, self.queries) == total
 
-@dataclasses.dataclass(frozen=True)
-class Operand:
-    """An array that is only known when the program runs. It varies along `axes` alone."""
+    def is_by_key(self, total: Sum) -> bool:
+        return total.along(self.batch, self.keys) == total
 
-    view: View
-    axes: Layout
-    interval: Range
-
-    def read(self, arrays: Arrays, dims: ScoreAxes) -> Array:
-        x, layout = arrays[self.view.value], self.view.layout
-        if repeated := without(layout, self.axes):
-            x, layout = arranged(x, layout, [repeated, self.axes])[0], self.axes
-        return arranged(x, layout, dims)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Clipped:
-    """A sum as the model has it in int32, and then brought into `interval`."""
-
-    inner: "Sum"
-    interval: Range
-
-    @property
-    def axes(self) -> Layout:
-        return tuple(axis for term, _ in self.inner.terms for axis in axes_of(term))
-
-    def read(self, arrays: Arrays, dims: ScoreAxes) -> Array:
-        return jnp.clip(self.inner.read(arrays, dims), *self.interval[:2])
-
-
-# An array of integers, or the index along some axes.
-Term = Operand | _Clipped | Layout
-
-
-def axes_of(term: Term) -> Layout:
-    return term if isinstance(term, tuple) else term.axes
-
-
-def _interval_of(term: Term) -> Range:
-    return Range(0, size_of(term) - 1) if isinstance(term, tuple) else term.interval
-
-
-def _wrapped(number: int) -> int:
-    return (number - INT32.low) % 2**32 + INT32.low
-
-
-@dataclasses.dataclass(frozen=True)
-class Sum:
-    """Terms, each with a whole factor, plus an offset. It is read in int32, and may wrap around."""
-
-    terms: tuple[tuple[Term, int], ...] = ()
-    offset: int = 0
-
-    def plus(self, other: "Sum", sign: int = 1) -> "Sum":
-        factors = dict(self.terms)
-        for term, factor in other.terms:
-            factors[term] = factors.get(term, 0) + sign * factor
-        terms = tuple((term, factor) for term, factor in factors.items() if factor)
-        return Sum(terms, self.offset + sign * other.offset)
-
-    @property
-    def interval(self) -> Range:
-        """That of its true value."""
-        parts = (_interval_of(term).times(factor) for term, factor in self.terms)
-        return functools.reduce(Range.plus, parts, Range.around(self.offset))
-
-    @property
-    def is_exact(self) -> bool:
-        """Whether it never wraps around."""
-        return self.interval.within(INT32)
-
-    @property
-    def magnitude(self) -> int:
-        """No sum of some of its parts is larger."""
-        parts = (_interval_of(term).magnitude * abs(factor) for term, factor in self.terms)
-        return sum(parts, abs(self.offset))
-
-    def sides(self, dims: ScoreAxes) -> tuple["Sum", "Sum"] | None:
+    def sides(self, total: Sum) -> tuple[Sum, Sum] | None:
         """A sum for each query and one for each key, which add up to it."""
-        by_key = [(t, f) for t, f in self.terms if without(axes_of(t), dims.batch, dims.queries)]
-        if any(without(axes_of(term), dims.batch, dims.keys) for term, _ in by_key):
-            return None
-        return self.plus(key := Sum(tuple(by_key)), -1), key
+        query = total.along(self.batch, self.queries)
+        return (query, key) if self.is_by_key(key := total.plus(query, -1)) else None
 
-    def is_only_along(self, *layouts: Layout) -> bool:
-        return not any(without(axes_of(term), *layouts) for term, _ in self.terms)
+    def have_equal_terms(self, query: Sum, key: Sum) -> bool:
+        """Whether they differ by their offsets alone, at a query's own place."""
+        if len(self.queries) != 1 or len(self.keys) != 1:
+            return False
+        ours, theirs = (
+            {(_of_either_side(term, tokens), factor) for term, factor in side.terms}
+            for side, (tokens,) in ((query, self.queries), (key, self.keys))
+        )
+        return ours == theirs
 
-    def read(self, arrays: Arrays, dims: ScoreAxes) -> Array:
-        def values(term: Term) -> Array:
-            if isinstance(term, tuple):
-                return arranged(jnp.arange(size_of(term), dtype=jnp.int32), term, dims)
-            return term.read(arrays, dims).astype(jnp.int32)
 
-        parts = [values(t) * _wrapped(f) if f != 1 else values(t) for t, f in self.terms]
-        if self.offset or not parts:
-            parts.append(jnp.full((1, 1, 1, 1), _wrapped(self.offset), jnp.int32))
-        return functools.reduce(jnp.add, parts)
+def _of_either_side(term: Expr, tokens: Axis) -> Expr:
+    """What a term of the queries shares with the same term of the keys."""
+
+    def neutral(leaf: Expr) -> Expr:
+        source, (name, low, high) = leaf.view and leaf.view.value, tokens
+        while source and source.outer:
+            source = source.outer
+        layout = tuple(
+            Axis(None, axis.low // low, axis.high // low)
+            if axis.name == name and low <= axis.low < high
+            else axis
+            for axis in leaf.axes
+        )
+        return symbol(source, leaf.dtype, layout)
+
+    return substituted(term, {leaf: neutral(leaf) for leaf in term.leaves})
 
 
 @dataclasses.dataclass(frozen=True)
-class MaskArray:
-    """A boolean array that cannot be read any further."""
+class Dense:
+    """A test that is computed for each place."""
 
-    operand: Operand
-    negated: bool = False
+    test: Expr
 
     @property
-    def terms(self) -> list[Term]:
-        return [self.operand]
-
-    def read(self, arrays: Arrays, dims: ScoreAxes) -> Array:
-        mask = self.operand.read(arrays, dims)
-        return ~mask if self.negated else mask
+    def terms(self) -> list[Expr]:
+        return [self.test]
 
     def visibility(self, arrays: Arrays, dims: ScoreAxes) -> Visibility:
-        return Visibility.where(self.read(arrays, dims))
-
-
-def _of_either_side(term: Term, tokens: Layout) -> object:
-    """A key by which a term of the queries equals the same term of the keys."""
-
-    def neutral(layout: Layout) -> Layout:
-        ((name, low, high),) = tokens
-        own = (axis.name == name and low <= axis.low < high for axis in layout)
-        return tuple(
-            Axis(None, axis.low // low, axis.high // low) if is_own else axis
-            for axis, is_own in zip(layout, own, strict=True)
-        )
-
-    if not isinstance(term, Operand):
-        return neutral(term) if isinstance(term, tuple) else term
-    source = term.view.value
-    while source.outer:
-        source = source.outer
-    return source, neutral(term.view.layout), neutral(term.axes)
-
-
-def _have_equal_terms(query: Sum, key: Sum, dims: ScoreAxes) -> bool:
-    """Whether they differ by their offsets alone, at a query's own place."""
-    if len(dims.queries) != 1 or len(dims.keys) != 1:
-        return False
-    sides = (
-        {(_of_either_side(term, tokens), factor) for term, factor in side.terms}
-        for side, tokens in ((query, dims.queries), (key, dims.keys))
-    )
-    return next(sides) == next(sides)
+        return Visibility.where(in_jax(self.test, dims, arrays))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -186,31 +94,30 @@ class Comparison:
     equal: bool = False
 
     @property
-    def terms(self) -> list[Term]:
+    def terms(self) -> list[Expr]:
         return [term for term, _ in self.difference.terms]
 
     def visibility(self, arrays: Arrays, dims: ScoreAxes) -> Visibility:
-        terms, offset = self.difference.terms, _wrapped(self.difference.offset)
+        terms, offset = self.difference.terms, wrapped(self.difference.offset)
+        row, column = index(dims.queries, np.int32), index(dims.keys, np.int32)
         for sign in (1, -1):
-            if dict(terms) == {dims.queries: sign, dims.keys: -sign}:
+            if dict(terms) == {row: sign, column: -sign}:
                 low = -sign * offset if sign == 1 or self.equal else None
                 return Visibility(None, (), low, -sign * offset if sign < 0 or self.equal else None)
 
-        if not (sides := self.difference.sides(dims)):
-            whole = self.difference.read(arrays, dims)
+        if not (sides := dims.sides(self.difference)):
+            whole = in_jax(self.difference.expr, dims, arrays)
             return Visibility.where(whole == 0 if self.equal else whole >= 0)
-        sign = -1 if sides[1].terms and sides[1].terms[0][1] > 0 else 1
-        query, key = Sum().plus(sides[0], sign), Sum().plus(sides[1], -sign)
-        marks, shown = query.read(arrays, dims), offset == 0 if self.equal else offset >= 0
-        shows_self = shown and _have_equal_terms(query, key, dims)
+        turned = bool(sides[1].terms) and sides[1].terms[0][1] > 0
+        query, key = (-sides[0], sides[1]) if turned else (sides[0], -sides[1])
+        marks, keys = (in_jax(each.expr, dims, arrays) for each in (query, key))
+        shown = (offset == 0 if self.equal else offset >= 0) and dims.have_equal_terms(query, key)
         if self.equal:
-            return Visibility.equal(marks, key.read(arrays, dims), shows_self=shows_self)
-        if sign < 0:
-            return Visibility(
-                orders=(Order(~marks, ~key.read(arrays, dims)),), shows_self=shows_self
-            )
-        keys = None if key.terms == ((dims.keys, 1),) else key.read(arrays, dims)
-        return Visibility(orders=(Order(marks, keys),), shows_self=shows_self)
+            return Visibility.equal(marks, keys, shows_self=shown)
+        if turned:
+            return Visibility(orders=(Order(~marks, ~keys),), shows_self=shown)
+        order = Order(marks, None if key.expr is column else keys)
+        return Visibility(orders=(order,), shows_self=shown)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -226,15 +133,15 @@ class Inequality:
     absolute: bool = False
 
     @property
-    def terms(self) -> list[Term]:
+    def terms(self) -> list[Expr]:
         return [term for term, _ in (*self.large.terms, *self.small.terms)]
 
     def comparisons(self) -> tuple[Comparison, ...] | None:
         """The same, if no sum in that can overflow."""
         large, small = self.large.plus(Sum((), -self.strict)), self.small
         differences = [large.plus(small, sign) for sign in ((-1, 1) if self.absolute else (-1,))]
-        exact = self.large.is_exact and small.is_exact
-        exact &= not self.absolute or small.interval.low > INT32.low
+        exact = self.large.unwrapped.within(INT32) and small.unwrapped.within(INT32)
+        exact &= not self.absolute or small.unwrapped.low > INT32.low
         fits = exact and all(each.magnitude < INT32.high for each in differences)
         return tuple(map(Comparison, differences)) if fits else None
 
@@ -245,56 +152,48 @@ class Inequality:
         """
         for name, other in ("large", self.small), ("small", self.large):
             own, limit = getattr(self, name), other.magnitude + 1
-            if limit > _SMALL or (self.absolute and name == "small"):
-                continue
-            if not own.terms:
-                own = Sum((), min(max(_wrapped(own.offset), -limit), limit))
-            elif dims and any(own.is_only_along(dims.batch, t) for t in (dims.queries, dims.keys)):
-                own = Sum(((_Clipped(own, Range(-limit, limit)), 1),))
-            else:
-                continue
-            return dataclasses.replace(self, **{name: own}).comparisons()
+            one_sided = not own.terms or (dims and (dims.is_by_query(own) or dims.is_by_key(own)))
+            if limit <= _SMALL and one_sided and not (self.absolute and name == "small"):
+                low, high = number(-limit, np.int32), number(limit, np.int32)
+                own = Sum.of(apply("min", apply("max", own.expr, low), high))
+                return dataclasses.replace(self, **{name: own}).comparisons()
         return None
 
     def _as_orders(self, arrays: Arrays, dims: ScoreAxes) -> Visibility | None:
         """If one side is the query's and the other the key's."""
         for query, key in (self.large, self.small), (self.small, self.large):
-            apart = query.is_only_along(dims.batch, dims.queries)
-            if self.absolute or not apart or not key.is_only_along(dims.batch, dims.keys):
+            if self.absolute or not dims.is_by_query(query) or not dims.is_by_key(key):
                 continue
-            marks, keys = query.read(arrays, dims), key.read(arrays, dims)
+            marks, keys = (in_jax(each.expr, dims, arrays) for each in (query, key))
             if query is not self.large:
                 marks, keys = ~marks, ~keys
             if not self.strict:
-                same = query.offset == key.offset and _have_equal_terms(query, key, dims)
+                same = query.offset == key.offset and dims.have_equal_terms(query, key)
                 return Visibility(orders=(Order(marks, keys),), shows_self=same)
             # Nothing is less than the least mark, which has no predecessor.
-            return Visibility(orders=(Order(marks - 1, keys),)) & Visibility.where(
-                marks != INT32.low
-            )
+            below = Visibility(orders=(Order(marks - 1, keys),))
+            return below & Visibility.where(marks != INT32.low)
         return None
 
     def as_difference(self, arrays: Arrays, dims: ScoreAxes) -> Difference | None:
         """If one side has terms of both the query and the key, and the other bounds it."""
         for bound, mixed in (self.large, self.small), (self.small, self.large):
-            sides, turned = mixed.sides(dims), bound is not self.large
-            one_sided = any(mixed.is_only_along(dims.batch, t) for t in (dims.queries, dims.keys))
-            if not sides or one_sided or not bound.is_only_along(dims.batch, dims.queries):
+            sides, turned = dims.sides(mixed), bound is not self.large
+            one_sided = dims.is_by_query(mixed) or dims.is_by_key(mixed)
+            if not sides or one_sided or not dims.is_by_query(bound):
                 continue
             if (turned and self.absolute) or self.clipped(dims):
                 continue
-            query, key = sides[0], Sum().plus(sides[1], -1)
+            query, key = sides[0], -sides[1]
             if turned:
                 # -1 - x reverses the order of all of int32, as -x does not.
                 query, bound = (Sum((), -1).plus(each, -1) for each in (query, bound))
                 key = sides[1]
-            own = _wrapped(query.offset)
-            room = _wrapped(bound.offset) - (abs(own) if self.absolute else own)
-            shows_self = (
-                not bound.terms and room >= self.strict and _have_equal_terms(query, key, dims)
-            )
-            marks, keys, bounds = (each.read(arrays, dims) for each in (query, key, bound))
-            return Difference(marks, keys, bounds, self.strict, self.absolute, shows_self)
+            own = wrapped(query.offset)
+            room = wrapped(bound.offset) - (abs(own) if self.absolute else own)
+            shown = not bound.terms and room >= self.strict and dims.have_equal_terms(query, key)
+            marks, keys, bounds = (in_jax(each.expr, dims, arrays) for each in (query, key, bound))
+            return Difference(marks, keys, bounds, self.strict, self.absolute, shown)
         return None
 
     def visibility(self, arrays: Arrays, dims: ScoreAxes) -> Visibility:
@@ -302,18 +201,17 @@ class Inequality:
             return visibility(comparisons, arrays, dims)
         if orders := self._as_orders(arrays, dims):
             return orders
-        large, small = self.large.read(arrays, dims), self.small.read(arrays, dims)
-        small = jnp.abs(small) if self.absolute else small
-        return Visibility.where(large > small if self.strict else large >= small)
+        small = apply("abs", self.small.expr) if self.absolute else self.small.expr
+        test = apply("gt" if self.strict else "ge", self.large.expr, small)
+        return Dense(test).visibility(arrays, dims)
 
 
-Part = Comparison | Inequality | MaskArray
 # It holds where all of its parts do.
-Condition = tuple[Part, ...]
+Condition = tuple[Comparison | Inequality | Dense, ...]
 
 
 def visibility(condition: Condition, arrays: Arrays, dims: ScoreAxes) -> Visibility:
-    parts = (part.visibility(arrays, dims) for part in dict.fromkeys(condition))
+    parts = (part.visibility(arrays, dims) for part in condition)
     return functools.reduce(Visibility.__and__, parts, Visibility())
 
 
@@ -331,6 +229,8 @@ def with_differences(
 
 def behind(queries: Layout, keys: Layout, low: int, high: int | None = None) -> Condition:
     """The keys from `low` to `high` places before the query."""
-    distance = Sum(tuple((axes, factor) for axes, factor in ((queries, 1), (keys, -1)) if axes))
+    distance = Sum(
+        tuple((index(axes, np.int32), f) for axes, f in ((queries, 1), (keys, -1)) if axes)
+    )
     upper = () if high is None else (Comparison(Sum((), high).plus(distance, -1)),)
     return (Comparison(distance.plus(Sum((), -low))), *upper)

@@ -15,7 +15,7 @@ from te_plugin.ir.layouts import Layout, arranged, joined, relaid, size_of, spli
 from te_plugin.ir.matches import Context, Decision, Replacement, leave
 from te_plugin.ir.views import View
 from te_plugin.layers.attention import conditions, thirds
-from te_plugin.layers.attention.conditions import Arrays, Condition, MaskArray, Operand, ScoreAxes
+from te_plugin.layers.attention.conditions import Arrays, Condition, Dense, ScoreAxes
 from te_plugin.layers.attention.weighting import Weighting
 from te_plugin.ops.attention import hopper
 from te_plugin.ops.attention.as_written import (
@@ -77,12 +77,9 @@ class Flash:
         self._parts = [*(weighting.limit or ()), *(p for s in steps for p in s.condition or ())]
         self._zeroing = [part for each in weighting.zeroings for part in each.kept or ()]
         compared = [
-            conditions.axes_of(term)
-            for part in self._parts
-            if not isinstance(part, MaskArray)
-            for term in part.terms
+            term.axes for part in self._parts if not isinstance(part, Dense) for term in part.terms
         ]
-        masked = [part.operand.axes for part in self._parts if isinstance(part, MaskArray)]
+        masked = [part.test.axes for part in self._parts if isinstance(part, Dense)]
 
         others = key.layout, value.layout, self._key.layout, self._value.layout
         rows = without(query.layout, self._widths[0])
@@ -108,7 +105,7 @@ class Flash:
         # Each raises now if it cuts across the axes, and not when the program runs.
         for view in self._views:
             split_like(view.layout, *self._dims, *self._widths)
-        zeroed = (conditions.axes_of(term) for part in self._zeroing for term in part.terms)
+        zeroed = (term.axes for part in self._zeroing for term in part.terms)
         for layout in (*compared, *masked, *zeroed, output.layout):
             split_like(layout, *self._dims)
             split_like(joined(*self._dims), layout)
@@ -139,7 +136,7 @@ class Flash:
         terms = (term for part in (*self._zeroing, *self._parts) for term in part.terms)
         return [
             *(view for view, _ in self._operands),
-            *(term.view for term in terms if isinstance(term, Operand)),
+            *(part.view for term in terms for part in term.parts() if part.view),
             *(step.bias for step in self._steps if step.bias),
             *([sinks] if isinstance(sinks, View) else []),
             *self._weighting.row_factors,

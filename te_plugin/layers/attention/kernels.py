@@ -15,15 +15,16 @@ from te_plugin.ir.matches import Context, Decision, Match, Replacement, Rule, le
 from te_plugin.ir.views import View
 from te_plugin.ir.weights import Weights
 from te_plugin.layers.attention import conditions
-from te_plugin.layers.attention.conditions import Comparison, Condition
+from te_plugin.layers.attention.conditions import Condition
 from te_plugin.layers.attention.flash import VALUE_WIDTH, WIDTH, Flash, ScoreStep
-from te_plugin.layers.attention.masks import MaskReader
+from te_plugin.layers.attention.masks import MaskReader, conjuncts
 from te_plugin.layers.attention.scores import as_masks
 from te_plugin.layers.attention.weighting import Weighting
 from te_plugin.ops.attention import hopper
 from te_plugin.passes import policy
 from te_plugin.runtime import private
 from te_plugin.sharding import meshes
+from te_plugin.symbolic.simplify import apply
 
 _CUDNN, _PALLAS = "cuDNN's", "JAX's Pallas"
 # The parameters that the rule understands. A call that sets any other stays, as JAX adds them.
@@ -139,10 +140,8 @@ def _pallas(node: Node, scale: float, causal: bool) -> Flash | None:
     limit = conditions.behind(operands.queries, operands.keys, 0) if causal else ()
     for each in ids:
         tokens = operands.queries, operands.keys
-        of_query, of_key = (reader.integers(View(each, joined(operands.batch, t))) for t in tokens)
-        if not of_query or not of_key:
-            return None
-        limit += (Comparison(of_query.plus(of_key, -1), equal=True),)
+        sides = [reader.read(View(each, joined(operands.batch, own))) for own in tokens]
+        limit += conjuncts(apply("eq", *sides))
     return operands.flash(node.outputs[0], [ScoreStep(jnp.float32, scale)], limit)
 
 

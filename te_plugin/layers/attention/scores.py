@@ -8,7 +8,7 @@ from te_plugin.ir import layouts, views
 from te_plugin.ir.graph import Node, Value
 from te_plugin.ir.views import View
 from te_plugin.layers.attention.flash import ScoreStep
-from te_plugin.layers.attention.masks import MaskReader
+from te_plugin.layers.attention.masks import MaskReader, two_valued
 from te_plugin.layers.attention.softmax import Softmax, copies_ahead, unshifted
 from te_plugin.ops.attention.written import HIDING, SoftmaxForm
 
@@ -111,7 +111,7 @@ def _undo(scores: View, reader: MaskReader) -> tuple[View, ScoreStep]:
             return inner, ScoreStep(dtype, bias=dataclasses.replace(bias, factor=-1.0))
     if node.name == "select_n" and len(node.inputs) == 3:
         which, *cases = scores.operands()
-        found = reader.two_valued(which)
+        found = two_valued(reader.read(which))
         for visible in (True, False):
             if found and (fill := cases[not visible].value.number) is not None:
                 if (condition := found.where(visible)) is None:
@@ -125,7 +125,7 @@ def as_masks(
 ) -> list[ScoreStep] | None:
     """A bias of zeros and huge negative numbers is a mask, and a sum of such is several."""
     assert step.bias
-    if not (found := reader.two_valued(dataclasses.replace(step.bias, factor=1.0))):
+    if not (found := two_valued(reader.read(step.bias))):
         source = step.bias.source
         if not (node := source.value.producer) or node.name != "add" or not depth:
             return None
@@ -153,7 +153,7 @@ def score_steps(
     """The result of the first matmul, and what is done to it, in order."""
     scores, steps, scales = softmax.logits, list[ScoreStep](), [1.0]
     if softmax.where:
-        found = reader.two_valued(softmax.where)
+        found = two_valued(reader.read(softmax.where))
         if not found or (condition := found.where(True)) is None:
             raise NotFlashError(f"its scores go through select_n; {REPAIR}")
         steps.append(ScoreStep(scores.value.dtype, condition=condition, fill=-math.inf))

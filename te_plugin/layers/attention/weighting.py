@@ -9,7 +9,7 @@ from te_plugin.ir.graph import Node, Value
 from te_plugin.ir.layouts import Layout
 from te_plugin.ir.views import View
 from te_plugin.layers.attention.conditions import Condition
-from te_plugin.layers.attention.masks import MaskReader
+from te_plugin.layers.attention.masks import MaskReader, two_valued
 from te_plugin.ops.attention.written import SoftmaxForm
 
 # A weight times this is finite in float16.
@@ -55,7 +55,7 @@ def kept_by(user: Node, array: View, reader: MaskReader) -> Kept | None:
         return None
     side = user.inputs.index(array.value)
     mask, *others = (v for i, v in enumerate(array.result_of(user).operands()) if i != side)
-    if not (two := reader.two_valued(mask)):
+    if not (two := two_valued(reader.read(mask))):
         return None
     if user.name == "select_n":
         zeroes = len(others) == 1 and others[0].value.number == 0
