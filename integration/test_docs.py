@@ -13,7 +13,7 @@ from helpers import nnx_or_skip
 
 ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
-PAGES = [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(DOCS.rglob("*.md"))]
 
 
 def blocks(page, language="python"):
@@ -42,6 +42,7 @@ def test_the_examples_run(number, registries):
 @pytest.mark.parametrize(
     "page",
     [
+        "../CONTRIBUTING.md",
         "architecture.md",
         "attention.md",
         "choose-a-recipe.md",
