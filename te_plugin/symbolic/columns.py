@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from te_plugin.ir import layouts, moves
+from te_plugin.ir import layouts, moves, views
 from te_plugin.ir.graph import Node, Value
 from te_plugin.ir.layouts import Axis, Layout, NoLayoutError
 from te_plugin.ir.moves import Integers
@@ -136,6 +136,15 @@ def _is_inexact(value: Value) -> bool:
     return isinstance(value.dtype, np.dtype) and jnp.issubdtype(value.dtype, jnp.inexact)
 
 
+def _is_a_complex_number(value: Value) -> bool:
+    """Or a part of one: some versions of JAX take 1j apart in the program."""
+    if (source := views.behind(value)).shape:
+        return False
+    while source.producer and source.producer.name in (*PARTS, "convert_element_type"):
+        source = views.behind(source.producer.inputs[0])
+    return source.constant is not None and source.dtype.kind == "c"
+
+
 class ColumnReader:
     """It looks into the floats and complex numbers `inside`, and into all integers.
 
@@ -149,9 +158,7 @@ class ColumnReader:
         self._sources = functools.cache(functools.partial(moves.sources, known=self._indices))
 
     def _enters(self, value: Value) -> bool:
-        # Some versions of JAX take 1j apart in the program.
-        of_a_number = not value.shape and value.producer and value.producer.name in PARTS
-        return value in self._inside or not _is_inexact(value) or bool(of_a_number)
+        return value in self._inside or not _is_inexact(value) or _is_a_complex_number(value)
 
     def _is_for_reader(self, view: View) -> bool:
         node = view.value.producer

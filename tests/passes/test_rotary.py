@@ -83,6 +83,17 @@ def test_interleaved_and_partial_ones_are_taken_with_no_norm(flash, name):
     assert (layer.path, layer.kind, layer.backend) == ("gain/rotary", "rotary", "cuda")
 
 
+@pytest.mark.parametrize("name", ["complex pairs", "imaginary unit"])
+def test_a_projection_before_complex_numbers_gives_no_angles(h100, name):
+    model = model_of(ROTATIONS[name], lambda p, x: x @ p["query"])
+    args = {"query": normal(0, WIDTH, WIDTH)}, *operands()[1:]
+    layers = te.explain(te.swap_function(model, "Float8CurrentScaling"), *args).layers
+    assert [(layer.kind, layer.backend) for layer in layers] == [
+        ("dense", "cuda"),
+        ("rotary", "cuda"),
+    ]
+
+
 def test_a_norm_that_the_kernel_lacks_stays_before_it(flash):
     model = model_of(strided, lambda p, x: rms(p, x - x.mean(-1, keepdims=True)))
     found = [(layer.kind, layer.backend) for layer in compared(model, *operands())]

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pytest
 from jax import P, lax
 from jax.sharding import AxisType
-from rotations import split_halves
+from rotations import ROTATIONS, split_halves
 
 import te_plugin as te
 from te_plugin.runtime.probes import posing_as
@@ -53,6 +53,25 @@ def test_values_and_gradients(how, examples):
         assert layers_of(swapped, *args)["gain"].fused_with == ("rotary",)
         actual = step(*args)
     assert_close(actual, jax.jit(step_of(model))(*whole), 2e-5)
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("name", ["imaginary unit", "set strided"])
+@pytest.mark.parametrize("how", ["shard_map", "Explicit"])
+def test_a_norm_that_comes_after(how, name):
+    def after(params, x, places):
+        x = ROTATIONS[name](x, places[..., None, None] * params["speeds"])
+        return x * lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + 0.01) * params["gain"]
+
+    whole, specs, shardings = arguments(mesh := mesh_of(getattr(AxisType, how, AxisType.Auto)))
+    swapped = te.swap_function(after, "BF16")
+    if how == "shard_map":
+        swapped = jax.shard_map(swapped, mesh=mesh, in_specs=specs, out_specs=HEADS)
+    args = jax.device_put(whole, shardings)
+    with te.preview("h100"), jax.set_mesh(mesh):
+        assert layers_of(swapped, *args)["gain"].fused_with == ("rotary",)
+        actual = jax.jit(step_of(swapped))(*args)
+    assert_close(actual, jax.jit(step_of(after))(*whole), 2e-5)
 
 
 @pytest.mark.parametrize("examples", [1, 4])
