@@ -71,6 +71,37 @@ def sequence_first(z, y, w):
     return -jnp.take_along_axis(logp, y.T[:, None], 1).mean()
 
 
+def exp_twice(z, y, w):
+    top = lax.stop_gradient(z.max(-1, keepdims=True))
+    probabilities = jnp.exp(z - top) / jnp.exp(z - top).sum(-1, keepdims=True)
+    return -mean(jnp.log(picked(probabilities, y)), w)
+
+
+def real_words(z):
+    return jnp.arange(z.shape[-1]) < z.shape[-1] - 3
+
+
+def masked(fill):
+    return lambda z, y, w: mean(by_index(jnp.where(real_words(z), z, fill), y // 2), w)
+
+
+def smoothed(z, y):
+    return by_targets(z, optax.smooth_labels(hot(z, y), 0.1))
+
+
+def entropy(z):
+    logp = jax.nn.log_softmax(z)
+    return -(jnp.exp(logp) * logp).sum(-1)
+
+
+def logging(statistic, logits=lambda z, w: z):
+    def loss(z, y, w):
+        logged = lax.stop_gradient(mean(statistic(z, y), w))
+        return mean(by_index(logits(z, w), y), w), logged
+
+    return loss
+
+
 def with_own_rule(fault=lambda softmax, targets, z_loss, log_z: None):
     """On one-hot targets, with a z-loss that is also returned and whose cotangent is ignored."""
 
@@ -145,6 +176,40 @@ FUSED = {
     "z-loss": (with_z_loss, True),
     "metrics": (with_metrics, True),
     "own rule": (with_own_rule(), True),
+    "some words": (lambda z, y, w: smoothed(z[..., :-3], y // 2).mean(), True),
+    "later words, shifted": (lambda z, y, w: by_index(z[:, :-1, 2:], y[:, 1:] // 2).mean(), True),
+    "capped, then sliced": (lambda z, y, w: by_index(jnp.tanh(z)[..., :-3], y // 2).mean(), True),
+    "masked": (masked(-1e9), True),
+    "masked by -inf": (masked(-jnp.inf), True),
+    "masked by zero": (masked(0), True),
+    "masked by assignment": (
+        lambda z, y, w: by_index(z.at[..., -3:].set(-1e9).at[..., -4].set(-2), y // 2).mean(),
+        True,
+    ),
+    "masked, then sliced": (
+        lambda z, y, w: smoothed(jnp.where(real_words(z), z, -w.mean())[..., 1:-1], y // 2).mean(),
+        True,
+    ),
+    "an array as temperature": (lambda z, y, w: mean(by_index(z / w.mean(), y), w), True),
+    "a temperature for each token": (lambda z, y, w: by_index(z * w[..., None], y).mean(), True),
+    "own rule, with a temperature": (lambda z, y, w: with_own_rule()(z / w.mean(), y, w), True),
+    "clamped": (lambda z, y, w: by_index(jnp.clip(z, -1, 1), y).mean(), True),
+    "logged entropy": (logging(lambda z, y: entropy(z)), True),
+    "logged entropy, by the mean logit": (
+        logging(lambda z, y: jax.nn.logsumexp(z, -1) - (jax.nn.softmax(z) * z).sum(-1)),
+        True,
+    ),
+    "logged before the temperature": (
+        logging(
+            lambda z, y: entropy(z) + z.max(-1) + (z.argmax(-1) == y), lambda z, w: z / w.max()
+        ),
+        True,
+    ),
+    "exp twice": (exp_twice, False),
+    "where= of log_softmax": (
+        lambda z, y, w: -mean(picked(jax.nn.log_softmax(z, where=real_words(z)), y // 2), w),
+        False,
+    ),
     "each token": (lambda z, y, w: by_index(z, y), False),
     "preference": (preference, False),
     "focal": (focal, False),
@@ -172,6 +237,28 @@ LEFT = {
         lambda z, y, w: (jax.nn.logsumexp(jnp.tanh(z), -1) - picked(z, y)).mean(),
         "before and after their soft cap",
     ),
+    "picked before the mask": (
+        lambda z, y, w: (
+            jax.nn.logsumexp(jnp.where(real_words(z), z, 0), -1) - picked(z, y)
+        ).mean(),
+        "before and after their soft cap, mask",
+    ),
+    "an entropy that may get a gradient": (
+        lambda z, y, w: (by_index(z, y).mean(), entropy(z).mean()),
+        "put it under stop_gradient",
+    ),
+    "a logged rank": (
+        logging(lambda z, y: jnp.where(z > picked(z, y)[..., None], 1.0, 0.0).sum(-1)),
+        "a comparison with each other",
+    ),
+    "a temperature after the shift": (
+        lambda z, y, w: by_index(z[:, :-1] * w[:, 1:, None], y[:, 1:]).mean(),
+        "a slice of the tokens",
+    ),
+    "an argmax over the padding": (
+        lambda z, y, w: ((z.argmax(-1) == y) + by_index(z[..., :-3], y // 2)).mean(),
+        "its logits also go into argmax",
+    ),
     "a rule without the z-loss": (with_own_rule(lambda p, t, *_: p - t), "could not be shown"),
     "a rule that is doubled": (
         with_own_rule(lambda p, t, z, log_z: 2 * ((1 + 2 * z * log_z) * p - t)),
@@ -190,8 +277,15 @@ LOOK_ALIKES = {
     "a shifted one-hot": lambda z, y, w: (
         jax.nn.log_softmax(z) * (y[..., None] == jnp.arange(z.shape[-1]) // 2)
     ).mean(),
-    "some words": lambda z, y, w: by_index(z[..., :-3], y // 2).mean(),
-    "clamped": lambda z, y, w: by_index(jnp.clip(z, -1, 1), y).mean(),
-    "a temperature for each token": lambda z, y, w: by_index(z * w[..., None], y).mean(),
+    "every other word": lambda z, y, w: by_index(z[..., ::2], y // 2).mean(),
+    "sliced after the softmax": lambda z, y, w: picked(
+        jax.nn.log_softmax(z)[..., 1:], y // 2
+    ).mean(),
+    "masked by noise": lambda z, y, w: by_index(
+        jnp.where(jnp.sin(w[..., None] * jnp.arange(z.shape[-1])) > 0, z, -9), y
+    ).mean(),
+    "a temperature from the logits": lambda z, y, w: by_index(
+        z / z.std(-1, keepdims=True), y
+    ).mean(),
     "negated": lambda z, y, w: by_index(-z, y).mean(),
 }

@@ -23,9 +23,17 @@ from te_plugin.fused.scale_marks import LayerRef, ScaleSite, WeightPath
 from te_plugin.ops import ffi
 from te_plugin.ops.cast.op import cast, ends_with_a_block
 from te_plugin.ops.cast.types import CastRequest, ScaleInputs
+from te_plugin.ops.cross_entropy.adjusting import adjusted
 from te_plugin.ops.cross_entropy.gemms import Key, Layouts
 from te_plugin.ops.cross_entropy.op import SWEEP, Swept, logits_gradient
-from te_plugin.ops.cross_entropy.types import Cotangents, HeadArrays, HeadSpec, Labels, Statistics
+from te_plugin.ops.cross_entropy.types import (
+    Cotangents,
+    Extras,
+    HeadArrays,
+    HeadSpec,
+    Labels,
+    Statistics,
+)
 from te_plugin.ops.dispatch import SCOPE
 from te_plugin.ops.gradients import Differentiable
 from te_plugin.quant.formats import E5M2, Cast, Gemm
@@ -53,6 +61,11 @@ class _Given(NamedTuple):
     labels: Labels
     layer: Array | None
     expected: Cotangents | None
+
+
+def _flattened(arrays: HeadArrays[PyTree], tokens: int) -> HeadArrays[PyTree]:
+    x, *by_token = (y.reshape(tokens, y.shape[-1]) for y in (arrays.x, *arrays.extras.by_token))
+    return arrays._replace(x=x, extras=Extras(tuple(by_token), arrays.extras.by_word))
 
 
 def gradient_cast(rule: Cast) -> Cast:
@@ -98,29 +111,32 @@ class Head:
         layer: Array | None = None,
         expected: Cotangents | None = None,
     ) -> HeadOutputs:
-        (x, kernel, bias), spec, recipe = arrays, self.spec, self.quantizer.recipe
+        (x, kernel, bias, extras), spec, recipe = arrays, self.spec, self.quantizer.recipe
         if labels.ndim == 0 or not ends_with_a_block(labels.shape, recipe.casts or ()):
-            flat = arrays._replace(x=x.reshape(labels.size, x.shape[-1]))
+            flat = _flattened(arrays, labels.size)
             out = self(flat, labels.ravel(), layer, jax.tree.map(jnp.ravel, expected))
             statistics = jax.tree.map(lambda y: y.reshape(labels.shape), out.statistics)
             return out._replace(statistics=statistics)
-        if spec.words % _ALIGNED and not meshes.spans_devices(kernel):
-            padding = 0, ffi.round_up(spec.words, _PADDED) - spec.words
+        columns = kernel.shape[not spec.transposed]
+        if columns % _ALIGNED and not meshes.spans_devices(kernel):
+            padding = 0, ffi.round_up(columns, _PADDED) - columns
             kernel = jnp.pad(kernel, [padding, (0, 0)][:: 1 if spec.transposed else -1])
-            bias = None if bias is None else jnp.pad(bias, padding)
+            bias, columns = None if bias is None else jnp.pad(bias, padding), columns + padding[1]
+        by_word = (jnp.pad(y, [(0, 0), (0, columns - y.shape[1])]) for y in extras.by_word)
+        extras = Extras(extras.by_token, tuple(by_word))
         if recipe.casts:
             rule, depths = gradient_cast(recipe.casts.grad), (x.shape[-1], spec.words, labels.size)
             fast = FastAccumulation(*map(self.quantizer.accumulates_fast, get_args(Gemm), depths))
             spec = dataclasses.replace(spec, grad_cast=rule, fast_accumulation=fast)
         head = Head(spec, self.quantizer.splitting(x, kernel), self.path)
         x = mapped_with(x, (arrays, labels, expected))
-        arrays = HeadArrays(x, kernel, None if bias is None else bias.astype(jnp.float32))
+        arrays = HeadArrays(x, kernel, None if bias is None else bias.astype(jnp.float32), extras)
         axes = meshes.varying_axes(*jax.tree.leaves((arrays, labels, expected)))
         arrays, labels, expected = jax.tree.map(
             lambda array: meshes.vary(array, axes), (arrays, labels, expected)
         )
         forward, backward = (functools.partial(half, head) for half in (_forward, _backward))
-        run = Differentiable(forward, backward, lambda _: len(arrays))
+        run = Differentiable(forward, backward, lambda _: 3 + len(jax.tree.leaves(extras)))
         return run(arrays, _Given(labels, layer, expected))
 
     def _operands(
@@ -142,12 +158,12 @@ class Head:
         cotangents: Cotangents | None,
         needs: HeadArrays[bool],
     ) -> Swept:
-        if cotangents is None or not any(needs):
+        if cotangents is None or not any(jax.tree.leaves(needs)):
             cotangents, needs = None, _NO_GRADS
         layer = LayerRef(self.path, 0 if given.layer is None else given.layer)
         x, kernel, key = self._operands(arrays, layer, needs)
         run = SWEEP.on(self.quantizer.backend, CallSite(strict=self.quantizer.strict))
-        operands = x, kernel, arrays.bias, given.labels, cotangents, key
+        operands = x, kernel, arrays.bias, arrays.extras, given.labels, cotangents, key
         swept: Swept = run(*operands, spec=self.spec, needs=needs)
         if cotangents is None or not (rule := self.spec.grad_cast):
             return swept
@@ -157,10 +173,14 @@ class Head:
                 x.forward, kernel.forward, arrays.bias, None, self.spec.product_dtype
             )
             shift, words = swept.statistics.logsumexp, jnp.int32(self.spec.words)
-            known = given.labels, words, cotangents, shift, jnp.ones_like(shift), self.spec
-            observe(
-                _gradient_record(logits_gradient(products, *known).values()[0], layer, rule, key)
+            rows = products.reshape(shift.size, -1)
+            read, pull_back = adjusted(
+                self.spec, rows, _flattened(arrays, shift.size).extras, words
             )
+            labels, flat, shift = jax.tree.map(jnp.ravel, (given.labels, cotangents, shift))
+            known = labels, words, flat, shift, jnp.ones_like(shift), self.spec
+            source, _ = pull_back(logits_gradient(read, *known))
+            observe(_gradient_record(source.values()[0].reshape(products.shape), layer, rule, key))
         if not (own := self.quantizer.rule("grad")).history:
             return swept
         # The scale state keeps the tree that it has when the loss is not fused.
@@ -183,6 +203,10 @@ class _Needs:
     grads: HeadArrays[bool]
 
 
+def _is_float(y: Array) -> bool:
+    return jnp.issubdtype(y.dtype, jnp.floating)
+
+
 def _outputs(swept: Swept, given: _Given) -> HeadOutputs:
     zero = meshes.vary(jnp.zeros((), jnp.float32), meshes.varying_axes(given.labels))
     return HeadOutputs(swept.statistics, mapped_with(zero, swept.statistics.logsumexp))
@@ -193,10 +217,12 @@ def _forward(
 ) -> tuple[HeadOutputs, PyTree]:
     if perturbed is None:
         return _outputs(head.sweep(arrays, given, None, _NO_GRADS), given), None
-    needs = HeadArrays(*map(bool, perturbed))
+    # A loop may call integers perturbed.
+    extras = jax.tree.map(lambda need, y: need and _is_float(y), perturbed.extras, arrays.extras)
+    needs = HeadArrays(*map(bool, perturbed[:3]), extras)  # type: ignore[call-arg]
     # A remat policy that saves matmuls then saves these, and not every chunk's logits.
     swept = jax.tree.map(
-        lambda y: as_dot_result(y) if jnp.issubdtype(y.dtype, jnp.floating) else y,
+        lambda y: as_dot_result(y) if _is_float(y) else y,
         head.sweep(arrays, given, given.expected, needs),
     )
     saved = _Needs(needs), arrays, given._replace(expected=None), swept.grads
@@ -211,10 +237,11 @@ def _backward(head: Head, saved: PyTree, cts: HeadOutputs) -> HeadArrays[Array |
     if any(ct is not None for ct in cts.statistics[:3]):
         zeros = jnp.zeros_like(given.labels, jnp.float32)
         own = (zeros if ct is None else ct for ct in cts.statistics[:3])
+        head = dataclasses.replace(head, spec=dataclasses.replace(head.spec, logged=()))
         parts.append(head.sweep(arrays, given, Cotangents(*own, zeros), needs.grads).grads)  # type: ignore[call-arg]
 
     def total(like: Array | None, *grads: Array | None) -> Array | None:
         present = [grad for grad in grads if grad is not None]
         return functools.reduce(jnp.add, present).astype(like.dtype) if present else None  # type: ignore[union-attr]
 
-    return HeadArrays(*map(total, arrays, *parts))
+    return jax.tree.map(total, arrays, *parts, is_leaf=lambda y: y is None)

@@ -80,6 +80,10 @@ def sharded_step(swapped, how, layout, folder):
         ("Explicit", "both", "smoothed", CURRENT),
         ("Explicit", "batch and sequence", "z-loss", "BF16"),
         ("in_shardings", "both", "metrics", "BF16"),
+        ("Auto", "both", "masked, then sliced", "BF16"),
+        ("Auto", "both", "logged before the temperature", "BF16"),
+        ("Auto", "vocabulary", "some words", CURRENT),
+        ("Auto", "both", "a temperature for each token", "BF16"),
     ],
 )
 @pytest.mark.sampled
@@ -94,7 +98,7 @@ def test_the_result_is_one_devices_and_no_collective_carries_logits(
 
 
 @pytest.mark.parametrize("check_vma", [False, True])
-@pytest.mark.parametrize("name", ["metrics", "own rule", "focal"])
+@pytest.mark.parametrize("name", ["metrics", "own rule", "focal", "logged before the temperature"])
 @pytest.mark.sampled
 def test_inside_shard_map(name, check_vma):
     def spread(fn):
@@ -127,3 +131,21 @@ def test_the_op(kind, summed):
         actual = jax.jit(jax.value_and_grad(ours, (0, 1)))(*jax.device_put([*args], shardings))
     stock = jax.value_and_grad(lambda x, table, y, w: mean(by_index(x @ table.T, y), w), (0, 1))
     assert_close(actual, stock(*args), 1e-5)
+
+
+@pytest.mark.parametrize("how", ["Auto", "Explicit"])
+@pytest.mark.sampled
+def test_an_adapter_and_a_learned_temperature(how):
+    def stock(p, x, labels):
+        logits = (x @ p["head"] + x @ p["down"] @ p["up"]) * jnp.exp(p["heat"])
+        return FUSED["one-hot"][0](logits, labels, None)
+
+    params = {"head": PARAMS["table"].T, "down": normal(3, WIDTH, 4), "heat": jnp.float32(-0.5)}
+    args = params | {"up": normal(4, 4, WORDS, scale=0.1)}, normal(5, BATCH, TOKENS, WIDTH), IDS
+    specs = {"head": P(None, "tp"), "up": P(None, "tp"), "down": P(), "heat": P()}, P("dp"), P("dp")
+    expected, swapped = jax.jit(step_of(stock))(*args), te.swap_function(stock, "BF16")
+    with jax.set_mesh(jax.make_mesh((2, 4), ("dp", "tp"), (getattr(AxisType, how),) * 2)):
+        args = jax.device_put(args, specs)
+        assert "adapter" in layers_of(swapped, *args)["head/loss"].reason
+        actual = jax.jit(step_of(swapped))(*args)
+    assert_close(actual, expected, 1e-4)

@@ -6,8 +6,8 @@ from te_plugin.ir.custom_passes import both_passes
 from te_plugin.ir.graph import Graph, Node
 from te_plugin.ir.layouts import size_of
 from te_plugin.ir.views import View
-from te_plugin.layers.loss.gradients import DEGREES, SOFTMAX, Polynomials, differentiated
-from te_plugin.layers.loss.statistics import LOGSUMEXP, MEAN, PICKED, Loss, losses
+from te_plugin.layers.loss.gradients import DEGREES, SOFTMAX, Polynomials
+from te_plugin.layers.loss.statistics import LOGSUMEXP, MEAN, PICKED, Loss, is_trained, losses
 from te_plugin.symbolic.expressions import Expr, symbol
 from te_plugin.symbolic.formulas import ZERO, Formula, NoFormulaError, atom
 from te_plugin.symbolic.functions import TOLERANCE
@@ -33,10 +33,7 @@ def results_of(region: "Region", node: Node, logits: View, results: list[View]) 
     for value in (*node.inputs[:side], *node.inputs[side + 1 :]):
         if value.number is None and value.dtype.kind not in "biu":
             fits = value.shape == logits.value.shape
-            if not fits or not all(
-                part.args or part.number is not None
-                for part in differentiated(region.read(View(value, logits.layout)))
-            ):
+            if not fits or is_trained(region.read(View(value, logits.layout))):
                 raise NoFormulaError
 
     def read(body: Graph, views: list[View]) -> list[Expr]:

@@ -1,25 +1,29 @@
 """Decides whether a head runs with its loss, and on which recipe, and says so in the report."""
 
 import dataclasses
+import functools
 import math
+from collections.abc import Callable
 
 import jax.numpy as jnp
+from jaxtyping import Array
 
 from te_plugin.config import Rule as ConfigRule
 from te_plugin.fused.head import Head
 from te_plugin.fused.quantizer import Quantizer
 from te_plugin.ir.graph import Graph, Node
+from te_plugin.ir.layouts import size_of
 from te_plugin.ir.linear import Linear
 from te_plugin.ir.matches import Context, Decision, Match, Outcome, leave
 from te_plugin.ir.views import View
-from te_plugin.layers.loss.lower import FusedLoss, squash_of
+from te_plugin.layers.loss.chunks import ChunkWork
+from te_plugin.layers.loss.lower import FusedLoss
 from te_plugin.layers.loss.region import Region, Result
 from te_plugin.layers.loss.statistics import ARGMAX, MEAN, Loss
 from te_plugin.ops.cross_entropy.chunks import FEW_LOGITS
 from te_plugin.ops.cross_entropy.op import SWEEP
 from te_plugin.ops.cross_entropy.types import HeadSpec
 from te_plugin.passes import policy
-from te_plugin.quant.sources import Squash
 from te_plugin.recipe import BF16, auto, none
 from te_plugin.runtime.registry import REFERENCE, Call
 from te_plugin.symbolic.expressions import Expr
@@ -36,6 +40,8 @@ class CrossEntropy(Match):
     region: Region
     loss: Loss
     results: list[Result]
+    work: ChunkWork
+    adapters: list[Linear]
     returned: bool
 
     def _head_decision(self, context: Context) -> Decision:
@@ -63,24 +69,36 @@ class CrossEntropy(Match):
         return Decision(BF16(), choice.backend, reason)
 
     def _features(self) -> list[str]:
-        squash, read = self._squash, set[Expr]().union(*(r.expr.leaves for r in self.results))
+        squash, read = self.work.squash, set[Expr]().union(*(r.expr.leaves for r in self.results))
         used = {
+            "a slice of the words": self.region.words != self.region.all_words,
             "bias": self.bias,
+            "adapter": self.adapters,
+            "adjusted in plain JAX": self.work.adjust,
             "soft cap": squash.cap,
             "temperature": not math.isclose(squash.steepest, 1, rel_tol=1e-2),
             "smoothing": MEAN in read,
             "argmax": ARGMAX in read,
+            "logged statistics in plain JAX": self.work.logged,
         }
         return [name for name, is_used in used.items() if is_used]
 
-    @property
-    def _squash(self) -> Squash:
-        squash = squash_of(self.loss, self.region.products)
-        assert squash
-        return squash
-
     def absorbed(self, decision: Decision) -> list[Node]:
-        return [self.linear.anchor] if decision.backend and not self.returned else []
+        absorbs = decision.backend and not self.returned
+        return [each.anchor for each in (self.linear, *self.adapters) if absorbs]
+
+    def _adapter_decision(self, adapter: Linear, context: Context) -> Decision:
+        """One that a recipe would quantize keeps its entries in the scale state."""
+        if not (decision := adapter.decide(context)).backend:
+            return decision
+        left = leave("it is an adapter on the head, which the fused loss computes as it is written")
+        return dataclasses.replace(left, reserves=True)
+
+    def _marked(self, context: Context) -> Callable[[Array], Array]:
+        decisions = {self.linear: self._head_decision(context)}
+        decisions |= {x: self._adapter_decision(x, context) for x in self.adapters}
+        marks = [linear.reservation(decision, context) for linear, decision in decisions.items()]
+        return lambda y: functools.reduce(lambda y, mark: mark(y), filter(None, marks), y)
 
     def install(self, graph: Graph, decision: Decision, context: Context) -> None:
         if not decision.backend:
@@ -88,28 +106,33 @@ class CrossEntropy(Match):
         linear, settings = self.linear, context.settings
         operands = [value.dtype for value in linear.anchor.inputs]
         spec = HeadSpec(
-            linear.contraction.n,
+            size_of(self.region.words),
             linear.transposed,
             linear.x.value.dtype if decision.recipe.casts else jnp.result_type(*operands),
             self.region.root.value.dtype,
-            self._squash,
+            self.work.squash,
             linear.anchor.params["precision"],
+            self.work.adjust,
+            self.work.logged,
         )
         quantizer = Quantizer(decision.recipe, decision.backend, settings.fallback == "error")
         head = Head(spec, quantizer, linear.weight.scale_path(settings.name, context.owner))
-        marked = linear.reservation(self._head_decision(context), context) or (lambda y: y)
-        FusedLoss(head, linear, self.bias, self.region, self.loss, self.results, marked).install(
-            graph
-        )
+        found = self.region, self.loss, self.results, self.work
+        FusedLoss(head, linear, self.bias, *found, self._marked(context)).install(graph)
 
     def finish(self, graph: Graph, outcomes: dict[Match, Outcome], context: Context) -> None:
         if not outcomes[self].decision.backend:
             return
-        outcomes[self] = outcomes[self]._replace(fused_with=(self.linear.path,))
+        outcomes[self] = outcomes[self]._replace(
+            fused_with=tuple(each.path for each in (self.linear, *self.adapters))
+        )
         inputs = {view.value for view in self.linear.x.copies()}
         for match, (decision, fused_with) in outcomes.items():
             if match.anchor is self.linear.anchor:
                 own = decision if self.returned else self._head_decision(context)
+                outcomes[match] = Outcome(own, (*fused_with, self.path))
+            elif isinstance(match, Linear) and match.anchor in self.work.adapters:
+                own = decision if self.returned else self._adapter_decision(match, context)
                 outcomes[match] = Outcome(own, (*fused_with, self.path))
             elif isinstance(match, Norm) and match.output in inputs and not decision.backend:
                 reason = "the fused loss reads it, and XLA fuses it with its neighbours"

@@ -18,6 +18,10 @@ def has_words(layout: Layout) -> bool:
     return any(axis.name == FEATURES for axis in layout)
 
 
+def has_tokens(layout: Layout) -> bool:
+    return any(axis.name == TOKENS or isinstance(axis.name, Frame) for axis in layout)
+
+
 @dataclasses.dataclass(frozen=True)
 class Frame:
     """Its arrays have `shape`. A slice keeps that much, from `starts`, of its parent's `dims`."""
@@ -44,11 +48,11 @@ class Frame:
         """Whether the layout has no other frame's tokens."""
         return all(axis.name in (self.name, FEATURES) for axis in layout)
 
-    def sliced(self, operand: View, node: Node) -> View:
-        """The result of a slice of `operand`, which is in this frame, if it keeps every word."""
-        result, dims = node.outputs[0], operand.dims
-        if result.size == operand.value.size:
-            return View(result, operand.layout)
+    def sliced(self, dims: list[Layout], node: Node) -> View:
+        """The result of a slice of an array in this frame, if it keeps every word of `dims`."""
+        result = node.outputs[0]
+        if result.size == layouts.size_of(joined(*dims)):
+            return View(result, joined(*dims))
         tokens = [d for d, dim in enumerate(dims) if not has_words(dim)]
         frame = Frame(
             tuple(result.shape[d] for d in tokens),
@@ -60,8 +64,7 @@ class Frame:
         layout = joined(*(kept.get(d, dim) for d, dim in enumerate(dims)))
         # A single token has no axis by which its frame could be known.
         fits = frame.layout and layouts.same_axes(joined(*frame.dims), self.layout)
-        strided = set(node.params["strides"] or ()) - {1}
-        if not fits or strided or layouts.size_of(layout) != result.size:
+        if not fits or layouts.size_of(layout) != result.size:
             raise NoLayoutError
         return View(result, layout)
 

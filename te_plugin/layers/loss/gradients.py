@@ -11,6 +11,7 @@ from te_plugin.layers.loss.statistics import (
     PICKED,
     Loss,
     by_word,
+    differentiated,
     statistics_in,
 )
 from te_plugin.symbolic.expressions import Expr
@@ -21,17 +22,6 @@ SOFTMAX = "softmax"
 # The statistics that the sweep has a gradient for, and how much of an affine term each takes up.
 DEGREES = {LOGSUMEXP: 0.5, PICKED: 1.0, MEAN: 1.0}
 _POLYNOMIAL = frozenset({"add", "convert_element_type", "mul", "neg", "select_n", "sub", "symbol"})
-
-
-def differentiated(expr: Expr) -> set[Expr]:
-    """The parts that its gradient reaches."""
-    found = {expr}
-    for part in reversed(list(expr.parts())):
-        if part.op == "stop_gradient" or not is_float(part.dtype):
-            found.discard(part)
-        elif part in found:
-            found.update(part.args)
-    return found
 
 
 class Polynomials:

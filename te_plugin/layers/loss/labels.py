@@ -1,4 +1,4 @@
-"""Reads a gather of one word for each token as a sum with a one-hot."""
+"""Reads indexing of the logits: a gather is a sum with a one-hot, and an assignment is a mask."""
 
 import math
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from te_plugin.ir import layouts
 from te_plugin.ir.graph import Node
 from te_plugin.ir.layouts import Layout, NoLayoutError, joined
 from te_plugin.ir.views import View
-from te_plugin.layers.loss.frames import has_words
+from te_plugin.layers.loss.frames import has_tokens, has_words
 from te_plugin.layers.loss.statistics import converted, has_label
 from te_plugin.symbolic.expressions import Expr, index, number
 from te_plugin.symbolic.simplify import apply
@@ -76,3 +76,21 @@ def gathered(operand: View, node: Node, words: Layout, read: Read) -> tuple[View
         # The value is that of the nearest word, and the gradient is dropped.
         expr = apply("select_n", inside, apply("stop_gradient", expr), expr)
     return View(node.outputs[0], view.layout), expr, hot
+
+
+def overwritten(operand: View, node: Node, read: Read) -> Expr:
+    """`logits.at[..., start:stop].set(number)`."""
+    numbers, (_, start, fill) = node.params["dimension_numbers"], node.inputs
+    (d, *others), shape = numbers.scatter_dims_to_operand_dims or (0, 0), operand.value.shape
+    words, count = operand.dims[d], fill.size * shape[d] // operand.value.size
+    window = (*shape[:d], *[count] * (d not in numbers.inserted_window_dims), *shape[d + 1 :])
+    if others or start.size != 1 or start.number is None or fill.number is None:
+        raise NoLayoutError
+    if fill.shape != window or has_tokens(words) or not 0 <= start.number <= shape[d] - count:
+        raise NoLayoutError
+    if node.params["update_jaxpr"] is not None or has_words(layouts.without(operand.layout, words)):
+        raise NoLayoutError
+    places, wide = index(words, np.int32), read(operand)
+    first, end = (number(start.number + n, np.int32) for n in (0, count))
+    inside = apply("and", apply("ge", places, first), apply("lt", places, end))
+    return apply("select_n", inside, wide, number(fill.number, wide.dtype))

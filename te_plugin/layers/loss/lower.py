@@ -17,20 +17,20 @@ from te_plugin.ir.linear import DEPTH, FEATURES, Linear
 from te_plugin.ir.matches import in_types_of, install
 from te_plugin.ir.views import View
 from te_plugin.layers.loss import tail as tails
+from te_plugin.layers.loss.chunks import ChunkWork, value_of
 from te_plugin.layers.loss.frames import Frame
-from te_plugin.layers.loss.gradients import Polynomials, differentiated
+from te_plugin.layers.loss.gradients import Polynomials
 from te_plugin.layers.loss.region import Region, Result
 from te_plugin.layers.loss.statistics import (
     PEAK,
     PICKED,
     Loss,
-    converted,
     has_label,
-    peeled,
+    is_trained,
 )
 from te_plugin.ops.arguments import as_index
 from te_plugin.ops.cross_entropy.types import PICKS_THE_PEAK, HeadArrays, Statistics
-from te_plugin.quant.sources import FLOATS, Squash
+from te_plugin.quant.sources import FLOATS
 from te_plugin.runtime.markers import with_gradient_of
 from te_plugin.sharding import meshes
 from te_plugin.symbolic.evaluate import in_jax
@@ -47,35 +47,22 @@ def _zeros_like(value: Value) -> Array:
     return meshes.vary(zeros, aval.manual_axis_type.varying)
 
 
-def squash_of(loss: Loss, products: Expr) -> Squash | None:
-    """How the kernels make the logits of the products, if they can."""
-    if loss.unit is converted(products):
-        return Squash(loss.factor)
-    if loss.unit.op != "tanh":
-        return None
-    inner, scale = peeled(loss.unit.args[0])
-    shifts = any(part.op in ("add", "stop_gradient", "sub") for part in loss.unit.parts())
-    plain = inner is converted(products) and scale > 0 and not shifts
-    return Squash(scale, loss.factor) if plain else None
-
-
 def _for_each_token(
     expr: Expr, frame: Frame, arrays: Arrays, found: Statistics | None = None
 ) -> Array:
     given = {}
     for leaf in (part for part in expr.parts() if part in expr.leaves):
         if leaf.op == "symbol":
-            given[leaf] = frame.kept(getattr(found, leaf.detail.name.field))
+            given[leaf] = frame.kept(leaf.detail.name.of(found))
         else:
-            x = arrays[leaf.view.value] if leaf.view else in_jax(leaf, [leaf.axes], {})
-            given[leaf] = frame.laid_out(x, leaf.axes)
+            given[leaf] = frame.laid_out(value_of(leaf, arrays), leaf.axes)
     dims = by_dim(frame.layout, frame.shape)
     return jnp.broadcast_to(in_jax(expr, dims, {}, given), frame.shape)
 
 
 @dataclasses.dataclass(frozen=True)
 class FusedLoss:
-    """`marked` is applied to the log-sum-exp."""
+    """`marked` is applied to what gets the gradient: the log-sum-exp, or the carrier."""
 
     head: Head
     linear: Linear
@@ -83,6 +70,7 @@ class FusedLoss:
     region: Region
     loss: Loss
     results: list[Result]
+    work: ChunkWork
     marked: Callable[[Array], Array]
 
     @functools.cached_property
@@ -92,7 +80,8 @@ class FusedLoss:
 
     @functools.cached_property
     def operands(self) -> list[Value]:
-        exprs = (self.loss.hot, *(each.expr for each in self.results))
+        extras = (each.leaf for each in (*self.work.by_token, *self.work.by_word))
+        exprs = (self.loss.hot, *extras, *(each.expr for each in self.results))
         leaves = (part.view for expr in exprs if expr for part in expr.parts())
         return list(dict.fromkeys(v.value for v in (self.linear.x, self.bias, *leaves) if v))
 
@@ -104,7 +93,10 @@ class FusedLoss:
         kernel = kernel if linear.kernel.factor == 1 else kernel * linear.kernel.factor
         words = linear.axis(FEATURES)
         vector = relaid(arrays[bias.value], bias.layout, words, [size_of(words)]) if bias else None
-        return HeadArrays(x, kernel, vector)
+        if first := self.region.first_word:
+            kernel = kernel[first:] if linear.transposed else kernel[:, first:]
+            vector = None if vector is None else vector[first:]
+        return HeadArrays(x, kernel, vector, self.work.extras(arrays))
 
     def _labels(self, arrays: Arrays) -> Array:
         """Those of all the head's tokens."""
@@ -150,7 +142,10 @@ class FusedLoss:
             return [self._value(result, found, arrays) for result in results]
 
         def total(found: Statistics) -> Array:
-            pairs = zip(values(fed, found), cotangents, strict=True)
+            # What is logged has no gradient, and changes none.
+            fields = (field for field, _ in self.loss.logged)
+            logged = tuple(found.argmax if field == "argmax" else found.peak for field in fields)
+            pairs = zip(values(fed, found._replace(logged=logged)), cotangents, strict=True)
             return sum((y * ct).sum(dtype=jnp.float32) for y, ct in pairs)  # type: ignore[return-value]
 
         expected = expected_cotangents(total, labels) if fed else None
@@ -160,17 +155,16 @@ class FusedLoss:
         return [
             *values(self.results, found),
             *values(fed, lax.stop_gradient(found)),
-            carrier,
+            self.marked(carrier),
         ]
 
     def _tail(self, graph: Graph) -> tails.Tail | None:
         is_affine = Polynomials(self.loss).is_affine
-        floats = {each.view.value: differentiated(each.expr) for each in self.results}
         affine = {
             each.view.value: each.expr.dtype in FLOATS and is_affine(each.expr)
             for each in self.results
         }
-        trained = {value for value, parts in floats.items() if any(p.leaves == {p} for p in parts)}
+        trained = {each.view.value for each in self.results if is_trained(each.expr)}
         tail = tails.find(graph, affine, trained) if self.head.can_expect else None
         if not tail or not tail.results:
             return None

@@ -1,12 +1,13 @@
 """A head whose logits go only into a cross-entropy, or into the log-probabilities of labels."""
 
 import dataclasses
+import sys
 from collections.abc import Callable, Sequence
 
 from te_plugin.ir import layouts, views
 from te_plugin.ir.graph import Graph, Node, Value
 from te_plugin.ir.layouts import joined, whole
-from te_plugin.ir.linear import FEATURES, Linear
+from te_plugin.ir.linear import FEATURES, Linear, flops_of
 from te_plugin.ir.matches import (
     Context,
     Found,
@@ -21,19 +22,26 @@ from te_plugin.ir.matches import (
 )
 from te_plugin.ir.views import View
 from te_plugin.ir.weights import Weights, stored_vector
+from te_plugin.layers.loss.chunks import ChunkWork
 from te_plugin.layers.loss.decide import CrossEntropy
-from te_plugin.layers.loss.frames import Frame
-from te_plugin.layers.loss.gradients import Polynomials, differentiated
-from te_plugin.layers.loss.lower import squash_of
-from te_plugin.layers.loss.region import Region, Result
-from te_plugin.layers.loss.statistics import Loss, statistics_in
+from te_plugin.layers.loss.frames import Frame, has_words
+from te_plugin.layers.loss.gradients import Polynomials
+from te_plugin.layers.loss.region import Region, Result, uncut
+from te_plugin.layers.loss.statistics import Loss, differentiated, statistics_in
 from te_plugin.quant.sources import FLOATS
 from te_plugin.runtime import private
+from te_plugin.symbolic.expressions import REDUCTIONS, Expr
+from te_plugin.symbolic.simplify import COMPARISONS
 
 KIND = "cross_entropy"
 _MAX_STEPS = 48
+_ON_THE_WAY = frozenset({"clamp", "scatter", "slice", "stop_gradient"})
 _SINK, _SWAPPED_RESULT = "outputs", "te_report"
-_TWO_LOGITS = "it reads the logits both before and after their soft cap; use the capped ones"
+_NEEDED_WHOLE = "its logits also go into {}, which needs them whole; move that out"
+_NO_ADAPTER = (
+    "its logits have a second matmul, which is no adapter with at most half of the head's width; "
+    "join the two inputs and the two weights"
+)
 _UNPROVED_RULE = (
     "its custom_vjp's backward rule could not be shown to be the loss's gradient; "
     "remove the rule, and JAX will derive it"
@@ -53,18 +61,26 @@ def _advice(logits: int) -> str:
     )
 
 
+def _depth(node: Node) -> int:
+    """How many products a matmul adds up. A swapped call counts as more than any."""
+    return flops_of(node) // max(node.outputs[0].size, 1) if views.contracts(node) else sys.maxsize
+
+
 def _head_behind(anchor: Node) -> Node | None:
-    """The matmul, or the swapped call, that the anchor's largest operand is computed from."""
-    pending, seen = [anchor], {anchor}
+    """The matmul, or the swapped call, that the anchor's largest operand is computed from.
+
+    It is the nearest, unless that is so much shallower than another that it is its adapter.
+    """
+    pending, seen, head = [anchor], {anchor}, None
     for node in pending:
         if views.contracts(node) or node.name == _SWAPPED_RESULT:
-            return node
-        if node is anchor or views.is_pointwise(node) or node.name == "slice":
+            head = node if not head or _depth(node) >= 2 * _depth(head) else head
+        elif node is anchor or views.is_pointwise(node) or node.name in _ON_THE_WAY:
             size = max(value.size for value in (*node.inputs, *node.outputs))
             makers = [v.producer for v in node.inputs if v.producer and v.size == size]
             pending += [maker for maker in makers if maker not in seen and len(seen) < _MAX_STEPS]
             seen.update(makers)
-    return None
+    return head
 
 
 def _with_bias(linear: Linear, weights: Weights) -> tuple[View, View | None]:
@@ -111,21 +127,45 @@ def _needs_a_gradient(value: Value) -> bool:
     return False
 
 
-def _lost_gradient(loss: Loss, result: Result) -> str | None:
+def _lost_gradient(region: Region, loss: Loss, result: Result) -> str | None:
     """The sweep has none for the largest logit, or for a statistic that is logged."""
     names = (each.detail.name for each in differentiated(result.expr) & statistics_in(result.expr))
-    logged = {name.field for name in names if name.logged is not None}
+    logged = [loss.logged[name.logged] for name in names if name.logged is not None]
     peak = not result.has_own_rule and Polynomials(loss).needs_the_peak(result.expr)
     if not (logged or peak) or not _needs_a_gradient(result.view.value):
         return None
-    if "picked" in logged:
-        return _TWO_LOGITS
-    if "sum" in logged:
+    if any(field == "picked" and region.products in wide.leaves for field, wide in logged):
+        return (
+            "it reads the logits both before and after their soft cap, mask or temperature; "
+            "use the final ones"
+        )
+    if any(field != "peak" for field, _ in logged):
         return (
             "its logits also go into a sum over the words that has a gradient, as an entropy's "
             "does; put it under stop_gradient if it is only logged"
         )
     return "the largest logit has a gradient; put it under stop_gradient if it needs none"
+
+
+def _not_in_chunks(region: Region, loss: Loss, results: list[Result]) -> str | None:
+    """Why a chunk could not compute it as stock does."""
+    wide = [loss.unit, *(expr for _, expr in loss.logged)]
+    frames = [*((region.tokens, expr) for expr in wide), *((r.frame, r.expr) for r in results)]
+    if not all(frame.has(expr.axes) for frame, expr in frames):
+        return (
+            "its logits are adjusted for each token after a slice of the tokens, or weighted "
+            "before one; adjust them, then slice them, and then weight them"
+        )
+
+    def of_logits(expr: Expr) -> bool:
+        return bool(statistics_in(expr) or expr.leaves & {loss.logits, region.products})
+
+    # The kernel's statistics may differ from XLA's logits in their last bit.
+    parts = (part for expr in wide[1:] for part in expr.parts() if part.op in COMPARISONS)
+    if any(has_words(part.axes) and all(map(of_logits, part.args)) for part in parts):
+        return "its logits also go into a comparison with each other, as for a rank; move that out"
+    uses = (part.op for _, expr in frames for part in expr.parts() if part.op in REDUCTIONS)
+    return next(map(_NEEDED_WHOLE.format, uses), None)
 
 
 def _obstacle(linear: Linear, region: Region, loss: Loss, results: list[Result]) -> str | None:
@@ -138,17 +178,16 @@ def _obstacle(linear: Linear, region: Region, loss: Loss, results: list[Result])
             "inside the swapped function"
         )
     if strangers:
-        return f"its logits also go into {strangers[0].name}, which needs them whole; move that out"
-    if obstacle := next(filter(None, (_lost_gradient(loss, each) for each in results)), None):
+        return _NEEDED_WHOLE.format(strangers[0].name)
+    if obstacle := _not_in_chunks(region, loss, results):
         return obstacle
-    if loss.logged or not squash_of(loss, region.products):
-        return _TWO_LOGITS
-    if not all(each.frame.has(each.expr.axes) for each in results):
-        return "its logits also go into slice after they meet each token's arrays; slice them first"
+    if obstacle := next(filter(None, (_lost_gradient(region, loss, r) for r in results)), None):
+        return obstacle
     if obstacle := type_obstacle(region.nodes):
         return obstacle
-    leaves = (leaf.view for each in (loss.hot, *loss.exprs) for leaf in each.leaves if leaf.view)
-    read = [linear.output, region.root, *leaves]
+    exprs = loss.hot, loss.unit, *(expr for _, expr in loss.logged), *loss.exprs
+    leaves = (uncut(leaf).view for each in exprs for leaf in each.leaves)
+    read = [linear.output, region.root, *filter(None, leaves)]
     axes = frozenset().union(*(view.value.aval.manual_axis_type.varying for view in read))
     if any(each.view.value.aval.manual_axis_type.varying != axes for each in results):
         return "its labels are split along a mesh axis that its logits are not; split both alike"
@@ -187,6 +226,12 @@ def match(anchor: Node, weights: Survey) -> Match | None:
             continue
         if obstacle := _obstacle(linear, region, loss, results):
             obstacles.append(obstacle)
+            continue
+        work = ChunkWork(region, loss)
+        thin = (dot for dot in work.adapters if 2 * _depth(dot) <= _depth(maker))
+        adapters = [found for dot in thin if (found := weights.find(dot, Linear))]
+        if len(adapters) < len(work.adapters):
+            obstacles.append(_NO_ADAPTER)
         elif results:
             return CrossEntropy(
                 anchor=anchor,
@@ -198,6 +243,8 @@ def match(anchor: Node, weights: Survey) -> Match | None:
                 region=region,
                 loss=loss,
                 results=results,
+                work=work,
+                adapters=adapters,
                 returned=bool(region.strangers),
             )
     if not obstacles and not region.has_softmax_under_a_rule:

@@ -2,22 +2,24 @@
 
 import contextlib
 import heapq
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from te_plugin.ir import layouts, views
 from te_plugin.ir.graph import Graph, Node, Value
 from te_plugin.ir.layouts import Layout, NoLayoutError, joined
+from te_plugin.ir.linear import FEATURES
 from te_plugin.ir.views import View
 from te_plugin.layers.loss import custom_rules, labels
-from te_plugin.layers.loss.frames import Frame, has_words
+from te_plugin.layers.loss.frames import Frame, has_tokens, has_words
 from te_plugin.layers.loss.statistics import Loss, converted, losses
 from te_plugin.quant.sources import FLOATS
-from te_plugin.symbolic.expressions import REDUCTIONS, Expr, array
+from te_plugin.symbolic.expressions import REDUCTIONS, Expr, array, symbol
 from te_plugin.symbolic.formulas import NoFormulaError
 from te_plugin.symbolic.ranges import is_float
 from te_plugin.symbolic.reader import Reader
-from te_plugin.symbolic.simplify import apply
+from te_plugin.symbolic.simplify import apply, substituted
 
 # Evaluating an expression takes a few frames of Python's stack for each level.
 _MAX_PARTS = 200
@@ -39,15 +41,39 @@ class Result(NamedTuple):
         return layouts.without(self.frame.layout, self.view.layout)
 
 
+def uncut(leaf: Expr) -> Expr:
+    """A slice of the words leaves symbols that are named by the leaves that they are parts of."""
+    return leaf.detail.name if leaf.op == "symbol" and isinstance(leaf.detail.name, Expr) else leaf
+
+
+def factors_of(view: View) -> tuple[View, View, Layout] | None:
+    """The two sides of a matmul of tokens by words, such as an adapter's, and what it contracts."""
+    dot = view.value.producer
+    if (
+        not dot
+        or not views.contracts(dot)
+        or not (has_words(view.layout) and has_tokens(view.layout))
+    ):
+        return None
+    sizes = (dot.inputs[0].shape[d] for d in dot.params["dimension_numbers"][0][0])
+    rank = layouts.whole("rank", math.prod(sizes))
+    hidden, matrix = sorted(view.operands(rank), key=lambda each: has_words(each.layout))
+    apart = not has_words(hidden.layout) and not has_tokens(matrix.layout)
+    floats = all(value.dtype in FLOATS for value in (*dot.inputs, view.value))
+    return (hidden, matrix, rank) if apart and floats else None
+
+
 class Region:
     """`results` are what the rest of the graph reads. `strangers` read logits in some other way.
 
-    `root` is the head's result, and `words` its axis along the vocabulary. `products` stands for
-    it in expressions. `hot` is the one-hot of the labels that are gathered, if any are.
+    `root` is the head's result, and `all_words` its axis of features. The vocabulary is `words`,
+    which may be a slice of those from `first_word` on. `products` stands for that part of the root.
+    `hot` is the one-hot of the labels that are gathered, if any are.
     """
 
     def __init__(self, root: View, words: Layout, tokens: Frame) -> None:
-        self.root, self.words, self.tokens, self.products = root, words, tokens, array(root)
+        self.root, self.tokens, self.products = root, tokens, array(root)
+        self.all_words, self.words, self.first_word = words, words, 0
         self.reader = Reader(words, enters=self._enters)
         self.nodes, self.strangers = set[Node](), list[Node]()
         self.hot: Expr | None = None
@@ -113,11 +139,11 @@ class Region:
 
     def _can_compute(self, part: Expr) -> bool:
         if part.view and part is not array(self.root):
-            axes = part.view.layout
-            wide = has_words(axes) and not all(has_words((axis,)) for axis in axes)
+            wide = has_words(part.axes) and has_tokens(part.axes) and not factors_of(part.view)
             return not wide and not self.depends(part.view.value)
         # Rounding to any other type is meant, as in simulated quantization.
-        odd = is_float(part.dtype) and part.dtype not in FLOATS and self.products in part.leaves
+        of_logits = not part.leaves.isdisjoint((self.products, array(self.root)))
+        odd = is_float(part.dtype) and part.dtype not in FLOATS and of_logits
         whole = part.op in REDUCTIONS and not is_float(part.args[0].dtype)
         return not (odd or whole or part.op == "custom_jvp")
 
@@ -150,8 +176,13 @@ class Region:
     def _results(self, node: Node, given: Result, wide: bool) -> list[Result]:
         operand, frame, expr, _ = given
         if wide and node.name == "slice":
-            view = frame.sliced(operand, node)
-            return [Result(view, self.tokens.of(view.layout), expr)]
+            return [self._sliced(node, given)]
+        if wide and node.name == "scatter" and node.inputs[0] is operand.value:
+            expr = labels.overwritten(operand, node, self.read)
+            return [Result(View(node.outputs[0], operand.layout), frame, expr)]
+        own = layouts.size_of(axis for axis in operand.layout if axis.name == FEATURES)
+        if wide and own != layouts.size_of(self.words) and not views.is_pointwise(node):
+            raise NoFormulaError
         if wide and node.name == "gather" and node.inputs[0] is operand.value:
             if expr.dtype not in FLOATS or self.depends(node.inputs[1]):
                 raise NoFormulaError
@@ -173,6 +204,37 @@ class Region:
             raise NoFormulaError
         view = View(node.outputs[0], (operand.ahead(node) or operand.result_of(node)).layout)
         return [Result(view, frame, self.read(view))]
+
+    def _sliced(self, node: Node, given: Result) -> Result:
+        (operand, frame, expr, _), shape = given, node.outputs[0].shape
+        if set(node.params["strides"] or ()) - {1}:
+            raise NoLayoutError
+        dims = operand.dims
+        d = dims.index(self.all_words) if self.all_words in dims else None
+        if d is None or shape[d] == operand.value.shape[d]:
+            view = frame.sliced(dims, node)
+            return Result(view, self.tokens.of(view.layout), expr)
+        dims[d], first = layouts.whole(FEATURES, shape[d]), node.params["start_indices"][d]
+        view = frame.sliced(dims, node)
+        if (dims[d], first) != (self.words, self.first_word):
+            self._cut(dims[d], first)
+        if any(part.op in REDUCTIONS for part in expr.parts()):
+            raise NoFormulaError
+        cut = {leaf: self._part_of(leaf) for leaf in expr.leaves if has_words(leaf.axes)}
+        return Result(view, self.tokens.of(view.layout), substituted(expr, cut))
+
+    def _part_of(self, leaf: Expr) -> Expr:
+        axes = joined(layouts.without(leaf.axes, self.all_words), self.words)
+        return symbol(leaf, leaf.dtype, axes, leaf.range)
+
+    def _cut(self, words: Layout, first: int) -> None:
+        """Makes a slice the vocabulary, unless a loss has begun on another."""
+        begun = self.hot or any(each.expr.op == "exp" for each in self._found.values())
+        if begun or not words or self.words != self.all_words:
+            raise NoFormulaError
+        self.words, self.first_word = words, first
+        self.products = self._part_of(self.products)
+        self.reader = Reader(words, enters=self._enters, given=self.reader.given)
 
     def _reduced(self, node: Node, operand: View, frame: Frame) -> Result:
         """A sum may run over tokens as well as over the words."""

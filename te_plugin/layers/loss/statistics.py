@@ -8,12 +8,15 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Array
 
 from te_plugin.ir.layouts import Layout, size_of
 from te_plugin.ir.views import is_tame
 from te_plugin.layers.loss.frames import has_words
+from te_plugin.ops.cross_entropy.types import Statistics
 from te_plugin.quant.sources import FLOATS
 from te_plugin.symbolic.expressions import REDUCTIONS, Expr, made, number, symbol
+from te_plugin.symbolic.ranges import is_float
 from te_plugin.symbolic.simplify import apply, rewritten, substituted
 
 F32 = np.dtype(np.float32)
@@ -26,6 +29,9 @@ class Statistic(NamedTuple):
     field: str
     logged: int | None = None
 
+    def of(self, found: Statistics) -> Array:
+        return getattr(found, self.field) if self.logged is None else found.logged[self.logged]
+
 
 LOGSUMEXP, PICKED, MEAN, PEAK = (
     symbol(Statistic(field), F32) for field in ("logsumexp", "picked", "mean", "peak")
@@ -36,6 +42,22 @@ ARGMAX = symbol(Statistic("argmax"), np.int32)
 def statistics_in(expr: Expr) -> set[Expr]:
     symbols = (leaf for leaf in expr.leaves if leaf.op == "symbol")
     return {each for each in symbols if isinstance(each.detail.name, Statistic)}
+
+
+def differentiated(expr: Expr) -> set[Expr]:
+    """The parts that its gradient reaches."""
+    found = {expr}
+    for part in reversed(list(expr.parts())):
+        if part.op == "stop_gradient" or not is_float(part.dtype):
+            found.discard(part)
+        elif part in found:
+            found.update(part.args)
+    return found
+
+
+def is_trained(expr: Expr) -> bool:
+    """Whether it has a gradient."""
+    return not expr.leaves.isdisjoint(differentiated(expr))
 
 
 def by_word(expr: Expr) -> bool:
@@ -79,6 +101,15 @@ def _together(exprs: Sequence[Expr]) -> Expr:
     return made("tuple", tuple(exprs), bool)
 
 
+def _masks_zeros(expr: Expr) -> bool:
+    """Whether it is where(mask, exp(where(mask, x, -inf) - shift), 0), as jax.nn writes."""
+    if expr.op != "select_n" or expr.args[1].number != 0 or expr.args[-1].op != "exp":
+        return False
+    unit, factor = peeled(expr.args[-1].args[0])
+    masked = unit.op == "select_n" and unit.args[0] is expr.args[0]
+    return masked and unit.args[1].number == -math.inf and factor > 0
+
+
 def _normalized(expr: Expr, products: Expr) -> Expr:
     """In float32 from the products on, and with each one-hot as eq(index, label)."""
 
@@ -88,6 +119,8 @@ def _normalized(expr: Expr, products: Expr) -> Expr:
             return hot if part.op == "eq" else apply("not", hot)
         if products not in part.leaves or part is products:
             return None
+        if _masks_zeros(part):
+            return part.args[-1]
         args = (converted(arg) if arg.dtype in FLOATS else arg for arg in part.args)
         dtype = F32 if part.dtype in FLOATS else part.dtype
         return apply(part.op, *args, dtype=dtype, detail=part.detail)
@@ -155,7 +188,8 @@ class Loss:
         if (field, wide) not in self.logged:
             self.logged.append((field, wide))
         name = Statistic(field, self.logged.index((field, wide)))
-        return symbol(name, np.int32 if field == "argmax" else F32)
+        found = symbol(name, np.int32 if field == "argmax" else F32)
+        return found if is_trained(wide) else apply("stop_gradient", found)
 
     def _on_and_off(self, expr: Expr) -> tuple[Expr, Expr]:
         """At the label and elsewhere. A one-hot's zero hides an infinity, as in compiled code."""

@@ -48,10 +48,11 @@ class PlainGemms:
         y = self._dot(x, kernel, (1, int(self.spec.transposed)), self.spec.product_dtype)
         return y if bias is None else y + bias.astype(y.dtype)[None]
 
-    def cast(self, source: LogitsGradient, want: CastRequest, key: Key) -> CastGradient:
+    def cast(self, source: LogitsGradient | Plain, want: CastRequest, key: Key) -> CastGradient:
         (exact,) = source.values()
         rounded = exact.astype(self.spec.dtype)
-        return CastGradient(rounded, rounded, exact.sum(0) if want.column_sum else None)
+        column_sum = exact.sum(0, jnp.float32) if want.column_sum else None
+        return CastGradient(rounded, rounded, column_sum)
 
     def dgrad(self, dy: Array, kernel: Array) -> Float[Array, "tokens width"]:
         return self._dot(dy, kernel, (1, int(not self.spec.transposed)), self.spec.dtype)
@@ -71,13 +72,13 @@ class ScaledGemms:
         multiply = MATMUL.alone(self.backend)
         return multiply(x, kernel, bias, None, out_dtype=dtype, fast_accumulation=fast)
 
-    def cast(self, source: LogitsGradient, want: CastRequest, key: Key) -> CastGradient:
+    def cast(self, source: LogitsGradient | Plain, want: CastRequest, key: Key) -> CastGradient:
         read: Source = source
         rule, scales = self.spec.grad_cast, ScaleInputs(key=key)
         assert rule is not None
         if rule.blocks:
             read = Plain(source.values()[0].astype(source.x.dtype))
-        else:
+        elif isinstance(source, LogitsGradient):
             scales = ScaleInputs(amaxes=(jnp.full(ffi.AMAX_SLOTS, source.bound), None))
         if rule.measured_first:
             (amaxes,) = MEASURE.alone(self.backend)(read, (scales,), rule=rule, wanted=(want,))

@@ -14,13 +14,23 @@ from jaxtyping import Array, Float32, Int32, PyTree
 from te_plugin.ops import ffi
 from te_plugin.ops.cast.types import CastRequest
 from te_plugin.ops.cross_entropy import cuda, reference
+from te_plugin.ops.cross_entropy.adjusting import adjusted
 from te_plugin.ops.cross_entropy.chunks import Chunk, chunk_size, flattened, over_chunks
-from te_plugin.ops.cross_entropy.gemms import Factor, Key, Layouts, PlainGemms, ScaledGemms
+from te_plugin.ops.cross_entropy.gemms import (
+    CastGradient,
+    Factor,
+    Key,
+    Layouts,
+    PlainGemms,
+    ScaledGemms,
+)
 from te_plugin.ops.cross_entropy.reference import Products
 from te_plugin.ops.cross_entropy.types import (
     PICKS_THE_PEAK,
     SUM_UNIT,
+    ChunkInputs,
     Cotangents,
+    Extras,
     HeadArrays,
     HeadSpec,
     Labels,
@@ -35,15 +45,15 @@ from te_plugin.ops.matmul.op import materialized, side_names
 from te_plugin.quant import rounding
 from te_plugin.quant.scaled_tensor import LazyTranspose, ScaledTensor
 from te_plugin.quant.scaling import from_bits, to_bits
-from te_plugin.quant.sources import LogitsGradient
-from te_plugin.sharding.plans import GATHERED_DIM
+from te_plugin.quant.sources import LogitsGradient, Squash
+from te_plugin.sharding.plans import GATHERED_DIM, WHOLE_DIM
 from te_plugin.sharding.wrapper import DimNames
 
 _WORDS = "v"
 
 
 class Swept(NamedTuple):
-    """A gradient that was not asked for is None. Those of the kernel and the bias are float32."""
+    """A gradient that was not asked for is None. Those that sum over tokens are float32."""
 
     statistics: Statistics
     grads: HeadArrays[Array | None]
@@ -54,6 +64,7 @@ def _dim_names(
     x: Layouts,
     kernel: Layouts,
     bias: Array | None,
+    extras: Extras[Array],
     labels: Labels,
     cotangents: Cotangents | None,
     key: Key,
@@ -75,16 +86,21 @@ def _dim_names(
 
         return Layouts(one(layouts.forward, own, width), one(layouts.backward, width, own))
 
+    extra_names = Extras(
+        (" ".join([*tokens, WHOLE_DIM]),) * len(extras.by_token),
+        (f"{WHOLE_DIM} {_WORDS}",) * len(extras.by_word),
+    )
     operands = {
         "input": names(x, tokens, rows),
         "kernel": names(kernel, [_WORDS], matrix),
         "bias": _WORDS,
+        "extras": extra_names,
         "labels": per_token,
         "cotangents": jax.tree.map(lambda _: per_token, cotangents),
         "key": "",
     }
     statistics = jax.tree.map(lambda _: per_token, swept.statistics)
-    grads: PyTree = HeadArrays(rows, matrix, _WORDS)
+    grads: PyTree = HeadArrays(rows, matrix, _WORDS, extra_names)
     results = Swept(statistics, grads)
     return DimNames(operands, results, True, units, STRADDLING)
 
@@ -132,8 +148,24 @@ def logits_gradient(
     return LogitsGradient(products, terms, labels, words, bound, spec.squash)
 
 
-def _added(sums: Array | None, more: Array | None) -> Array | None:
-    return more if sums is None or more is None else sums + more
+def _added(sums: PyTree, more: PyTree) -> PyTree:
+    more = jax.tree.map(lambda x: x.astype(jnp.float32), more)
+    return more if sums is None else jax.tree.map(jnp.add, sums, more)
+
+
+def _logged(
+    device: Device, spec: HeadSpec, given: ChunkInputs, picks: Labels, first_word: Array | int
+) -> Statistics:
+    """With those that the spec asks for. Each may read the ones before it."""
+    statistics = given.statistics
+    assert statistics
+    for field, function in spec.logged:
+        values = function(given._replace(statistics=statistics))
+        own = reference.statistics(values, picks - first_word, given.words, squash=Squash())
+        found = getattr(_pooled(device, own, first_word), field)
+        found = found / SUM_UNIT if field == "sum" else found
+        statistics = statistics._replace(logged=(*statistics.logged, found))
+    return statistics
 
 
 def _local(
@@ -141,6 +173,7 @@ def _local(
     x: Layouts,
     kernel: Layouts,
     bias: Float32[Array, " words"] | None,
+    extras: Extras[Array],
     labels: Labels,
     cotangents: Cotangents | None,
     key: Key,
@@ -162,43 +195,54 @@ def _local(
     first_word = device.index([_WORDS]) * columns
     words = jnp.clip(jnp.int32(spec.words - first_word), 0, columns)
     labels, cotangents = jax.tree.map(jnp.ravel, (labels, cotangents))
+    by_token = tuple(each.reshape(labels.size, each.shape[-1]) for each in extras.by_token)
+    nothing = jax.tree.map(lambda _: None, extras)
     # With this in the scale, the -1 at a label that the model does not expect is cast exactly.
     unit = 1.0 if cotangents is None else device.max(_largest(cotangents, spec), tokens)
     unit = jnp.where(unit > 0, unit, 1.0)
 
     def each(chunk: Chunk, sums: PyTree) -> PyTree:
-        rows, picks = chunk.of((x, labels))
+        rows, picks, own_extras = chunk.of((x, labels, by_token))
         products = gemms.fprop(rows.forward, kernel.forward, bias)
-        own = SWEEP.alone(device.backend)(products, picks - first_word, words, squash=spec.squash)
+        inputs = ChunkInputs(products, Extras(own_extras, extras.by_word), words)
+        read, pull_back = adjusted(spec, *inputs[:3])
+        own = SWEEP.alone(device.backend)(read, picks - first_word, words, squash=spec.squash)
         found = _pooled(device, own, first_word)
         shift = shift_of(found.peak)
         logsumexp = shift + jnp.log(found.total)
         picked = jnp.where(picks == PICKS_THE_PEAK, found.peak, found.picked)
         mean = found.sum / (SUM_UNIT * spec.words)
         statistics = Statistics(logsumexp, picked, mean, found.peak, found.argmax)
+        if spec.logged:
+            inputs = inputs._replace(logits=spec.squash.logits(read), statistics=statistics)
+            statistics = _logged(device, spec, inputs, picks, first_word)
         if cotangents is None:
-            return (None, None), (statistics, None)
+            return (None, (None, nothing.by_word)), (statistics, None, nothing.by_token)
 
         own_labels = jnp.where(picks == PICKS_THE_PEAK, found.argmax, picks) - first_word
-        given = products, own_labels, words, chunk.of(cotangents), shift, found.total
+        given = read, own_labels, words, chunk.of(cotangents), shift, found.total
+        source, dextras = pull_back(logits_gradient(*given, spec, unit))
+        dextras = jax.tree.map(lambda need, grad: grad if need else None, needs.extras, dextras)
         place = chunk.start, device.index([*tokens, _WORDS])
         own_key = None if key is None else rounding.fold(key, *place)
-        dy = gemms.cast(logits_gradient(*given, spec, unit), CastRequest(*needs), own_key)
-        dkernel, dbias = sums or (None, None)
+        want = CastRequest(*needs[:3])
+        dy = gemms.cast(source, want, own_key) if any(want) else CastGradient(None, None, None)
+        dkernel, by_word = sums or (None, None)
         if needs.kernel:
             sides = dy.by_tokens, rows.backward
             dkernel = gemms.wgrad(*sides[:: 1 if spec.transposed else -1], dkernel)
         dx = gemms.dgrad(dy.by_words, kernel.backward) if needs.x else None
-        return (dkernel, _added(dbias, dy.column_sum)), (statistics, dx)
+        by_word = _added(by_word, (dy.column_sum, dextras.by_word))
+        return (dkernel, by_word), (statistics, dx, dextras.by_token)
 
     size = chunk_size(labels.size, width, columns)
-    (dkernel, dbias), by_token = over_chunks(each, labels.size, size)
-    statistics, dx = jax.tree.map(lambda y: y.reshape(*shape, *y.shape[1:]), by_token)
+    (dkernel, by_word), per_token = over_chunks(each, labels.size, size)
+    statistics, *rows = jax.tree.map(lambda y: y.reshape(*shape, *y.shape[1:]), per_token)
     if dkernel is not None and device.axes(tokens):
         # Shards add theirs in the dtype that stock sends.
         dkernel = device.sum(dkernel.astype(spec.dtype), tokens).astype(jnp.float32)
-    grads = HeadArrays(device.sum(dx, [_WORDS]), dkernel, device.sum(dbias, tokens))
-    return Swept(statistics, grads)
+    (dx, dtokens), (dbias, dwords) = device.sum(rows, [_WORDS]), device.sum(by_word, tokens)
+    return Swept(statistics, HeadArrays(dx, dkernel, dbias, Extras(dtokens, dwords)))
 
 
 # Its implementations are those of one chunk's statistics. The GEMMs and casts have their own.

@@ -1,6 +1,7 @@
 """What the fused head takes and gives."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Generic, NamedTuple, TypeVar
 
 import jax.numpy as jnp
@@ -24,7 +25,7 @@ SUM_UNIT = 2.0**-24
 class Statistics(NamedTuple):
     """All that a loss may know of each token's logits. The first three have gradients.
 
-    `picked` is the label's logit, or 0 with no label.
+    `picked` is the label's logit, or 0 with no label. `logged` has those that a HeadSpec asks for.
     """
 
     logsumexp: PerToken
@@ -32,6 +33,7 @@ class Statistics(NamedTuple):
     mean: PerToken
     peak: PerToken
     argmax: Labels
+    logged: tuple[Array, ...] = ()
 
 
 class Cotangents(NamedTuple):
@@ -62,12 +64,34 @@ def shift_of(peak: PerToken) -> PerToken:
     return jnp.clip(peak, -largest, largest)
 
 
+class Extras(NamedTuple, Generic[T]):
+    """What else the logits are made of: arrays of [*tokens, n] and of [n, words], for a small n."""
+
+    by_token: tuple[T, ...] = ()
+    by_word: tuple[T, ...] = ()
+
+
+class ChunkInputs(NamedTuple):
+    """The first `words` columns are real. Only a statistic that is logged gets the last two."""
+
+    products: Array
+    extras: Extras[Array]
+    words: Int32[Array, ""]
+    logits: Array | None = None
+    statistics: Statistics | None = None
+
+
+# It gives a float32 for each of a chunk's products.
+Elementwise = Callable[[ChunkInputs], Array]
+
+
 class HeadArrays(NamedTuple, Generic[T]):
     """The arrays that have gradients, or a fact about each."""
 
     x: T
     kernel: T
     bias: T
+    extras: Extras[T] = Extras()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,6 +100,9 @@ class HeadSpec:
 
     `dtype` is that of the matmul's operands, and `product_dtype` that of its result. `transposed`
     means that the kernel is [words, width]. With no `grad_cast`, nothing is quantized.
+
+    `adjust` changes the products before the `squash`. Each of `logged` is a further statistic with
+    no gradient: a field of PartialStatistics, and the function that it is taken of.
     """
 
     words: int
@@ -84,5 +111,7 @@ class HeadSpec:
     product_dtype: DTypeLike
     squash: Squash
     precision: lax.PrecisionLike = None
+    adjust: Elementwise | None = None
+    logged: tuple[tuple[str, Elementwise], ...] = ()
     grad_cast: Cast | None = None
     fast_accumulation: FastAccumulation = FastAccumulation(False, False, False)
