@@ -1,6 +1,5 @@
-"""Lays a recognised attention out as the attention op takes it."""
+"""A recognised attention, laid out as the attention op takes it."""
 
-import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,36 +9,30 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from te_plugin.ir.graph import Steps, Value
-from te_plugin.ir.layouts import Layout, arranged, joined, relaid, size_of, split_like, without
-from te_plugin.ir.matches import Context, Decision, Replacement, leave
+from te_plugin.ir.layouts import (
+    Layout,
+    NoLayoutError,
+    arranged,
+    joined,
+    size_of,
+    split_like,
+    without,
+)
 from te_plugin.ir.views import View
 from te_plugin.layers.attention import conditions, thirds
 from te_plugin.layers.attention.conditions import Arrays, Condition, Dense, ScoreAxes
 from te_plugin.layers.attention.weighting import Weighting
-from te_plugin.ops.attention import hopper
-from te_plugin.ops.attention.as_written import (
-    Specs,
-    attend_as_written,
-    attend_joined_as_written,
-    specs_of,
-)
-from te_plugin.ops.attention.joined import JOINED_FORWARD
-from te_plugin.ops.attention.op import BACKWARD, FORWARD
-from te_plugin.ops.attention.spec import call_of
-from te_plugin.ops.attention.visibility import Visibility, by_query
+from te_plugin.ops.attention.as_written import Specs, specs_of
+from te_plugin.ops.attention.visibility import Visibility
 from te_plugin.ops.attention.written import ScoreOp, Written, Zeroing
-from te_plugin.recipe import BF16
-from te_plugin.runtime.registry import Call
-from te_plugin.runtime.resolver import Backend
 from te_plugin.sharding import meshes
 
-# The axes of a head's width, in the queries and keys and in the values.
-WIDTH, VALUE_WIDTH = "width", "value width"
+# The axes of a head's width: in the queries and keys, in a second pair of them, and in the values.
+WIDTH, SECOND_WIDTH, VALUE_WIDTH = "width", "second width", "value width"
 
 
 class ScoreStep(NamedTuple):
-    """A ScoreOp, with views where that has arrays."""
+    """A ScoreOp, with views where that has arrays. Its `row_factor` may be one that `divides`."""
 
     dtype: DTypeLike
     factor: float = 1.0
@@ -49,14 +42,25 @@ class ScoreStep(NamedTuple):
     fill: float = 0.0
     adds_fill: bool = False
     waits: bool = False
+    given_fill: View | None = None
+    row_factor: View | None = None
+    divides: bool = False
+
+    @property
+    def only_scales(self) -> bool:
+        return not self.tanh and not self.bias and self.condition is None
 
 
-def _named(layout: Layout, name: str) -> Layout:
-    return tuple(axis for axis in layout if axis.name == name)
+def _named(view: View, name: str) -> Layout:
+    return tuple(axis for axis in view.layout if axis.name == name)
 
 
 class Flash:
-    """Groups the axes of the scores into batch, heads, queries and keys."""
+    """Groups the axes of the scores into batch, heads, queries and keys.
+
+    `operands` has the query, the key and the value, each with its four dimensions. `second` may
+    have another query and key, whose product the model adds to that of the first.
+    """
 
     def __init__(
         self,
@@ -67,22 +71,21 @@ class Flash:
         keys: Layout,
         steps: Sequence[ScoreStep],
         weighting: Weighting,
+        second: Sequence[View] = (),
     ) -> None:
         # Flax scales the query, and some models widen it, or repeat the keys for each head.
-        self._query, self._key = query.compact(factors=True), key.compact(factors=True)
-        self._value, self.output, self._weighting = value.compact(), output, weighting
-        scale = ScoreStep(jnp.float32, self._query.factor * self._key.factor)
-        self._steps = [scale, *(s._replace(bias=s.bias and s.bias.compact()) for s in steps)]
-        self._widths = _named(query.layout, WIDTH), _named(value.layout, VALUE_WIDTH)
-        self._parts = [*(weighting.limit or ()), *(p for s in steps for p in s.condition or ())]
-        self._zeroing = [part for each in weighting.zeroings for part in each.kept or ()]
-        compared = [
-            term.axes for part in self._parts if not isinstance(part, Dense) for term in part.terms
-        ]
-        masked = [part.test.axes for part in self._parts if isinstance(part, Dense)]
+        compact = query.compact(factors=True), key.compact(factors=True), value.compact()
+        self.output, self.weighting = output, weighting
+        self.scale = compact[0].factor * compact[1].factor
+        self.steps = [ScoreStep(jnp.float32, self.scale), *steps]
+        parts = [*(weighting.limit or ()), *(p for s in steps for p in s.condition or ())]
+        compared = [t.axes for part in parts if not isinstance(part, Dense) for t in part.terms]
+        masked = [part.test.axes for part in parts if isinstance(part, Dense)]
+        parts += (part for each in weighting.zeroings for part in each.kept or ())
+        self._terms = [term for part in parts for term in part.terms]
 
-        others = key.layout, value.layout, self._key.layout, self._value.layout
-        rows = without(query.layout, self._widths[0])
+        others = key.layout, value.layout, compact[1].layout, compact[2].layout
+        rows = without(query.layout, width := _named(query, WIDTH))
         order = split_like(rows, *others, query.layout, *compared, *masked)
         own = tuple(axis for axis in order if without((axis,), *others[:2]))
         # Any choice is correct. These need no dense mask, and no transpose for usual layouts.
@@ -98,176 +101,82 @@ class Flash:
         batch = [axis for axis in shared if axis in order[:first_query] or axis in marked]
         if len(batch) == len(shared) > 1 and batch[-1] not in marked:
             batch.pop()
-        self._kv_heads = joined(axis for axis in shared if axis not in batch)
-        heads = joined(self._kv_heads, (axis for axis in rest if axis not in shared))
-        self._dims = ScoreAxes(joined(batch), heads, queries, keys)
-        self._whole = thirds.whole_of(self._operands)
-        # Each raises now if it cuts across the axes, and not when the program runs.
-        for view in self._views:
-            split_like(view.layout, *self._dims, *self._widths)
-        zeroed = (term.axes for part in self._zeroing for term in part.terms)
-        for layout in (*compared, *masked, *zeroed, output.layout):
-            split_like(layout, *self._dims)
-            split_like(joined(*self._dims), layout)
+        kv_heads = joined(axis for axis in shared if axis not in batch)
+        heads = joined(kv_heads, (axis for axis in rest if axis not in shared))
+        self.dims = ScoreAxes(joined(batch), heads, queries, keys)
+        self.lengths = size_of(queries), size_of(keys)
 
-    def _dtype(self, context: Context) -> jnp.dtype:
-        dtypes = {view.value.dtype for view in (self._query, self._key, self._value)}
-        narrow = context.settings.attention_dtype
-        if len(dtypes) == 1 and not (narrow and dtypes == {jnp.dtype(jnp.float32)}):
-            return dtypes.pop()
-        return jnp.dtype(narrow or jnp.float32)
-
-    @property
-    def _lengths(self) -> tuple[int, int]:
-        return size_of(self._dims.queries), size_of(self._dims.keys)
-
-    @property
-    def _operands(self) -> list[tuple[View, list[Layout]]]:
-        batch, heads, queries, keys = self._dims
-        return [
-            (self._query, [batch, queries, heads, self._widths[0]]),
-            (self._key, [batch, keys, self._kv_heads, self._widths[0]]),
-            (self._value, [batch, keys, self._kv_heads, self._widths[1]]),
+        by_query, by_key = [joined(batch), queries, heads], [joined(batch), keys, kv_heads]
+        dims = [*by_query, width], [*by_key, width], [*by_key, _named(value, VALUE_WIDTH)]
+        self.operands = list(zip(compact, dims, strict=True))
+        self.second = [
+            (view, [*own, _named(view, SECOND_WIDTH)])
+            for view, own in zip(second, (by_query, by_key), strict=False)
         ]
+        if any(without(view.layout, *own) for view, own in self.second):
+            raise NoLayoutError
+        self.whole = None if second else thirds.whole_of(self.operands)
+        for view in self.views:
+            split_like(view.layout, *self.dims, width, dims[2][3])
+        self.check(output.layout, *(term.axes for term in self._terms))
 
-    @property
-    def _views(self) -> list[View]:
-        sinks = self._weighting.sinks
-        terms = (term for part in (*self._zeroing, *self._parts) for term in part.terms)
+    def check(self, *layouts: Layout) -> None:
+        """Raises now if one cuts across the axes, and not when the program runs."""
+        for layout in layouts:
+            split_like(layout, *self.dims)
+            split_like(joined(*self.dims), layout)
+
+    @functools.cached_property
+    def views(self) -> list[View]:
+        """All that it reads. The first three are the operands."""
+        sinks = self.weighting.sinks
         return [
-            *(view for view, _ in self._operands),
-            *(part.view for term in terms for part in term.parts() if part.view),
-            *(step.bias for step in self._steps if step.bias),
+            *(view for view, _ in (*self.operands, *self.second)),
+            *(part.view for term in self._terms for part in term.parts() if part.view),
+            *(view for s in self.steps for view in (s.bias, s.given_fill, s.row_factor) if view),
             *([sinks] if isinstance(sinks, View) else []),
-            *self._weighting.row_factors,
+            *self.weighting.row_factors,
         ]
 
-    def _written(self, arrays: Arrays) -> Written:
-        def laid_out(view: View) -> Array:
-            x = arranged(arrays[view.value], view.layout, self._dims)
+    def written(self, arrays: Arrays) -> Written:
+        def laid_out(view: View | None) -> Array | None:
+            if not view:
+                return None
+            x = arranged(arrays[view.value], view.layout, self.dims)
             return x if view.factor == 1 else x * view.factor
 
         def op(s: ScoreStep) -> ScoreOp:
             visible, differences = None, ()
             if s.condition is not None:
-                visible, differences = conditions.with_differences(s.condition, arrays, self._dims)
-            bias = laid_out(s.bias) if s.bias else None
-            fill = s.fill, s.adds_fill, s.waits
-            return ScoreOp(s.dtype, s.factor, s.tanh, bias, visible, differences, *fill)
+                visible, differences = conditions.with_differences(s.condition, arrays, self.dims)
+            if (by_row := laid_out(s.row_factor)) is not None:
+                by_row = by_row.astype(jnp.float32) ** (-1 if s.divides else 1)
+            hiding = visible, differences, s.fill, s.adds_fill, s.waits, laid_out(s.given_fill)
+            return ScoreOp(s.dtype, s.factor, s.tanh, laid_out(s.bias), *hiding, by_row)
 
         def visible(condition: Condition) -> Visibility:
-            return conditions.visibility(condition, arrays, self._dims)
+            return conditions.visibility(condition, arrays, self.dims)
 
-        weighting, sinks = self._weighting, None
-        if isinstance(weighting.sinks, View):
+        weighting = self.weighting
+        if isinstance(weighting.sinks, View | None):
             sinks = laid_out(weighting.sinks)
-        elif weighting.sinks is not None:
+        else:
             sinks = jnp.full((1, 1, 1, 1), weighting.sinks, jnp.float32)
         zeroings = [
-            Zeroing(visible(z.kept).dense(*self._lengths) if z.kept else None, z.selects, z.early)
+            Zeroing(visible(z.kept).dense(*self.lengths) if z.kept else None, z.selects, z.early)
             for z in weighting.zeroings
         ]
         limit = None if weighting.limit is None else visible(weighting.limit)
-        ops = list(map(op, self._steps))
+        ops = list(map(op, self.steps))
         return Written(ops, sinks, zeroings, limit, weighting.form, weighting.clears_nan)
 
     @functools.cached_property
-    def _specs(self) -> Specs:
+    def specs(self) -> Specs:
         """In shapes."""
-        values = list(dict.fromkeys(view.value for view in self._views))
+        values = list(dict.fromkeys(view.value for view in self.views))
 
         def specs(*arrays: Array) -> Specs:
-            return specs_of(self._written(dict(zip(values, arrays, strict=True))), self._lengths)
+            return specs_of(self.written(dict(zip(values, arrays, strict=True))), self.lengths)
 
         with jax.sharding.use_abstract_mesh(meshes.NO_MESH):
             return jax.eval_shape(specs, *(jax.ShapeDtypeStruct(v.shape, v.dtype) for v in values))
-
-    def _call(self, dtype: DTypeLike) -> Call:
-        def aval(view: View, dims: list[Layout]) -> jax.core.ShapedArray:
-            whole = jax.NamedSharding(view.value.aval.sharding.mesh, jax.P())
-            return view.value.aval.update(
-                shape=tuple(map(size_of, dims)), dtype=dtype, sharding=whole
-            )
-
-        query, key, value = (aval(*operand) for operand in self._operands)
-        return call_of(query, key, value, self._specs.given)  # type: ignore[arg-type]
-
-    def _joined(self, dtype: DTypeLike) -> Value | None:
-        """The array that its operands were cut from, if the kernel will read them there."""
-        if not self._whole or self._whole.dtype != dtype or self._specs.mending:
-            return None
-        call = dataclasses.replace(
-            self._call(dtype), features=self._specs.asked.features(*self._lengths)
-        )
-        return None if JOINED_FORWARD.choose("auto", call).is_reference else self._whole
-
-    def _gathering(self) -> str | None:
-        tokens = joined(self._dims.queries, self._dims.keys)
-        for view, _ in self._operands:
-            sharding = view.value.aval.sharding
-            split = meshes.axes_by_dim(sharding.spec, len(view.value.shape))
-            # Of several axes in one dimension, it is the first that a mesh splits.
-            for dim, axes in zip(view.dims if any(split) else (), split, strict=False):
-                if (
-                    dim
-                    and not without(dim[:1], tokens)
-                    and any(sharding.mesh.shape[a] > 1 for a in axes)
-                ):
-                    return "its sequence is split over the mesh, and is gathered"
-        mesh = meshes.mesh_of(*(view.value.aval for view, _ in self._operands))
-        if any(mesh.shape[axis] > 1 for axis in mesh.auto_axes):
-            return "if the mesh splits its sequence, that is gathered"
-        return None
-
-    def decide(self, context: Context) -> Decision:
-        call = self._call(dtype := self._dtype(context))
-        choice = FORWARD.choose("auto", call)
-        if choice.is_reference:
-            narrowing = "it is float32; te.attention_dtype=bfloat16 would narrow it"
-            return leave(narrowing if dtype == jnp.float32 else choice.refusal or "")
-        spec, kernel = self._specs.asked, FORWARD.pick(choice.backend, call).name
-        sized = {"window": f"window of {(spec.visible.max_behind or 0) + 1}"}
-        features = [sized.get(name, name) for name in spec.features(*self._lengths)]
-        if self._joined(dtype):
-            kernel = JOINED_FORWARD.pick(choice.backend, call).name
-            features.append("q, k and v read in place")
-        notes = [", ".join([f"{kernel} flash attention", *features]), self._gathering()]
-        kernels = frozenset({kernel, BACKWARD.pick(choice.backend, call).name})
-        if kernel != hopper.NAME and hopper.NAME in kernels:
-            notes.insert(1, f"{hopper.NAME}'s backward pass")
-        return Decision(BF16(), choice.backend, "; ".join(filter(None, notes)), kernels=kernels)
-
-    def replacement(self, backend: Backend, context: Context) -> Replacement:
-        inputs, weighting = list(dict.fromkeys(view.value for view in self._views)), self._weighting
-        dtype = self._dtype(context)
-        if whole := self._joined(dtype):
-            inputs = list(dict.fromkeys([whole, *(view.value for view in self._views[3:])]))
-
-        def attended(arrays: Arrays) -> Array:
-            if whole:
-                batch, tokens, *head = map(size_of, self._operands[0][1])
-                parts = arrays[whole].reshape(batch, tokens, 3, *head)
-                return attend_joined_as_written(backend, parts, self._written(arrays))
-            query, key, value = (
-                jnp.broadcast_to(
-                    arranged(arrays[v.value].astype(dtype), v.layout, dims), [*map(size_of, dims)]
-                )
-                for v, dims in self._operands
-            )
-            return attend_as_written(backend, query, key, value, self._written(arrays))
-
-        def compute(given: Sequence[Array], _: Steps) -> list[Array]:
-            out = attended(arrays := dict(zip(inputs, given, strict=True)))
-            if weighting.factor != 1 or weighting.row_factors:
-                # The model's factors need not fit the kernel's type.
-                out = out.astype(jnp.float32) * weighting.factor
-            for view in weighting.row_factors:
-                factor = arranged(arrays[view.value], view.layout, self._dims)
-                out *= by_query(factor).astype(jnp.float32)
-            dims, result = self._dims, self.output
-            layout = joined(dims.batch, dims.queries, dims.heads, self._widths[1])
-            return [
-                relaid(out, layout, result.layout, result.value.shape).astype(result.value.dtype)
-            ]
-
-        return Replacement(inputs, [self.output.value], compute)

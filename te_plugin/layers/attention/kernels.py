@@ -14,7 +14,7 @@ from te_plugin.ir.layouts import Layout, NoLayoutError, joined, whole
 from te_plugin.ir.matches import Context, Decision, Match, Replacement, Rule, leave, module_path
 from te_plugin.ir.views import View
 from te_plugin.ir.weights import Weights
-from te_plugin.layers.attention import conditions
+from te_plugin.layers.attention import conditions, decide, lower
 from te_plugin.layers.attention.conditions import Condition
 from te_plugin.layers.attention.flash import VALUE_WIDTH, WIDTH, Flash, ScoreStep
 from te_plugin.layers.attention.masks import MaskReader, conjuncts
@@ -52,7 +52,7 @@ class KernelAttention(Match):
     def decide(self, context: Context) -> Decision:
         if exempt := policy.switched_off(self.path, context):
             return exempt
-        decision = self.flash.decide(context) if self.flash else leave("")
+        decision = decide.flash_kernel(self.flash, context) if self.flash else leave("")
         # Unless a kernel of ours runs one of the passes, it would be the same cuDNN.
         if decision.backend and (self.maker != _CUDNN or hopper.NAME in decision.kernels):
             reason = f"{decision.reason}; in place of {self.maker} kernel"
@@ -63,7 +63,7 @@ class KernelAttention(Match):
     def replacement(self, decision: Decision, context: Context) -> Replacement | None:
         if not (self.flash and decision.backend):
             return None
-        return self.flash.replacement(decision.backend, context)
+        return lower.flash_attention(self.flash, decision.backend, context)
 
     def obeys(self, rule: ConfigRule, context: Context) -> bool:
         return self.flash is not None and policy.is_switched_by(rule, context.settings)

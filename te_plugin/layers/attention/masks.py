@@ -38,13 +38,15 @@ class MaskReader(Reader):
 
     def __init__(self) -> None:
         super().__init__(enters=_is_elementwise, keeps=_has_axes)
+        self._tests: dict[Expr, Expr] = {}
 
     def read(self, view: View, depth: int = MAX_DEPTH) -> Expr:
         """A test of as many floats stays an array, or a remat would save those in its place."""
         found, size = super().read(view, depth), view.value.size
         floats = (leaf.view for leaf in found.leaves if is_float(leaf.dtype))
         if found.dtype == bool and any(each and each.value.size == size for each in floats):
-            found = self.given[View(view.value, view.layout)] = expressions.array(view)
+            found = self._tests.setdefault(found, expressions.array(view))
+            self.given[View(view.value, view.layout)] = found
         return found
 
 

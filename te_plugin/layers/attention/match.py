@@ -1,55 +1,31 @@
 """Attention around a softmax: scores, scale, masks and biases, dropout and values."""
 
+import contextlib
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 from jax import lax
-from jaxtyping import Array
 
 from te_plugin.config import Rule as ConfigRule
 from te_plugin.ir import layouts, views
-from te_plugin.ir.graph import Node, Origin, Steps, Value
-from te_plugin.ir.layouts import NoLayoutError
-from te_plugin.ir.matches import (
-    Context,
-    Decision,
-    Match,
-    Replacement,
-    Rule,
-    leave,
-    module_path,
-    type_obstacle,
-)
+from te_plugin.ir.graph import Graph, Node, Origin, Value
+from te_plugin.ir.layouts import Layout, NoLayoutError
+from te_plugin.ir.matches import Context, Decision, Match, Rule, leave, module_path, type_obstacle
 from te_plugin.ir.views import View
 from te_plugin.ir.weights import Weights
+from te_plugin.layers.attention import decide, lower, scores
 from te_plugin.layers.attention import softmax as softmax_rule
-from te_plugin.layers.attention.flash import VALUE_WIDTH, WIDTH, Flash, ScoreStep
+from te_plugin.layers.attention.flash import SECOND_WIDTH, VALUE_WIDTH, WIDTH, Flash, ScoreStep
 from te_plugin.layers.attention.masks import MaskReader
-from te_plugin.layers.attention.scores import (
-    REPAIR,
-    NotFlashError,
-    score_steps,
-    scores_behind,
-    with_appended_sinks,
-)
+from te_plugin.layers.attention.maxima import Maximum, maxima_of
+from te_plugin.layers.attention.scores import REPAIR, NotFlashError
 from te_plugin.layers.attention.softmax import Softmax
-from te_plugin.layers.attention.weighting import (
-    Weighting,
-    ZeroStep,
-    after_weights,
-    kept_by,
-    nan_test,
-)
-from te_plugin.ops.softmax import api as softmax_op
-from te_plugin.ops.softmax.op import SOFTMAX_FORWARD
+from te_plugin.layers.attention.walks import between, result_of
+from te_plugin.layers.attention.weighting import Weighting, ZeroStep, after_weights, kept_by
 from te_plugin.passes import policy
-from te_plugin.recipe import BF16
-from te_plugin.runtime.registry import Call
 
-# Below these a row leaves most of a warp idle, or the launch is all that there is to gain.
-_MIN_SOFTMAX_KEYS = 256
-_MIN_SOFTMAX_SIZE = 2**22
 _MAX_DEPTH = 16
 _USUAL_ALGORITHMS = (
     None,
@@ -59,66 +35,54 @@ _USUAL_ALGORITHMS = (
 _SHARED = "its {} have another consumer; do not return or sow them in training"
 
 
+class _Reading(NamedTuple):
+    """With the flash attention and the maxima in their place, nothing needs the nodes."""
+
+    flash: Flash
+    nodes: Collection[Node]
+    maxima: Sequence[Maximum]
+
+    def decide(self, context: Context) -> Decision:
+        inner = {node.outputs[0] for node in self.nodes} - {self.flash.output.value}
+        returned = any(user.name == "outputs" for value in inner for user in value.users)
+        # Trainers return every intermediate beside the loss, and XLA drops those that go unread.
+        if returned and not context.is_loss:
+            return leave(_SHARED.format("weights"))
+        if not (decision := decide.flash_kernel(self.flash, context)).backend:
+            return decision
+        note = "; its largest scores take a pass of their own if they are used" * bool(self.maxima)
+        if returned:
+            note += "; its weights are returned too, and are computed as written if they are used"
+        return dataclasses.replace(decision, reason=decision.reason + note)
+
+
 @dataclasses.dataclass(eq=False, kw_only=True)
 class Attention(Match):
-    """`flash` is None if no kernel could take it, and then `obstacle` says why."""
+    """The first of its `readings` that a kernel takes is used. With none, `obstacle` says why."""
 
     path: str
     softmax: Softmax
-    flash: Flash | None
+    readings: Sequence[_Reading]
     obstacle: str = ""
 
     def decide(self, context: Context) -> Decision:
         if exempt := policy.switched_off(self.path, context):
             return exempt
-        decision = self._decide_flash(context)
-        if decision.backend:
-            return decision
-        reason = f"no flash attention, as {decision.reason}"
-        if self._softmax_gains():
-            choice = SOFTMAX_FORWARD.choose("auto", Call((self.softmax.logits.value.aval,)))
-            if not choice.is_reference:
-                return Decision(BF16(), choice.backend, f"fused softmax; {reason}")
-        return leave(reason)
+        decision = leave(self.obstacle)
+        for reading in self.readings:
+            if (decision := reading.decide(context)).backend:
+                return decision
+        return decide.softmax_kernel(self.softmax, f"no flash attention, as {decision.reason}")
 
-    def _decide_flash(self, context: Context) -> Decision:
-        if not self.flash:
-            return leave(self.obstacle)
-        inner = (node.outputs[0] for node in self.nodes)
-        if all(v is self.flash.output.value or v.users == _readers(v) for v in inner):
-            return self.flash.decide(context)
-        if not context.is_loss:
-            return leave(_SHARED.format("weights"))
-        # Trainers return every intermediate beside the loss, and XLA drops those that go unread.
-        decision = self.flash.decide(context)
-        note = "; its weights are returned too, and are computed as written if they are used"
-        return dataclasses.replace(decision, reason=decision.reason + note * bool(decision.backend))
-
-    def _softmax_gains(self) -> bool:
-        logits, weights = self.softmax.logits, self.softmax.weights
-        alike = logits.layout == weights.layout and logits.value.dtype == weights.value.dtype
-        shape, nodes = weights.value.shape, self.softmax.nodes
-        plain = self.softmax.is_plain
-        if not plain or not alike or logits.value.shape != shape or type_obstacle(nodes):
-            return False
-        inner = (node.outputs[0] for node in nodes if node.outputs[0] is not weights.value)
-        private = all(views.only_feeds(value, nodes) for value in inner)
-        large = shape[-1] >= _MIN_SOFTMAX_KEYS and weights.value.size >= _MIN_SOFTMAX_SIZE
-        return private and large and weights.dims[-1] == self.softmax.keys
-
-    def replacement(self, decision: Decision, context: Context) -> Replacement | None:
-        if decision.backend is None:
-            return None
-        if self.flash and decision.kernels:
-            return self.flash.replacement(decision.backend, context)
-        output = self.softmax.weights.value
-
-        def compute(logits: Array, _: Steps) -> list[Array]:
-            # Attention's own four axes are kept, with their shardings.
-            logits = logits if logits.ndim == 4 else logits.reshape(-1, 1, *logits.shape[-2:])
-            return [softmax_op.softmax(logits).reshape(output.shape)]
-
-        return Replacement(self.softmax.logits.value, [output], compute)
+    def install(self, graph: Graph, decision: Decision, context: Context) -> None:
+        if decision.backend and decision.kernels:
+            *better, last = self.readings
+            flash, _, maxima = next((r for r in better if r.decide(context).backend), last)
+            lower.flash_attention(flash, decision.backend, context).install(graph, self.anchor)
+            for each in maxima:
+                lower.maximum_in_blocks(flash, each).install(graph, each.reduce)
+        elif decision.backend:
+            lower.fused_softmax(self.softmax).install(graph, self.anchor)
 
     def obeys(self, rule: ConfigRule, context: Context) -> bool:
         return policy.is_switched_by(rule, context.settings)
@@ -135,15 +99,15 @@ def _matmul_after(value: Value) -> Node | None:
     return None
 
 
-def _queries_and_keys(scores: View, softmax: Softmax) -> Sequence[View]:
-    dot = scores.value.producer
+def _queries_and_keys(product: View, keys: Layout, name: str) -> Sequence[View]:
+    dot = product.value.producer
     assert dot is not None
     width = math.prod(dot.inputs[0].shape[d] for d in dot.params["dimension_numbers"][0][0])
-    sides = scores.operands(layouts.whole(WIDTH, width))
-    query, key = sorted(sides, key=lambda side: not layouts.without(softmax.keys, side.layout))
-    extra = layouts.without(key.layout, query.layout)
-    if not softmax.keys or not layouts.same_axes(extra, softmax.keys):
+    sides = product.operands(layouts.whole(name, width))
+    query, key = sorted(sides, key=lambda side: not layouts.without(keys, side.layout))
+    if not keys or not layouts.same_axes(layouts.without(key.layout, query.layout), keys):
         raise NotFlashError("its softmax is not over the keys")
+    _check_precision(dot, sides)
     return query, key
 
 
@@ -160,34 +124,28 @@ def _check_precision(dot: Node, operands: Sequence[View]) -> None:
         )
 
 
-def _readers(value: Value) -> list[Node]:
-    """Its users, apart from the graph's outputs."""
-    return [user for user in value.users if user.name != "outputs"]
-
-
-def _only_user(view: View, members: set[Node]) -> Node:
-    users = [user for user in _readers(view.value) if user not in members and not nan_test(user)]
-    if len(users) != 1 or not users[0].outputs:
+def _only_user(view: View, softmax: Softmax) -> Node:
+    """Apart from the softmax's own sum, the graph's outputs and tests, as for NaN."""
+    users = [
+        user
+        for user in view.value.users
+        if user not in softmax.nodes and any(each.dtype != bool for each in user.outputs)
+    ]
+    if len(users) != 1:
         raise NotFlashError(_SHARED.format("weights"))
-    members.add(users[0])
     return users[0]
 
 
 def _to_the_values(
-    softmax: Softmax, steps: Sequence[ScoreStep], members: set[Node], reader: MaskReader
+    softmax: Softmax, steps: Sequence[ScoreStep], reader: MaskReader
 ) -> tuple[Weighting, View, Node]:
     """What is done to the weights, their last form, and the matmul that reads it."""
     found, trail = Weighting(softmax.sinks, form=softmax.form), [softmax.weights]
+    early = softmax.masked and kept_by(softmax.masked[1], softmax.masked[0], reader)
     if softmax.where and steps[-1].condition:
         found.zeroings.append(ZeroStep(steps[-1].condition, selects=True))
-    # Exponentials may reach their sum and their matmul through the same views.
-    while softmax.total and (shared := trail[-1].value.only_user):
-        if not (later := trail[-1].ahead(shared)) or later.factor != 1:
-            break
-        trail.append(later)
-        members.add(shared)
-    while not views.contracts(user := _only_user(trail[-1], members)):
-        if not (later := after_weights(found, trail, user, softmax.keys, members, reader)):
+    while not views.contracts(user := _only_user(trail[-1], softmax)):
+        if not (later := after_weights(found, trail, user, softmax.keys, reader)):
             raise NotFlashError(f"its weights go through {user.name}; {REPAIR}")
         trail.append(later)
 
@@ -201,7 +159,6 @@ def _to_the_values(
         for kept, selects, _ in found.zeroings
     ]
     if softmax.masked:
-        early = kept_by(softmax.masked[1], softmax.masked[0], reader)
         if not early or set(early.condition) != hiding:
             raise NotFlashError(
                 "its exponentials are masked otherwise than its scores; apply one mask to both"
@@ -210,11 +167,11 @@ def _to_the_values(
     return found, trail[-1], user
 
 
-def _flash(softmax: Softmax, members: set[Node]) -> Flash:
-    softmax, reader = with_appended_sinks(softmax), MaskReader()
-    members |= softmax.nodes
-    scores, steps = score_steps(softmax, members, reader)
-    found, weights, user = _to_the_values(softmax, steps, members, reader)
+def _reading(
+    softmax: Softmax, products: Sequence[View], steps: Sequence[ScoreStep], reader: MaskReader
+) -> _Reading:
+    steps = scores.with_added_masks(steps, reader)
+    found, weights, user = _to_the_values(softmax, steps, reader)
     ours, dims = user.inputs.index(weights.value), weights.dims
     summed = layouts.joined(*(dims[d] for d in user.params["dimension_numbers"][0][ours]))
     width = math.prod(user.inputs[1 - ours].shape[d] for d in views.free_dims(user, 1 - ours))
@@ -222,15 +179,12 @@ def _flash(softmax: Softmax, members: set[Node]) -> Flash:
         raise NotFlashError("its weights do not meet the values as its queries met the keys")
     output = weights.result_of(user, layouts.whole(VALUE_WIDTH, width))
     value = output.operands(summed)[1 - ours]
-    query, key = _queries_and_keys(scores, softmax)
-    assert scores.value.producer
-    _check_precision(scores.value.producer, [query, key])
+    query, key = _queries_and_keys(products[0], softmax.keys, WIDTH)
     _check_precision(user, [weights, value])
     while softmax.total:
-        user = _only_user(output, members)
-        if divided := softmax_rule.division(output, user, softmax.total):
-            output = divided[0]
-            members |= divided[1]
+        user = _only_user(output, softmax)
+        if (result := result_of(output, user)) and softmax.divides(output, result):
+            output = result
             break
         if not (later := output.ahead(user)):
             raise NotFlashError(
@@ -238,42 +192,83 @@ def _flash(softmax: Softmax, members: set[Node]) -> Flash:
             )
         output, found.factor = dataclasses.replace(later, factor=1.0), found.factor / later.factor
 
-    inner = (node.outputs[0] for node in members if node.outputs[0] is not output.value)
-    if not all(members.issuperset(_readers(value)) for value in inner):
+    pairs = (_queries_and_keys(each, softmax.keys, SECOND_WIDTH) for each in products[1:])
+    second = [view.compact(factors=True) for pair in pairs for view in pair]
+    flash = Flash(query, key, value, output, softmax.keys, steps, found, second)
+    scale = math.prod(view.factor for view in (*products[1:], *second))
+    if second and not math.isclose(scale, flash.scale, rel_tol=1e-6):
+        raise NotFlashError("its two products are scaled differently")
+    return _alone(flash, products)
+
+
+def _alone(flash: Flash, products: Sequence[View]) -> _Reading:
+    """Raises if anything else needs the scores, or the flash attention itself does."""
+    starts, output = [each.value for each in products], flash.output.value
+    dots = {value.producer for value in starts if value.producer}
+    nodes, maxima = between(starts, [output]) | dots, list[Maximum]()
+
+    def others(nodes: Collection[Node]) -> set[Node]:
+        inner = {value for node in nodes for value in node.outputs} - {output}
+        return {user for value in inner for user in value.users if user not in nodes}
+
+    if any(view.value.producer in nodes for view in flash.views):
         raise NotFlashError(_SHARED.format("scores"))
-    if obstacle := type_obstacle(members):
+    if others(nodes) and len(products) == 1:
+        maxima = list(maxima_of(products[0], flash.dims.keys, output, nodes))
+    if reduces := {each.reduce for each in maxima}:
+        nodes = between(starts, [output, *(node.inputs[0] for node in reduces)], reduces) | dots
+        flash.check(*(axes for m in maxima for axes in (m.rows, *(x.axes for x in m.leaves))))
+    if any(user.name != "outputs" for user in others(nodes) - reduces):
+        raise NotFlashError(_SHARED.format("scores"))
+    if obstacle := type_obstacle(nodes):
         raise NotFlashError(obstacle)
-    return Flash(query, key, value, output, softmax.keys, steps, found)
+    return _Reading(flash, nodes, maxima)
+
+
+def _readings(softmax: Softmax, weights: Weights) -> list[_Reading]:
+    """A second product is joined to the first if it can be, and is a bias otherwise."""
+    softmax = scores.with_appended_sinks(softmax)
+    product, steps = scores.score_steps(softmax, reader := MaskReader())
+    found = [_reading(softmax, [product], steps, reader)]
+    if (two := scores.second_product(steps)) and _is_of_data(two[0].value.producer, weights):
+        with contextlib.suppress(NotFlashError, NoLayoutError):
+            found.insert(0, _reading(softmax, [product, two[0]], two[1], reader))
+    return found
+
+
+def _is_of_data(dot: Node | None, weights: Weights) -> bool:
+    return dot is not None and all(
+        v.origin == Origin.DATA and not weights.get(v) for v in dot.inputs
+    )
 
 
 def match(anchor: Node, weights: Weights) -> Attention | None:
     softmax = softmax_rule.find(anchor)
-    scores = softmax and scores_behind(softmax.logits.value)
-    if not softmax or not scores:
+    dot = softmax and scores.scores_behind(softmax.logits.value)
+    if not softmax or not dot or not _is_of_data(dot, weights):
         return None
     values = _matmul_after(softmax.weights.value)
     # Logits that go into a loss have a sum of exponentials too.
     if softmax.total and not values:
         return None
-    if any(weights.get(v) or v.origin != Origin.DATA for v in scores.inputs):
-        return None
-    flash, obstacle, members = None, "", set(softmax.nodes)
+    readings, obstacle = list[_Reading](), ""
     try:
         if values and any(map(weights.get, values.inputs)):
             values = None
             raise NotFlashError("its values are a parameter")
-        flash = _flash(softmax, members)
+        readings = _readings(softmax, weights)
     except NotFlashError as error:
         obstacle = str(error)
     except NoLayoutError:
         obstacle = f"a reshape cuts across its axes; {REPAIR}"
+    own = readings[0].nodes if readings else [dot, *filter(None, [values])]
     return Attention(
         anchor=anchor,
-        nodes=members if flash else {*softmax.nodes, scores, *filter(None, [values])},
+        nodes={*softmax.nodes, *own},
         kind="attention",
-        path=module_path(scores, weights, "attention"),
+        path=module_path(dot, weights, "attention"),
         softmax=softmax,
-        flash=flash,
+        readings=readings,
         obstacle=obstacle,
     )
 

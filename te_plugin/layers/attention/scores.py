@@ -6,10 +6,12 @@ from collections.abc import Sequence
 
 from te_plugin.ir import layouts, views
 from te_plugin.ir.graph import Node, Value
+from te_plugin.ir.layouts import Layout
 from te_plugin.ir.views import View
 from te_plugin.layers.attention.flash import ScoreStep
 from te_plugin.layers.attention.masks import MaskReader, two_valued
-from te_plugin.layers.attention.softmax import Softmax, copies_ahead, unshifted
+from te_plugin.layers.attention.softmax import Softmax, unshifted
+from te_plugin.layers.attention.walks import ahead
 from te_plugin.ops.attention.written import HIDING, SoftmaxForm
 
 REPAIR = "te.ops.attention has the forms that a kernel takes"
@@ -57,15 +59,12 @@ def with_appended_sinks(softmax: Softmax) -> Softmax:
     """The softmax of the real keys, if it has one column more whose weights are cut off again."""
     if softmax.where or softmax.masked:
         return softmax
-    logits, nodes = softmax.logits, set(softmax.nodes)
     # Some models take the maximum out before they call a softmax that does so too.
     if softmax.sinks is None and softmax.form == SoftmaxForm():
-        shift = unshifted(logits, softmax.keys)
-        if not shift.floor:
-            logits, nodes = shift.logits, nodes | shift.nodes
-    softmax = dataclasses.replace(softmax, logits=logits, nodes=frozenset(nodes))
-    trail = list(logits.copies())
-    if softmax.sinks is not None or not (found := _without_column(trail[-1], softmax)):
+        shift = unshifted(softmax.logits, softmax.keys)
+        softmax = softmax if shift.floor else dataclasses.replace(softmax, logits=shift.logits)
+    *_, joint = softmax.logits.copies()
+    if softmax.sinks is not None or not (found := _without_column(joint, softmax)):
         return softmax
     scores, sinks, first = found
     (wide,) = softmax.keys
@@ -74,27 +73,21 @@ def with_appended_sinks(softmax: Softmax) -> Softmax:
     def narrowed(view: View, value: Value) -> View:
         return View(value, layouts.joined(*(keys if dim == (wide,) else dim for dim in view.dims)))
 
-    for view, user, between in copies_ahead(softmax.weights):
+    for view, user in ((v, user) for v in ahead(softmax.weights) for user in v.value.users):
         if user.name != "slice" or (wide,) not in view.dims:
             continue
         axis, starts = view.dims.index((wide,)), user.params["start_indices"]
         shape = tuple(n - (d == axis) for d, n in enumerate(view.value.shape))
         whole = all(stride == 1 for stride in user.params["strides"] or ())
         if whole and user.outputs[0].shape == shape and starts[axis] == first:
-            joining = trail[-1].value.producer
-            assert joining is not None
+            logits, weights = narrowed(joint, scores), narrowed(view, user.outputs[0])
             return dataclasses.replace(
-                softmax,
-                logits=narrowed(trail[-1], scores),
-                keys=keys,
-                weights=narrowed(view, user.outputs[0]),
-                nodes=softmax.nodes | between | {user, joining, *views.nodes_of(trail)},
-                sinks=sinks,
+                softmax, logits=logits, keys=keys, weights=weights, sinks=sinks
             )
     return softmax
 
 
-def _undo(scores: View, reader: MaskReader) -> tuple[View, ScoreStep]:
+def _undo(scores: View, keys: Layout, reader: MaskReader) -> tuple[View, ScoreStep]:
     """The scores as they were before the op that made them, and what that op does."""
     node, dtype = scores.value.producer, scores.value.dtype
     assert node is not None
@@ -103,21 +96,30 @@ def _undo(scores: View, reader: MaskReader) -> tuple[View, ScoreStep]:
         return dataclasses.replace(earlier, factor=1.0), ScoreStep(dtype, earlier.factor)
     if node.name == "tanh":
         return scores.operands()[0], ScoreStep(dtype, tanh=True)
+    refusal = NotFlashError(f"its scores go through {node.name}; {REPAIR}")
+    selects = node.name == "select_n" and len(node.inputs) == 3
+    if not selects and node.name not in ("add", "div", "dot_general", "mul", "sub"):
+        raise refusal
+    *which, first, second = scores.operands()
+    inner, other = sorted(
+        (first, second),
+        key=lambda v: v.value.size != scores.value.size or not scores_behind(v.value),
+    )
+    if inner.value.size != scores.value.size or (inner is second and node.name in ("div", "sub")):
+        raise refusal
     if node.name in ("add", "sub"):
-        inner, bias = sorted(scores.operands(), key=lambda v: scores_behind(v.value) is None)
-        if inner.value.size == scores.value.size and node.name == "add":
-            return inner, ScoreStep(dtype, bias=bias)
-        if inner.value.size == scores.value.size and inner.value is node.inputs[0]:
-            return inner, ScoreStep(dtype, bias=dataclasses.replace(bias, factor=-1.0))
-    if node.name == "select_n" and len(node.inputs) == 3:
-        which, *cases = scores.operands()
-        found = two_valued(reader.read(which))
-        for visible in (True, False):
-            if found and (fill := cases[not visible].value.number) is not None:
-                if (condition := found.where(visible)) is None:
-                    break
-                return cases[visible], ScoreStep(dtype, condition=condition, fill=fill)
-    raise NotFlashError(f"its scores go through {node.name}; {REPAIR}")
+        bias = dataclasses.replace(other, factor=1.0 if node.name == "add" else -1.0)
+        return inner, ScoreStep(dtype, bias=bias)
+    fill, compact = other.value.number, other.compact()
+    by_row = fill is None and layouts.without(keys, compact.layout) == keys
+    if by_row and not selects:
+        return inner, ScoreStep(dtype, row_factor=compact, divides=node.name == "div")
+    found = two_valued(reader.read(which[0])) if selects and (by_row or fill is not None) else None
+    if not found or (condition := found.where(inner is second)) is None:
+        raise refusal
+    if fill is None:
+        return inner, ScoreStep(dtype, condition=condition, fill=-math.inf, given_fill=compact)
+    return inner, ScoreStep(dtype, condition=condition, fill=fill)
 
 
 def as_masks(
@@ -147,37 +149,57 @@ def as_masks(
     return [ScoreStep(step.dtype, condition=condition, fill=fill, adds_fill=True)]
 
 
-def score_steps(
-    softmax: Softmax, members: set[Node], reader: MaskReader
-) -> tuple[View, Sequence[ScoreStep]]:
+def score_steps(softmax: Softmax, reader: MaskReader) -> tuple[View, list[ScoreStep]]:
     """The result of the first matmul, and what is done to it, in order."""
-    scores, steps, scales = softmax.logits, list[ScoreStep](), [1.0]
+    scores, steps = softmax.logits, list[ScoreStep]()
     if softmax.where:
         found = two_valued(reader.read(softmax.where))
         if not found or (condition := found.where(True)) is None:
             raise NotFlashError(f"its scores go through select_n; {REPAIR}")
         steps.append(ScoreStep(scores.value.dtype, condition=condition, fill=-math.inf))
-        scales.append(1.0)
     while (node := scores.value.producer) and not views.contracts(node):
-        members.add(node)
-        scores, step = _undo(scores, reader)
-        if (step.tanh or step.bias or step.condition is not None) and any(s.tanh for s in steps):
+        scores, step = _undo(scores, softmax.keys, reader)
+        if not step.only_scales and any(later.tanh for later in steps):
             raise NotFlashError(
                 "its soft cap comes after a mask, a bias or another cap; cap the scores first"
             )
-        if step.condition is not None and not step.fill * scales[-1] <= HIDING:
+        if not step.only_scales and any(later.row_factor for later in steps):
+            raise NotFlashError(
+                "an array scales its scores after a mask, a bias or a cap; scale them first"
+            )
+        if step.condition is not None and not step.fill * _scale_of(steps) <= HIDING:
             raise NotFlashError(
                 "its mask replaces scores in a way that flash attention cannot; "
                 f"write {HIDING:g} or less for a hidden one"
             )
-        steps.append(step)
-        scales.append(scales[-1] * step.factor)
+        steps.insert(0, step)
     if node is None or scores.value.size != softmax.weights.value.size:
         raise NotFlashError(f"its scores are not a matmul's; {REPAIR}")
-    members.add(node)
-    steps, scales = steps[::-1], scales[-2::-1]
-    read = [as_masks(s, k, reader) if s.bias else [s] for s, k in zip(steps, scales, strict=True)]
-    # Beside a real bias, an added mask is best left a part of it.
-    if None not in read:
-        steps = [step for each in read for step in each or ()]
     return scores, [ScoreStep(scores.value.dtype), *steps]
+
+
+def _scale_of(steps: Sequence[ScoreStep]) -> float:
+    return math.prod(step.factor for step in steps)
+
+
+def second_product(steps: Sequence[ScoreStep]) -> tuple[View, list[ScoreStep]] | None:
+    """A matmul's result that is added first, as a multiple of the scores, and the other steps."""
+    place, step = next(
+        ((i, s) for i, s in enumerate(steps) if not s.only_scales or s.row_factor), (0, steps[0])
+    )
+    product = step.bias and step.bias.source
+    if not product or not product.value.producer or not views.contracts(product.value.producer):
+        return None
+    relative = dataclasses.replace(product, factor=product.factor / _scale_of(steps[:place]))
+    return relative, [*steps[:place], ScoreStep(step.dtype), *steps[place + 1 :]]
+
+
+def with_added_masks(steps: Sequence[ScoreStep], reader: MaskReader) -> list[ScoreStep]:
+    read = [
+        as_masks(step, _scale_of(steps[place + 1 :]), reader) if step.bias else [step]
+        for place, step in enumerate(steps)
+    ]
+    # Beside a real bias, an added mask is best left a part of it.
+    if None in read:
+        return [step._replace(bias=step.bias and step.bias.compact()) for step in steps]
+    return [step for each in read for step in each or ()]

@@ -6,16 +6,20 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from te_plugin.ir import layouts, views
-from te_plugin.ir.graph import Node, Value
+from te_plugin.ir.graph import Node
 from te_plugin.ir.layouts import Layout, NoLayoutError
 from te_plugin.ir.matches import Refusal, Rule, scope_path
 from te_plugin.ir.views import View
 from te_plugin.ir.weights import Weights
-from te_plugin.layers.attention.masks import MaskReader
-from te_plugin.layers.attention.weighting import kept_by
+from te_plugin.layers.attention.masks import MAX_DEPTH, MaskReader
+from te_plugin.layers.attention.walks import ahead, between
+from te_plugin.layers.attention.weighting import bare, kept_by
 from te_plugin.ops.attention.as_written import LARGEST_SCORE
 from te_plugin.ops.attention.written import SoftmaxForm
 from te_plugin.runtime import private
+from te_plugin.symbolic.expressions import Expr, number
+from te_plugin.symbolic.reader import Reader
+from te_plugin.symbolic.simplify import apply
 
 ANCHORS = frozenset({"custom_jvp_call", "exp"})
 # A smaller one is not worth a line of the report.
@@ -24,6 +28,24 @@ _LARGE = 2**22
 _MAX_EPSILON = 1.001e-5
 # A smaller number may be flushed to zero.
 _TINY = 2.0**-126
+_OPS = frozenset(
+    {"abs", "add", "div", "eq", "exp", "gt", "integer_pow", "is_finite", "le", "log", "max"}
+    | {"mul", "ne", "reduce_max", "reduce_sum", "select_n", "stop_gradient", "sub"}
+)
+
+
+class _RowReader(Reader):
+    """Reads a softmax's own ops. It stays in one graph, so each part has its view there."""
+
+    def __init__(self, keys: Layout) -> None:
+        def enters(view: View) -> bool:
+            node = view.value.producer
+            return node is not None and (node.name in _OPS or views.is_pointwise(node))
+
+        super().__init__(keys, enters=enters)
+
+    def of(self, view: View) -> Expr:
+        return bare(self.read(view, MAX_DEPTH))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +63,7 @@ class Softmax:
     keys: Layout
     weights: View
     total: View | None
-    nodes: frozenset[Node]
+    nodes: frozenset[Node] = frozenset()
     sinks: View | float | None = None
     form: SoftmaxForm = dataclasses.field(default_factory=SoftmaxForm)
     where: View | None = None
@@ -53,322 +75,220 @@ class Softmax:
         extras = self.total, self.sinks, self.where, self.masked
         return all(each is None for each in extras) and self.form == SoftmaxForm()
 
-
-def copies_ahead(view: View) -> Iterator[tuple[View, Node, frozenset[Node]]]:
-    """Each use of it, through views: the view that is used, its user, and the nodes between."""
-    for user in dict.fromkeys(view.value.users):
-        if (later := view.ahead(user)) and later.factor == 1:
-            yield from ((v, u, nodes | {user}) for v, u, nodes in copies_ahead(later))
-        else:
-            yield view, user, frozenset()
+    def divides(self, view: View, result: View) -> bool:
+        """Whether the result is that view over the total."""
+        assert self.total
+        reader = _RowReader(())
+        return (reader.of(view), reader.of(self.total)) in _quotients(reader.of(result))
 
 
-def _leads_to(view: View, target: View) -> set[Node] | None:
-    """The nodes from `target` to `view`, if one is a view of the other."""
-    trail = list(view.trail())
-    return set(views.nodes_of(trail[: trail.index(target) + 1])) if target in trail else None
+def _operands(expr: Expr, op: str) -> tuple[Expr, ...]:
+    return tuple(map(bare, expr.args)) if expr.op == op else ()
 
 
-def division(view: View, user: Node, total: View) -> tuple[View, set[Node]] | None:
-    """The result of `user` and its nodes, if it divides `view` by `total`."""
-    if user.name not in ("div", "dot_general", "mul") or not views.is_pointwise(user):
+def _either_way(expr: Expr, op: str) -> list[tuple[Expr, ...]]:
+    return [sides, sides[::-1]] if (sides := _operands(expr, op)) else []
+
+
+def _quotients(expr: Expr) -> Iterator[tuple[Expr, ...]]:
+    """Each numerator and divisor that it can be read as."""
+    if sides := _operands(expr, "div"):
+        yield sides
+    for numerator, factor in _either_way(expr, "mul"):
+        is_power = factor.op == "integer_pow" and factor.detail == -1
+        if is_power or (factor.op == "div" and factor.args[0].number == 1):
+            yield numerator, bare(factor.args[-1])
+
+
+def _replaced(expr: Expr, least: float) -> tuple[Expr, float] | None:
+    """If it selects a number in place of an operand's `least` value: that operand and number."""
+    if expr.op != "select_n" or len(expr.args) != 3:
         return None
-    side = user.inputs.index(view.value)
-    if user.outputs[0].size != view.value.size or (user.name == "div" and side):
-        return None
-    result = view.result_of(user)
-    divisor, nodes = result.operands()[1 - side], {user}
-    if user.name != "div":
-        trail = list(divisor.trail())
-        node = trail[-1].value.producer
-        if node is None or trail[-1].factor != 1:
-            return None
-        is_power = node.name == "integer_pow" and node.params["y"] == -1
-        if not is_power and not (node.name == "div" and node.inputs[0].number == 1):
-            return None
-        divisor, nodes = trail[-1].operands()[-1], {user, node, *views.nodes_of(trail)}
-    between = _leads_to(divisor, total)
-    return None if between is None else (result, nodes | between)
+    test, *cases = expr.args
+    end = number(least, expr.dtype)
+    for (own, other), ops in (cases, ("eq", "le")), (cases[::-1], ("gt", "ne", "is_finite")):
+        tests = [apply(op, own, end) for op in ops if op != "is_finite"]
+        tests += [apply("is_finite", own)] if "is_finite" in ops and least == -math.inf else []
+        if test in tests and other.number is not None:
+            return bare(own), other.number
+    return None
 
 
-def _made_by(view: View, *names: str) -> tuple[list[View], set[Node]] | None:
-    """If it is a view of the result of such an op: its operands, and the nodes from there on."""
-    trail = list(view.trail())
-    node = trail[-1].value.producer
-    if node is None or node.name not in names or trail[-1].factor != view.factor:
-        return None
-    return trail[-1].operands(), {node, *views.nodes_of(trail)}
-
-
-class _Shift(NamedTuple):
+class Shift(NamedTuple):
     """`peak` was subtracted from `logits`. It is each row's maximum, or `floor` if that is more.
 
     If it is `finite`, zero stands in for a maximum that is not.
     """
 
     logits: View
-    peak: View | None = None
-    floor: View | None = None
-    nodes: frozenset[Node] = frozenset()
+    peak: Expr | None = None
+    floor: Expr | None = None
     finite: bool = False
 
-    @property
-    def low_floor(self) -> float | None:
-        """The floor, if it is under the peak of every ordinary row."""
-        floor = self.floor.value.number if self.floor else -math.inf
-        return floor if floor is not None and floor <= -LARGEST_SCORE else None
 
-    def meets(self, view: View, factor: float = 1.0) -> set[Node] | None:
-        """The nodes from the peak to `view`, if that is the peak times `factor`."""
-        trail = list(view.trail())
-        same = self.peak and trail[-1] == dataclasses.replace(self.peak.source, factor=factor)
-        return set(views.nodes_of(trail)) if same else None
-
-
-def _finite_case(select: Node) -> tuple[int, Node] | None:
-    """If it puts zero in place of minus infinity: the place of the other case, and its test."""
-    if len(select.inputs) != 3 or not (test := select.inputs[0].producer):
-        return None
-    lowest = test.name in ("eq", "gt", "ne") and test.inputs[1].number == -math.inf
-    if test.name != "is_finite" and not lowest:
-        return None
-    side = 1 if test.name == "eq" else 2
-    fits = select.inputs[side] is test.inputs[0] and select.inputs[3 - side].number == 0
-    return (side, test) if fits else None
-
-
-def _row_maximum(peak: View, logits: View, keys: Layout) -> _Shift | None:
-    nodes, floor, finite = set[Node](), None, False
-    while node := peak.value.producer:
-        nodes.add(node)
-        if earlier := peak.back():
-            peak = earlier
-        elif peak.factor != 1:
-            break
-        elif node.name == "stop_gradient":
-            peak = dataclasses.replace(peak, value=node.inputs[0])
-        elif node.name == "max":
-            for own, other in (sides := peak.operands(), sides[::-1]):
-                if (found := _row_maximum(own, logits, keys)) and not found.floor:
-                    floor = None if other.value.number == -math.inf else other
-                    if floor and found.finite:
-                        return None
-                    nodes |= found.nodes
-                    return _Shift(
-                        found.logits, None, floor, frozenset(nodes), finite or found.finite
-                    )
-            break
-        elif node.name == "select_n" and (case := _finite_case(node)):
-            # logsumexp shifts a row that has no finite score by zero, and so do safe softmaxes.
-            peak, nodes, finite = peak.operands()[case[0]], nodes | {case[1]}, True
-        elif node.name == "reduce_max":
-            operand = peak.operands(keys)[0]
-            for shared in logits.copies():
-                if (between := _leads_to(operand, shared)) is not None:
-                    nodes |= between.union(_leads_to(logits, shared) or ())
-                    return _Shift(shared, nodes=frozenset(nodes), finite=finite)
-            break
-        else:
-            break
+def _row_maximum(peak: Expr, logits: Expr) -> tuple[Expr | None, bool] | None:
+    """Its floor and whether it is finite, if it is the maximum of the logits."""
+    if _operands(peak, "reduce_max") == (logits,):
+        return None, False
+    if peak.op == "stop_gradient":
+        return _row_maximum(bare(peak.args[0]), logits)
+    # logsumexp shifts a row that has no finite score by zero, and so do safe softmaxes.
+    if (guarded := _replaced(peak, -math.inf)) and guarded[1] == 0:
+        return (found := _row_maximum(guarded[0], logits)) and (found[0], True)
+    for own, floor in _either_way(peak, "max"):
+        if _row_maximum(own, logits) == (None, False):
+            return floor, False
     return None
 
 
-def unshifted(shifted: View, keys: Layout) -> _Shift:
+def unshifted(shifted: View, keys: Layout, reader: _RowReader | None = None) -> Shift:
     """What a row's maximum was subtracted from, if it was. The softmax does not depend on that."""
-    trail = list(shifted.copies())
-    subtract = trail[-1].value.producer
-    if subtract is None or subtract.name != "sub":
-        return _Shift(shifted)
-    logits, peak = trail[-1].operands()
-    if not (found := _row_maximum(peak, logits, keys)):
-        return _Shift(shifted)
-    return found._replace(peak=peak, nodes=found.nodes | {subtract, *views.nodes_of(trail)})
+    *_, last = shifted.copies()
+    if last.value.producer is None or last.value.producer.name != "sub":
+        return Shift(shifted)
+    (logits, peak), reader = last.operands(), reader or _RowReader(keys)
+    if not (found := _row_maximum(reader.of(peak), reader.of(logits))):
+        return Shift(shifted)
+    # The maximum may be taken before a cast.
+    copies = list(logits.copies())
+    shared = next((each for each in copies if len(each.value.users) > 1), copies[-1])
+    return Shift(shared, reader.of(peak), *found)
 
 
-def _sinks(term: View, shift: _Shift) -> tuple[View | float, set[Node]] | None:
+def _sinks(term: Expr, shift: Shift) -> Expr | float | None:
     """The scores that a term of the total stands for: it is their exponential, shifted alike."""
-    if (number := term.value.number) is not None:
-        return (math.log(number), set()) if number >= _TINY and not shift.peak else None
-    if not (made := _made_by(term, "exp")):
+    if term.number is not None:
+        return math.log(term.number) if term.number >= _TINY and not shift.peak else None
+    if term.op != "exp":
         return None
-    (exponent,), nodes = made
-    if not shift.peak:
-        return exponent.compact(), set()
-    if (between := shift.meets(exponent, -1.0)) is not None:
-        return 0.0, nodes | between
-    if (made := _made_by(exponent, "sub")) and (between := shift.meets(made[0][1])) is not None:
-        return made[0][0].compact(), nodes | made[1] | between
-    return None
+    sinks = exponent = bare(term.args[0])
+    if shift.peak:
+        factors = _operands(exponent, "mul")
+        negated = factors[:1] if factors and factors[1].number == -1 else _operands(exponent, "neg")
+        if negated == (shift.peak,):
+            return 0.0
+        if _operands(exponent, "sub")[1:] != (shift.peak,):
+            return None
+        sinks = bare(exponent.args[0])
+    return sinks if sinks.number is None else sinks.number
 
 
-def _with_sinks(softmax: Softmax, shift: _Shift) -> Softmax | None:
-    assert softmax.total
-    for view, user, between in copies_ahead(softmax.total):
-        if user.name != "add" or user.outputs[0].size != view.value.size:
-            continue
-        total = view.result_of(user)
-        if not (found := _sinks(total.operands()[1 - user.inputs.index(view.value)], shift)):
-            continue
-        sinks, floor = found[0], shift.floor
-        if floor and (
-            floor.source != sinks.source if isinstance(sinks, View) else floor.value.number != sinks
-        ):
-            continue
-        nodes = softmax.nodes | between | {user} | found[1]
-        form = dataclasses.replace(softmax.form, floor=-math.inf, counts_sinks=bool(floor))
-        return dataclasses.replace(softmax, total=total, nodes=nodes, sinks=sinks, form=form)
-    return None
+def _is_guarded(divisor: Expr, total: Expr) -> bool:
+    """Whether it keeps the total from zero, and leaves one of 1 or more alone."""
+    if divisor.op in ("add", "max") and bare(divisor.args[0]) is total:
+        most = _MAX_EPSILON if divisor.op == "add" else 0.5
+        return _TINY <= (divisor.args[1].number or 0) <= most
+    found = _replaced(divisor, 0)
+    return found is not None and found[0] is total and found[1] >= _TINY
 
 
-def _guard_of(total: View, user: Node) -> set[Node] | None:
-    """The nodes with which `user` keeps a total from zero, if it leaves one of 1 or more alone."""
-    if len(user.outputs) != 1 or user.outputs[0].shape != total.value.shape:
-        return None
-    side = user.inputs.index(total.value)
-    if user.name in ("add", "max"):
-        number, most = user.inputs[1 - side].number, _MAX_EPSILON if user.name == "add" else 0.5
-        return {user} if number is not None and _TINY <= number <= most else None
-    test = user.inputs[0].producer
-    if user.name != "select_n" or len(user.inputs) != 3 or not test or len(test.inputs) != 2:
-        return None
-    is_test = test.inputs[0] is total.value and test.inputs[1].number == 0
-    keeps = {"eq": 1, "le": 1, "gt": 2, "ne": 2}.get(test.name) == side
-    return (
-        {user, test} if is_test and keeps and (user.inputs[3 - side].number or 0) >= _TINY else None
-    )
-
-
-def _with_guard(softmax: Softmax) -> Softmax:
-    assert softmax.total
-    for view, user, between in copies_ahead(softmax.total):
-        if nodes := _guard_of(view, user):
-            return dataclasses.replace(
-                softmax,
-                total=view.result_of(user),
-                nodes=softmax.nodes | between | nodes,
-                form=dataclasses.replace(softmax.form, guards_total=True),
-            )
-    return softmax
-
-
-def _log_of(view: View, total: View) -> set[Node] | None:
-    if not (made := _made_by(view, "log")):
-        return None
-    (inner,), nodes = made
-    if made := _made_by(inner, "abs"):
-        (inner,), nodes = made[0], nodes | made[1]
-    return None if (between := _leads_to(inner, total)) is None else nodes | between
-
-
-def _through_logarithms(softmax: Softmax, shifted: View, shift: _Shift) -> Softmax | None:
-    """exp(shifted - log(total)), or exp(logits - (log(total) + peak))."""
-    assert softmax.total
-    *_, unrounded = shifted.copies()
-    for start in dict.fromkeys([unrounded, shift.logits]):
-        for view, user, before in copies_ahead(start):
-            if user.name != "sub" or user.inputs[0] is not view.value or user in softmax.nodes:
+def _totals(plain: Softmax, shift: Shift, reader: _RowReader) -> Iterator[Softmax]:
+    """The undivided softmax of each total that the model computes: plain, guarded or with sinks."""
+    assert plain.total
+    total, floor = reader.of(plain.total), shift.floor.number if shift.floor else -math.inf
+    # Only sinks may raise the peak of an ordinary row.
+    low = floor is not None and floor <= -LARGEST_SCORE
+    form = SoftmaxForm(bool(shift.peak), floor or -math.inf, True, shift.finite)
+    shifted = dataclasses.replace(plain, logits=shift.logits, form=form)
+    yield shifted if low else plain
+    for view in ahead(plain.total, 1):
+        divisor = reader.of(view)
+        if shift.peak and low and _is_guarded(divisor, total):
+            guarded = dataclasses.replace(form, guards_total=True)
+            yield dataclasses.replace(shifted, total=view, form=guarded)
+        for own, term in _either_way(divisor, "add"):
+            sinks = _sinks(term, shift) if own is total else None
+            if sinks is None or (shift.floor and sinks not in (shift.floor, floor)):
                 continue
-            logarithms = view.result_of(user)
-            subtracted, adds_peak = logarithms.operands()[1], start != unrounded
-            found = [] if adds_peak else [_log_of(subtracted, softmax.total)]
-            if adds_peak and (made := _made_by(subtracted, "add")):
-                for log, peak in made[0], made[0][::-1]:
-                    to_log, to_peak = _log_of(log, softmax.total), shift.meets(peak)
-                    found += [made[1] | to_log | to_peak] if to_log and to_peak is not None else []
-            for nodes in filter(None, found):
-                for last, exp, after in copies_ahead(logarithms):
-                    if exp.name == "exp":
-                        members = softmax.nodes | before | nodes | after | {user, exp}
-                        weights = last.result_of(exp)
-                        rounded = weights.value.dtype if adds_peak else None
-                        form = SoftmaxForm(finite_peak=shift.finite, logsumexp_dtype=rounded)
-                        return Softmax(
-                            softmax.logits, softmax.keys, weights, None, members, None, form
-                        )
-    return None
+            source = reader.view_of(sinks) if isinstance(sinks, Expr) else None
+            yield dataclasses.replace(
+                shifted,
+                total=view,
+                sinks=source.compact() if source else float(sinks),  # type: ignore[arg-type]
+                form=dataclasses.replace(form, floor=-math.inf, counts_sinks=bool(shift.floor)),
+            )
 
 
-def _where(array: Value, fill: float) -> tuple[Value, Value] | None:
+def _through_logarithms(weights: Expr, total: Expr, peak: Expr) -> tuple[bool, bool]:
+    """Whether it is exp(shifted - log(total)), and whether exp(logits - (log(total) + peak))."""
+
+    def is_log(expr: Expr) -> bool:
+        return any(total in (each, *_operands(each, "abs")) for each in _operands(expr, "log"))
+
+    (shifted,) = _operands(bare(total.args[0]), "exp")
+    if weights.op != "exp" or not (sides := _operands(bare(weights.args[0]), "sub")):
+        return False, False
+    adds_peak = any(is_log(a) and b is peak for a, b in _either_way(sides[1], "add"))
+    return sides[0] is shifted and is_log(sides[1]), adds_peak and sides[0] is bare(shifted.args[0])
+
+
+def _selected(expr: Expr, fill: float) -> tuple[Expr, Expr] | None:
     """The mask and the array of which it is `where(mask, array, fill)`."""
-    node = array.producer
-    if not node or node.name != "select_n" or len(node.inputs) != 3:
-        return None
-    return (node.inputs[0], node.inputs[2]) if node.inputs[1].number == fill else None
+    is_where = expr.op == "select_n" and len(expr.args) == 3 and expr.args[1].number == fill
+    return (expr.args[0], expr.args[2]) if is_where else None
 
 
-def _with_where(exp: Node) -> Softmax | None:
-    """As JAX writes it: the peak, the shift, the sum and the result each apply the mask."""
-    layout = layouts.numbered(exp.outputs[0].shape)
-    users = {user.name: user for user in exp.outputs[0].users}
-    subtract = exp.inputs[0].producer
-    if users.keys() != {"div", "select_n"} or not subtract or subtract.name != "sub":
+def _with_where(weights: Expr, total: Expr, logits: Expr) -> tuple[Expr, Expr] | None:
+    """As JAX writes it: the logits, the sum and the result each apply the mask."""
+    found = _selected(logits, -math.inf)
+    summand, result = _selected(bare(total.args[0]), 0), _selected(weights, 0)
+    if not (found and summand and result and found[0] is summand[0] is result[0]):
         return None
-    reduce, last = (users[name].outputs[0].only_user for name in ("select_n", "div"))
-    if not reduce or not last or reduce.name != "reduce_sum" or len(last.outputs) != 1:
+    return found if (bare(summand[1]), total) in _quotients(bare(result[1])) else None
+
+
+def _around(exponentials: View, summed: View, reduce: Node) -> Softmax | None:
+    """The softmax whose total is this sum of the exponentials, or of those that a mask keeps."""
+    *_, last = summed.copies()
+    masked = None
+    if last != exponentials and (user := last.value.producer):
+        masked = next(((v, user) for v in ahead(exponentials) if v.value in user.inputs), None)
+        if not masked or not (kept := kept_by(user, masked[0], MaskReader())) or kept.factor != 1:
+            return None
+    dims, reduced = summed.dims, reduce.params["axes"]
+    keys = layouts.joined(*(dims[d] for d in sorted(reduced)))
+    rows = layouts.joined(*(dim for d, dim in enumerate(dims) if d not in reduced))
+    reader, (shifted,) = _RowReader(keys), exponentials.operands()
+    shift, sums = unshifted(shifted, keys, reader), View(reduce.outputs[0], rows)
+    if not _operands(total := reader.of(sums), "reduce_sum"):
         return None
-    exponentials, reduced = View(exp.outputs[0], layout), reduce.params["axes"]
-    keys = layouts.joined(*(exponentials.dims[d] for d in sorted(reduced)))
-    total = View(reduce.outputs[0], layouts.without(layout, keys))
-    peak = exponentials.operands()[0].operands()[1]
-    # The one array of the scores' shape that the peak is made from.
-    twin = peak.value
-    while twin.producer and twin.shape != exp.outputs[0].shape and twin.producer.inputs:
-        twin = max(twin.producer.inputs, key=lambda value: value.size)
-    arrays = twin, subtract.inputs[0], reduce.inputs[0], last.outputs[0]
-    found = [each for each in map(_where, arrays, (-math.inf, -math.inf, 0, 0)) if each]
-    if len(found) < len(arrays) or any(x.shape != exp.outputs[0].shape for x in arrays):
-        return None
-    masks, (logits, *others) = zip(*found, strict=True)
-    if others != [logits, exp.outputs[0], users["div"].outputs[0]]:
-        return None
-    mask, *same = (View(each, layout if each.shape else ()).source for each in masks)
-    shift = _row_maximum(peak, View(twin, layout), keys)
-    divided = division(exponentials, users["div"], total)
-    if set(same) != {mask} or not shift or shift.floor or not divided:
-        return None
-    nodes = shift.nodes | divided[1] | {exp, subtract, reduce}
-    nodes |= {array.producer for array in arrays if array.producer}
-    weights = View(last.outputs[0], layout)
-    return Softmax(View(logits, layout), keys, weights, None, nodes, where=mask)
+    plain = Softmax(shifted, keys, last, sums, form=SoftmaxForm(shifted=False), masked=masked)
+    totals = {reader.of(each.total): each for each in _totals(plain, shift, reader) if each.total}
+
+    summand, undivided = bare(total.args[0]), None if masked else last
+    for view in ahead([*shift.logits.copies()][-1], 5):
+        weights = reader.of(view)
+        for numerator, divisor in _quotients(weights):
+            if numerator is summand and divisor in totals:
+                return dataclasses.replace(totals[divisor], weights=view, total=None)
+        if weights is summand and any(_uses(view, each) for each in view.value.users):
+            undivided = view
+        if not shift.peak or shift.floor:
+            continue
+        if not masked and any(found := _through_logarithms(weights, total, shift.peak)):
+            rounded = view.value.dtype if found[1] else None
+            form = SoftmaxForm(finite_peak=shift.finite, logsumexp_dtype=rounded)
+            return Softmax(shift.logits, keys, view, None, form=form)
+        if not shift.finite and (hidden := _with_where(weights, total, reader.of(shift.logits))):
+            mask, logits = map(reader.view_of, hidden)
+            return logits and mask and Softmax(logits, keys, view, None, where=mask)
+    return undivided and dataclasses.replace([*totals.values()][-1], weights=undivided)
+
+
+def _uses(view: View, user: Node) -> bool:
+    """Whether it does more than to copy the exponentials, or to add them up."""
+    later = view.ahead(user)
+    return user.name != "reduce_sum" and not (later and later.factor == 1)
 
 
 def _written_out(exp: Node) -> Softmax | None:
     exponentials = View(exp.outputs[0], layouts.numbered(exp.outputs[0].shape))
-    shifted, uses = exponentials.operands()[0], list(copies_ahead(exponentials))
-    masked, before = None, frozenset({exp})
-    if len(uses) == 1 and views.is_pointwise(user := uses[0][1]):
-        if not (kept := kept_by(user, uses[0][0], MaskReader())) or kept.factor != 1:
-            return None
-        masked, before = (uses[0][0], user), uses[0][2] | {exp, user}
-        uses = list(copies_ahead(exponentials := uses[0][0].result_of(user)))
-    sums = [use for use in uses if use[1].name == "reduce_sum"]
-    if len(sums) != 1:
-        return _with_where(exp)
-    ((summed, reduce, to_sum),) = sums
-    dims, reduced = summed.dims, reduce.params["axes"]
-    keys = layouts.joined(*(dims[d] for d in sorted(reduced)))
-    rows = layouts.joined(*(dim for d, dim in enumerate(dims) if d not in reduced))
-    total = View(reduce.outputs[0], rows)
-
-    def undivided(shift: _Shift) -> Softmax:
-        form = SoftmaxForm(bool(shift.peak), shift.low_floor or -math.inf, True, shift.finite)
-        nodes = shift.nodes | before | {reduce, *to_sum}
-        return Softmax(shift.logits, keys, exponentials, total, nodes, None, form, None, masked)
-
-    shift = unshifted(shifted, keys)
-    if not (softmax := _with_sinks(undivided(shift), shift)):
-        softmax = undivided(shift := shift if shift.low_floor else _Shift(shifted))
-        if len(uses) == 1:
-            if masked:
-                return None
-            plain = shift.peak and not shift.floor
-            return (_through_logarithms(softmax, shifted, shift) if plain else None) or softmax
-        softmax = _with_guard(softmax) if shift.peak else softmax
-    for view, user, between in uses:
-        if softmax.total and (divided := division(view, user, softmax.total)):
-            nodes = softmax.nodes | between | divided[1]
-            return dataclasses.replace(softmax, weights=divided[0], total=None, nodes=nodes)
-    return softmax
+    for view in ahead(exponentials, 1):
+        for user in view.value.users:
+            if user.name == "reduce_sum" and (found := _around(exponentials, view, user)):
+                ends = [each.value for each in (found.weights, found.total) if each]
+                return dataclasses.replace(found, nodes=between([found.logits.value], ends))
+    return None
 
 
 def find(anchor: Node) -> Softmax | None:

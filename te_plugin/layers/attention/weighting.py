@@ -2,18 +2,26 @@
 
 import dataclasses
 import math
+import sys
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from te_plugin.ir import layouts
-from te_plugin.ir.graph import Node, Value
+from te_plugin.ir.graph import Node
 from te_plugin.ir.layouts import Layout
 from te_plugin.ir.views import View
 from te_plugin.layers.attention.conditions import Condition
 from te_plugin.layers.attention.masks import MaskReader, two_valued
+from te_plugin.layers.attention.walks import result_of
 from te_plugin.ops.attention.written import SoftmaxForm
+from te_plugin.quant.sources import FLOATS
+from te_plugin.symbolic.expressions import Expr, number, symbol
+from te_plugin.symbolic.ranges import Range
+from te_plugin.symbolic.simplify import substituted
 
 # A weight times this is finite in float16.
 _MAX_FACTOR = 2**15
+_FINITE = Range(-sys.float_info.max, sys.float_info.max)
 
 
 class ZeroStep(NamedTuple):
@@ -48,77 +56,54 @@ class Kept(NamedTuple):
     factor: float = 1.0
 
 
+def bare(expr: Expr) -> Expr:
+    """Before any casts from one float to another."""
+    while expr.op == "convert_element_type" and {expr.dtype, expr.args[0].dtype} <= set(FLOATS):
+        (expr,) = expr.args
+    return expr
+
+
+def _given(view: View, reader: MaskReader) -> Expr:
+    reader.given[view] = symbol(view, view.value.dtype, view.layout)
+    return reader.given[view]
+
+
 def kept_by(user: Node, array: View, reader: MaskReader) -> Kept | None:
     """What `user` leaves of `array`, if it applies a mask to it, as dropout does."""
-    same_size = len(user.outputs) == 1 and user.outputs[0].size == array.value.size
-    if not same_size or user.name not in ("dot_general", "mul", "select_n"):
+    own, result = _given(array, reader), result_of(array, user)
+    if not result or (expr := reader.read(result)).op not in ("mul", "select_n"):
+        return Kept((), False) if result and bare(expr) is own else None
+    mask, *others = [arg for arg in expr.args if bare(arg) is not own] or [own]
+    if any(leaf.op == "symbol" for leaf in mask.leaves) or not (two := two_valued(mask)):
         return None
-    side = user.inputs.index(array.value)
-    mask, *others = (v for i, v in enumerate(array.result_of(user).operands()) if i != side)
-    if not (two := two_valued(reader.read(mask))):
-        return None
-    if user.name == "select_n":
-        zeroes = len(others) == 1 and others[0].value.number == 0
-        return Kept(kept, True) if zeroes and (kept := two.where(side == 2)) is not None else None
+    if expr.op == "select_n":
+        zeroes = len(expr.args) == 3 and [each.number for each in others] == [0]
+        kept = two.where(expr.args[2] is own) if zeroes else None
+        return None if kept is None else Kept(kept, True)
     factor, kept = two.inside or two.outside, two.where(True)
     alike = two.inside == two.outside or not (two.inside and two.outside)
-    return (
-        Kept(kept, False, factor) if kept is not None and alike and math.isfinite(factor) else None
-    )
+    usable = kept is not None and alike and not others and math.isfinite(factor)
+    return Kept(kept or (), False, factor) if usable else None
 
 
-class _Test(NamedTuple):
-    """What a test of `operand` gives for a NaN, and for any weight that is not one."""
+def _guard(result: View, trail: Sequence[View], reader: MaskReader) -> bool | None:
+    """If it leaves every finite weight as it is, whether it turns NaN into zero.
 
-    operand: Value
-    for_nan: bool
-    otherwise: bool
-
-
-def nan_test(node: Node | None) -> _Test | None:
-    """A weight is a number from 0 to 1, or NaN. `isnan` and `nan_to_num` tell no more than that."""
-    if node is None:
+    It may test the weights as they were earlier on their trail.
+    """
+    *_, own = weights = [_given(each, reader) for each in trail]
+    if (expr := reader.read(result)).op != "select_n" or len(expr.args) != 3:
         return None
-    if node.name == "is_finite":
-        return _Test(node.inputs[0], False, True)
-    if node.name not in ("eq", "ne"):
+    test, *cases = expr.args
+    usual = substituted(test, {w: symbol(w, w.dtype, known=_FINITE) for w in weights}).number
+    for_nan = substituted(test, {w: number(math.nan, w.dtype) for w in weights}).number
+    if usual is None or for_nan is None or cases[int(usual)] is not own:
         return None
-    (a, b), differs = node.inputs, node.name == "ne"
-    if a is b:
-        return _Test(a, differs, not differs)
-    return _Test(a, differs, differs) if math.isinf(b.number or 0) else None
-
-
-def _guard(user: Node, trail: list[View], members: set[Node]) -> bool | None:
-    """If `user` selects the weights by a test of theirs, whether it turns NaN into zero."""
-    weights, negated = trail[-1], False
-    if (
-        user.name != "select_n"
-        or len(user.inputs) != 3
-        or user.outputs[0].shape != weights.value.shape
-    ):
-        return None
-    nodes = [user.inputs[0].producer]
-    while nodes[-1] and nodes[-1].name == "not":
-        nodes, negated = [*nodes, nodes[-1].inputs[0].producer], not negated
-    test, side = nan_test(nodes[-1]), user.inputs.index(weights.value)
-    if not test or test.operand.shape != weights.value.shape:
-        return None
-    if View(test.operand, weights.layout) not in trail or 1 + (test.otherwise != negated) != side:
-        return None
-    if (clears := test.for_nan != test.otherwise) and user.inputs[3 - side].number != 0:
-        return None
-    members.update(filter(None, nodes))
-    return clears
+    return None if usual != for_nan and cases[int(for_nan)].number != 0 else usual != for_nan
 
 
 def after_weights(
-    found: Weighting,
-    trail: list[View],
-    user: Node,
-    keys: Layout,
-    members: set[Node],
-    reader: MaskReader,
+    found: Weighting, trail: Sequence[View], user: Node, keys: Layout, reader: MaskReader
 ) -> View | None:
     """Records what `user` does to the weights, which end the trail, and returns its result."""
     weights = trail[-1]
@@ -126,21 +111,18 @@ def after_weights(
         found.factor /= later.factor
         return dataclasses.replace(later, factor=1.0)
     # A select would clear the NaN that a row's factor of infinity makes.
-    if user.name == "select_n" and (found.row_factors or abs(found.factor) > _MAX_FACTOR):
+    unbounded = found.row_factors or abs(found.factor) > _MAX_FACTOR
+    if not (result := result_of(weights, user)) or (user.name == "select_n" and unbounded):
         return None
-    if (clears := _guard(user, trail, members)) is not None:
+    if (clears := _guard(result, trail, reader)) is not None:
         found.clears_nan |= clears
-        return weights.result_of(user)
-    if kept := kept_by(user, weights, reader):
-        if kept.condition:
-            found.zeroings.append(ZeroStep(kept.condition, kept.selects))
+    elif kept := kept_by(user, weights, reader):
+        found.zeroings += [ZeroStep(kept.condition, kept.selects)] if kept.condition else []
         found.factor *= kept.factor
-        return weights.result_of(user)
-    if user.name not in ("dot_general", "mul") or user.outputs[0].size != weights.value.size:
+    elif user.name in ("dot_general", "mul"):
+        factor = result.operands()[1 - user.inputs.index(weights.value)].compact()
+        found.row_factors.append(factor)
+        return result if layouts.without(keys, factor.layout) == keys else None
+    else:
         return None
-    result = weights.result_of(user)
-    factor = result.operands()[1 - user.inputs.index(weights.value)].compact()
-    if layouts.without(keys, factor.layout) != keys:
-        return None
-    found.row_factors.append(factor)
     return result

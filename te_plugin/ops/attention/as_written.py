@@ -225,11 +225,24 @@ def _finite_up_to(ops: Sequence[ScoreOp]) -> float:
     return size
 
 
+def _with_given_fills(ops: Sequence[ScoreOp], blind: RowFlags | None, lengths: Lengths) -> _Rows:
+    """Such a fill hides a key only if it turns out to be far below the row's scores."""
+    rows = _Rows(irregular=blind)
+    for place, op in enumerate(ops):
+        if op.given_fill is not None:
+            later = [ScoreOp(each.dtype, each.factor) for each in ops[place:] if not each.waits]
+            hidden = lax.stop_gradient(applied(op.given_fill, later, lengths))
+            rows = rows.up_to(jnp.where(jnp.isnan(hidden), 0, -hidden / 2 - _UNDERFLOW))
+    return rows
+
+
 def _rows(written: Written, spec: AttentionSpec, lengths: Lengths) -> _Rows:
     blind, fills = spec.visible.blind_rows(*lengths), _fills(written.ops)
     wrapped = _any(*(each.as_orders()[1] for op in written.ops for each in op.differences))
     rows = _Rows()
-    if blind is not None and fills.numbers:
+    if any(op.given_fill is not None for op in written.ops):
+        rows = _with_given_fills(written.ops, blind, lengths)
+    elif blind is not None and fills.numbers:
         rows = _blind_rows(written, spec, fills, blind if wrapped is None else blind & ~wrapped)
     if spec.bias is not None:
         rows = _with_bias(rows, written, spec, blind, lengths)
@@ -282,7 +295,8 @@ class Specs(NamedTuple):
 def specs_of(written: Written, lengths: Lengths) -> Specs:
     given, rows, _ = _plan(written, lengths)
     by_row = [each for each in written.zeroings if each.is_by_row]
-    return Specs(written.spec(lengths[1]), given, jax.tree.leaves((rows, by_row)))
+    factors = [op.row_factor for op in written.ops]
+    return Specs(written.spec(lengths[1]), given, jax.tree.leaves((rows, by_row, factors)))
 
 
 def _level_row_gradient(query: Queries, key: Keys, value: Keys, scale: float) -> Queries:
@@ -316,6 +330,17 @@ def _score_bound(query: Queries, key: Keys, scale: float) -> RowNumbers:
     return by_query(of_query * longest * abs(scale))
 
 
+def _with_row_factors(query: Queries, ops: Sequence[ScoreOp]) -> tuple[Queries, RowFlags | None]:
+    """The queries that have the scores' factors, and the rows that float16 has no room for."""
+    if not (factors := [op.row_factor for op in ops if op.row_factor is not None]):
+        return query, None
+    scaled = functools.reduce(jnp.multiply, map(by_query, factors), query.astype(jnp.float32))
+    if query.dtype != jnp.float16:
+        return scaled.astype(query.dtype), None
+    fits = (jnp.abs(scaled) <= float(jnp.finfo(query.dtype).max)).all(3, keepdims=True)
+    return jnp.where(fits, scaled, 0).astype(query.dtype), by_query(~fits)
+
+
 def _mean_of_values(value: Keys, heads: int, written: Written, rows: _Rows) -> Array:
     """What the rows that weigh all keys alike give."""
     mean = reference.for_each_head(value.mean(1, keepdims=True), heads)
@@ -340,7 +365,8 @@ def attend_as_written(
     axes = meshes.varying_axes(*jax.tree.leaves(arrays))
     query, key, value, written = jax.tree.map(lambda x: meshes.vary(x, axes), arrays)
     spec, rows, averaged = _plan(written, (query.shape[1], key.shape[1]))
-    (batch, _, heads, _), irregular = query.shape, rows.irregular
+    unscaled, (query, overflowed) = query, _with_row_factors(query, written.ops)
+    (batch, _, heads, _), irregular = query.shape, _any(rows.irregular, overflowed)
     if rows.largest is not None:
         beyond = ~(_score_bound(query, key, spec.scale) < rows.largest) & (rows.largest < jnp.inf)
         irregular = _any(irregular, beyond)
@@ -373,7 +399,7 @@ def attend_as_written(
         return out
 
     def mended(out: Queries) -> Queries:
-        return written_out(irregular, out, query, key, value, written)
+        return written_out(irregular, out, unscaled, key, value, written)
 
     # Otherwise every step would save zeros in place of what the rare branch needs.
     return jax.checkpoint(lambda out: lax.cond(irregular.any(), mended, lambda out: out, out))(out)

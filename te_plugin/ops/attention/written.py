@@ -20,7 +20,7 @@ from te_plugin.quant.pytrees import static
 
 # A score this low has a weight of exactly zero beside any ordinary one.
 HIDING = -5e3
-_QUERIES_AT_ONCE = 256
+QUERIES_AT_ONCE = 256
 
 Lengths = tuple[int, int]
 
@@ -32,7 +32,9 @@ class ScoreOp:
 
     It multiplies them by `factor`, takes their `tanh`, adds `bias`, and where `visible` or one of
     the `differences` hides a key, writes `fill` or adds it. If it `waits`, its fill is added to
-    the next op's in `dtype`, and the scores meet only the sum.
+    the next op's in `dtype`, and the scores meet only the sum. A `given_fill` is written in place
+    of `fill`, and may have any value. Only an op that follows no other but factors may have a
+    `row_factor`, by which it multiplies too.
     """
 
     dtype: DTypeLike = static()
@@ -44,6 +46,8 @@ class ScoreOp:
     fill: float = static(default=0.0)
     adds_fill: bool = static(default=False)
     waits: bool = static(default=False)
+    given_fill: Array | None = None
+    row_factor: Array | None = None
 
     def shown(self, lengths: Lengths) -> Mask:
         parts = [(self.visible or Visibility()).dense(*lengths)]
@@ -106,7 +110,7 @@ class Written:
     clears_nan: bool = static(default=False)
 
     def spec(self, keys: int) -> AttentionSpec:
-        """What it means in an ordinary row, but for the zeroing of whole rows."""
+        """What it means in an ordinary row, but for the factors and the zeroing of whole rows."""
         scale, soft_cap, biases, visible = 1.0, None, list[Bias](), self.limit or Visibility()
         for op in reversed(self.ops):
             visible = visible & op.visible if op.visible else visible
@@ -131,12 +135,15 @@ def applied(scores: Array, ops: Sequence[ScoreOp], lengths: Lengths) -> Array:
             scores = scores if op.waits else scores.astype(op.dtype) + offsets
             continue
         scores = scores.astype(op.dtype) * op.factor
+        if op.row_factor is not None:
+            scores = (scores.astype(jnp.float32) * op.row_factor).astype(op.dtype)
         if op.tanh:
             scores = jnp.tanh(scores)
         if op.bias is not None:
             scores += op.bias.astype(op.dtype)
         if op.visible is not None:
-            scores = jnp.where(op.shown(lengths), scores, op.fill)
+            fill = op.fill if op.given_fill is None else op.given_fill.astype(op.dtype)
+            scores = jnp.where(op.shown(lengths), scores, fill)
     return scores.astype(jnp.float32)
 
 
@@ -197,4 +204,4 @@ def written_out(
 
         return jax.checkpoint(run)(block.of(out, 1)), None
 
-    return over_blocks(each, queries, _QUERIES_AT_ONCE)[0]
+    return over_blocks(each, queries, QUERIES_AT_ONCE)[0]
