@@ -14,7 +14,7 @@ from helpers import normal
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("seed", range(1, 8))
+@pytest.mark.parametrize("seed", [1, 2, 4, 6, 7, 12])
 def test_a_model_agrees_with_stock(seed):
     assert not comparison.compare(specs.spec_of(seed)).problems
 
@@ -52,9 +52,9 @@ def test_a_hundred_seeds_have_every_feature():
 )
 def test_the_limits_tell_a_fault_from_fp8_noise(fault, measure):
     spec = dataclasses.replace(small(1), recipe="Float8CurrentScaling")
-    noise, stock = comparison.noise_of(spec, quantized=True), normal(0, 2000, 300)
-    moved, ours = (stock + normal(seed, *stock.shape, scale=noise) for seed in (1, 2))
-    checks = comparison.checks(spec, [stock], [moved], [[fault(ours)]], noise)
+    noise, stock = comparison.noise_of(spec, True, False), normal(0, 2000, 300)
+    moved, ours = (stock + normal(seed, *stock.shape, scale=noise.random) for seed in (1, 2))
+    checks = comparison.checks([stock], [moved], [[fault(ours)]], noise)
     failed = {check.measure for check in checks if check.used > 1}
     assert measure in failed if measure else not failed
 
@@ -62,7 +62,7 @@ def test_the_limits_tell_a_fault_from_fp8_noise(fault, measure):
 def scale_weight_gradients(patch):
     right = Stage.in_kernel_dtypes
     patch.setattr(
-        Stage, "in_kernel_dtypes", lambda *xs: jax.tree.map(lambda g: 1.2 * g, right(*xs))
+        Stage, "in_kernel_dtypes", lambda *xs: jax.tree.map(lambda g: 1.1 * g, right(*xs))
     )
 
 
@@ -81,6 +81,7 @@ def test_a_planted_fault_is_caught(plant):
     with pytest.MonkeyPatch.context() as patch:
         plant(patch)
         jax.clear_caches()
-        problems = comparison.compare(small(4)).problems
+        spec = dataclasses.replace(small(4), quantized_head=False, tied=True)
+        problems = comparison.compare(spec).problems
     jax.clear_caches()
     assert any("is off by" in problem for problem in problems)

@@ -2,7 +2,7 @@
 
 How far may a right result be from stock's? That depends on the format and on the model. So the
 stock program runs a second time, with each parameter moved by the rounding error of the format. A
-swapped result may be off by a few times as much as that moves it. Three things are judged:
+swapped result may be off by about as much as that moves it. Three things are judged:
 
 - the whole array, which catches a wrong formula;
 - its worst row or column, which catches a lost token, word or tile;
@@ -35,7 +35,7 @@ QUICK = {
 }
 MEASURES = ("whole", "worst line", "size")
 # How many times the effect of rounding each may be.
-WHOLE, WORST, FACTOR = 2.0, 3.0, 1.0
+WHOLE, WORST, FACTOR = 1.25, 2.0, 0.75
 
 
 class Check(NamedTuple):
@@ -59,15 +59,23 @@ def _ulp(spec):
     return float(jnp.finfo("float16" if spec.dtype == "float32" else spec.dtype).eps)
 
 
-def noise_of(spec, quantized):
-    """The relative error of one projection, forward and backward."""
+class Noise(NamedTuple):
+    """The relative error of one projection, forward and backward, and of a rounded constant."""
+
+    random: float
+    constant: float
+
+
+def noise_of(spec, quantized, quantized_head):
+    name = "Float8CurrentScaling" if spec.recipe == "auto" else spec.recipe
+    casts = getattr(te.recipe, name)().casts if quantized else ()
     # A layer rounds to its dtype about a dozen times.
-    ulps = [_ulp(spec)] * 12
-    if quantized:
-        name = "Float8CurrentScaling" if spec.recipe == "auto" else spec.recipe
-        ulps += [float(jnp.finfo(cast.dtype).eps) for cast in getattr(te.recipe, name)().casts]
+    ulps = [_ulp(spec)] * 12 + [float(jnp.finfo(cast.dtype).eps) for cast in casts]
+    # Before training, every label's logit has the same gradient, one over the tokens. Rounding
+    # that to nearest errs the same way everywhere, and so changes the size of every gradient.
+    constant = _ulp(spec) + (ulps[-1] / 2 if quantized_head and casts.grad.seed is None else 0)
     # The root mean square of a rounding error, relative to the value, is this much of an ulp at 1.
-    return 0.21 * math.hypot(*ulps)
+    return Noise(0.21 * math.hypot(*ulps), constant)
 
 
 def _moved(params, noise):
@@ -104,7 +112,7 @@ def gaps(stock, *others):
     return found
 
 
-def checks(spec, stock, moved, results, noise):
+def checks(stock, moved, results, noise):
     """Each gap of each array, with its limit."""
     for (path, want), *others in zip(
         jax.tree.leaves_with_path(stock), *map(jax.tree.leaves, (moved, *results)), strict=True
@@ -113,12 +121,11 @@ def checks(spec, stock, moved, results, noise):
         assert np.isfinite(want).all() and np.any(want), f"stock's {name} tests nothing"
         (whole, worst, _), *found = gaps(want, *others)
         # Moving the weights hardly moves a loss. A gradient is rounded on its way back too.
-        least = noise / 8 if "loss" in name else noise
+        least, constant = (each / (8 if "loss" in name else 1) for each in noise)
         whole, worst = max(whole, least), max(worst, least)
-        # Independent errors cancel in a sum, but shrink a result by their square. The rounding
-        # of a constant, such as one over the tokens, is the same everywhere.
-        factor = whole * (1 / 4 + 4 / math.sqrt(want.size) + whole) + _ulp(spec)
-        limits = WHOLE * whole, WORST * worst, FACTOR * factor
+        # Independent errors cancel in a sum, but shrink a result by their square.
+        factor = whole * (1 / 4 + 4 / math.sqrt(want.size) + whole)
+        limits = WHOLE * whole, WORST * worst, FACTOR * factor + constant
         for each in found:
             yield from map(functools.partial(Check, name), MEASURES, each, limits)
 
@@ -152,12 +159,11 @@ def compare(spec):
         second, _ = jax.device_get(ours(scales, *args))
     results = [first, second] if scales else [second]
     share, taken = report.quantized_flops_share, _taken(report)
-    stock, noise = (
-        jax.jit(models.step_of(spec, loss), compiler_options=QUICK),
-        noise_of(spec, share),
-    )
-    want, moved = (jax.device_get(stock(p, args[1])) for p in (args[0], _moved(on_host, noise)))
-    found = sorted(checks(spec, want, moved, results, noise), key=lambda check: -check.used)
+    stock = jax.jit(models.step_of(spec, loss), compiler_options=QUICK)
+    noise = noise_of(spec, share > 0, "quantized cross_entropy" in taken)
+    both = args[0], _moved(on_host, noise.random)
+    want, moved = (jax.device_get(stock(params, args[1])) for params in both)
+    found = sorted(checks(want, moved, results, noise), key=lambda check: -check.used)
     problems = [str(check) for check in found if check.used > 1]
     used = {m: max(check.used for check in found if check.measure == m) for m in MEASURES}
     if not taken or (spec.must_quantize and not share):

@@ -45,7 +45,7 @@ def parameters(spec):
         own |= {
             name: dense(s.width, s.hidden, *experts) for name in ["up", "gate"][: 1 + spec.gated]
         }
-        own |= {"router": dense(s.width, *experts)} if experts else {}
+        own |= {"router": {"kernel": dense(s.width, *experts)["kernel"]}} if experts else {}
         own |= {"out": dense(q, s.width), "down": dense(s.hidden, s.width, *experts, size=0.5)}
         if spec.rotary == "normed halves":
             own |= {name: normal(0.1, s.head_width, mean=1) for name in ("q_gain", "k_gain")}

@@ -137,7 +137,7 @@ def spec_of(seed, small=False):
     return Spec(
         seed=seed,
         recipe=recipe,
-        default_flags=seed % 11 == 0,
+        default_flags=seed % 31 == 5,
         fast=chance(0.5) and per_tensor,
         quantized_head=chance(0.3) and per_tensor,
         large=large,

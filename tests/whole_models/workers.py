@@ -29,6 +29,7 @@ def _compare(spec):
     from whole_models.comparison import compare
 
     gc.set_threshold(100_000)
+    jax.config.update("jax_traceback_in_locations_limit", 0)
     # Each compiled program holds memory maps, of which a process has only so many.
     jax.clear_caches()
     return compare(spec)
