@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from scipy.stats import entropy
 
 import toy
 
@@ -42,7 +43,8 @@ def test_its_loss_follows_stocks_for_200_steps(spawn, tokens):
     stock, ours = map(toy.finish, started)
     expected, found = (losses(done).reshape(10, 20).mean(1) for done in (stock, ours))
     print(stock.stderr, ours.stderr, expected, found, sep="\n")
-    assert "124M parameters" in ours.stderr and expected[-1] < expected[0] / 2
-    np.testing.assert_allclose(found, expected, rtol=0.02)
+    # Only a model that reads the context can beat the entropy of the words' frequencies.
+    assert "124M parameters" in ours.stderr and found[-1] < entropy(np.bincount(np.load(tokens)))
+    np.testing.assert_allclose(found, expected, rtol=0.01)
     assert re.search(r"BF16\s+cuda", row_of("cross_entropy", ours))
     assert re.search(r"c_fc\s.*Float8CurrentScaling\s+cuda", ours.stderr)
