@@ -43,7 +43,7 @@ def grouped_matmul(
     the matrix of an empty group. Each group ends where the next one starts.
     """
     del fast_accumulation
-    row = jnp.arange(lhs[0].shape[0])[:, None]
+    row = jnp.arange(lhs[0].shape[0], dtype=jnp.int32)[:, None]
     wide = lhs[0].data.dtype == jnp.float32 or lhs[0].block_scales is not None
     precision = lax.Precision.HIGHEST if wide else lax.Precision.DEFAULT
     left, right = list(map(_values, lhs)), list(map(_values, rhs))

@@ -33,7 +33,7 @@ class Groups(NamedTuple):
         return cls(jnp.pad(ends[:-1], (1, 0)), ends)
 
     def holds(self, rows: int) -> Bool[Array, " rows"]:
-        return jnp.arange(rows) < self.ends[-1]
+        return jnp.arange(rows, dtype=jnp.int32) < self.ends[-1]
 
     def aligned(self, length: int) -> "Groups":
         """Each group made a whole number of blocks long."""
