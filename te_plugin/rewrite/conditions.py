@@ -253,7 +253,8 @@ class Inequality:
                 own = Sum(((_Clipped(own, Interval(-limit, limit)), 1),))
             else:
                 continue
-            return dataclasses.replace(self, **{name: own}).comparisons()
+            large, small = (own, other) if name == "large" else (other, own)
+            return Inequality(large, small, self.strict, self.absolute).comparisons()
         return None
 
     def _as_orders(self, arrays: Arrays, dims: ScoreAxes) -> Visibility | None:

@@ -17,6 +17,7 @@ from te_plugin.ops.attention.as_written import (
     attend_joined_as_written,
     specs_of,
 )
+from te_plugin.ops.attention.differences import Difference
 from te_plugin.ops.attention.joined import JOINED_FORWARD
 from te_plugin.ops.attention.op import BACKWARD, FORWARD
 from te_plugin.ops.attention.spec import call_of
@@ -151,7 +152,7 @@ class Flash:
             return x if view.factor == 1 else x * view.factor
 
         def op(s: ScoreStep) -> ScoreOp:
-            visible, differences = None, ()
+            visible, differences = None, tuple[Difference, ...]()
             if s.condition is not None:
                 visible, differences = conditions.with_differences(s.condition, arrays, self._dims)
             bias = laid_out(s.bias) if s.bias else None

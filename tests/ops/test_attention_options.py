@@ -151,6 +151,14 @@ def test_an_empty_row_gives_no_gradient_under_a_sink_that_is_switched_off(kernel
     assert_close(with_gradients(with_sinks, *arrays), with_gradients(attend, *arrays), 0.01)
 
 
+def test_a_nan_in_the_keys_of_the_padding_stays_hidden(kernel):
+    query, key, value = (
+        normal(seed, BATCH, 32, HEADS, 16, dtype=jnp.bfloat16) for seed in range(3)
+    )
+    attend = jax.jit(functools.partial(te.ops.attention, mask=np.arange(32) >= 5, backend="cuda"))
+    assert_identical(attend(query, key.at[:, :5].set(jnp.nan), value), attend(query, key, value))
+
+
 @pytest.mark.parametrize("offsets", [0.0, 1.0])
 @pytest.mark.sampled
 def test_a_bias_that_is_not_trained_may_be_a_mask(kernel, offsets):

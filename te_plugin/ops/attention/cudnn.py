@@ -116,7 +116,9 @@ def _as_bias(
     lengths = query.shape[1], key.shape[1]
     hidden = _hiding_bias(query)
     bias = jnp.zeros((), query.dtype) if bias is None else bias.astype(query.dtype)
-    bias = jnp.where(spec.visible.dense(*lengths), bias, hidden)
+    bias = jnp.where(visible := spec.visible.dense(*lengths), bias, hidden)
+    # No bias hides a NaN, which a norm may have left in the keys of the padding.
+    key = jnp.where(visible.any((1, 2))[..., None, None], key, 0)
     bias = jnp.broadcast_to(bias, (*bias.shape[:2], *lengths))
     if spec.kept is not None:
         # cuDNN's own dropout cannot follow a PRNG key. So a dropped weight goes to a second copy
