@@ -1,4 +1,4 @@
-"""Attention in many spellings, with masks that leave some rows no key."""
+"""Attention in many spellings, with masks that leave some rows no key, and guards for those."""
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,7 @@ from differential.layers import dense
 
 # The kernel turns a part of a head only if that has enough columns.
 HEADS, HEAD_WIDTH, TURNED_WIDTH = 4, 8, 32
+LEAST, GREATEST = -(2**31), 2**31 - 1
 
 
 def _causal(b, tokens):
@@ -50,8 +51,32 @@ def _packed(b, x):
     )()
 
 
+def _extreme(b, x):
+    """A mask from integers at the ends of their type, which differ between the examples."""
+    b.features.add("extreme integers")
+    index, ends = jnp.arange(x.shape[1]), (LEAST, LEAST + 2, -2, GREATEST - 3, GREATEST)
+    number = jnp.where(x[:, :1, 2] > 0, b.pick(*ends), b.pick(3, *ends))
+    positions = b.pick(
+        lambda: index + number,
+        lambda: jnp.where(x[..., 3] > 0.5, number, index),
+        lambda: (index + number).astype(b.pick(jnp.uint32, jnp.int8, jnp.uint16)),
+    )()
+    q, k, n = positions[:, None, :, None], positions[:, None, None], number[:, None, None]
+    return b.pick(
+        lambda: abs(index[:, None] - index) < n,
+        lambda: index[:, None] - index <= n,
+        lambda: index > index[:, None] - n,
+        lambda: index < n,
+        lambda: k < q,
+        lambda: (k <= q) & (k > q - 3),
+        lambda: (q - k >= 0) & (q - k < 3),
+        lambda: abs(q - k) <= 2,
+        lambda: q + 1 == k,
+    )()
+
+
 def _hide(b, scores, visible, how=None):
-    fill = b.pick(-1e9, -1e9, -1e30)
+    fill = b.pick(-1e9, -1e9, -1e30, -1e7)
     if (how or b.pick("select", "select", "add")) == "select":
         return b.pick(
             lambda: jnp.where(visible, scores, fill), lambda: jnp.where(~visible, fill, scores)
@@ -97,8 +122,17 @@ MASKS = {
 }
 
 
+def _sinks(b, lows):
+    """Those of the first two heads may be switched off."""
+    sinks = b.param(HEADS, 1, 1, size=1.0)
+    if b.maybe():
+        return sinks
+    b.features.add("switched-off sinks")
+    return jnp.where(jnp.arange(HEADS)[:, None, None] < 2, b.pick(*lows), sinks)
+
+
 def _appended_sinks(b, scores):
-    sinks = jnp.broadcast_to(b.param(HEADS, 1, 1, size=1.0), (*scores.shape[:3], 1))
+    sinks = jnp.broadcast_to(_sinks(b, (-jnp.inf, -1e30, -1e9)), (*scores.shape[:3], 1))
     if b.on("explicit"):
         sinks = jax.sharding.reshard(sinks, jax.typeof(scores).sharding)
     joint = b.pick(
@@ -117,9 +151,9 @@ def _appended_sinks(b, scores):
 
 
 def _added_sinks(b, scores):
-    sinks = b.param(HEADS, 1, 1, size=1.0)
+    sinks, off = b.param(HEADS, 1, 1, size=1.0), _sinks(b, (-jnp.inf, -1e32))
     floor, term = b.pick(
-        (sinks, lambda peak: jnp.exp(sinks - peak)),
+        (off, lambda peak: jnp.exp(off - peak)),
         (sinks, lambda peak: jnp.exp(sinks - peak)),
         (0.0, lambda peak: jnp.exp(-peak)),
         (sinks, lambda peak: jnp.exp(sinks)),
@@ -147,6 +181,39 @@ def _weights(b, scores):
         lambda: (jax.nn.softmax(scores, -2), None),
         lambda: ((e := jnp.exp(shifted)) / (1 + e.sum(-1, keepdims=True)), None),
     )()
+
+
+def _safe(b, scores, visible):
+    peak = lax.stop_gradient(scores.max(-1, keepdims=True))
+    peak = b.pick(lambda: jnp.where(jnp.isfinite(peak), peak, 0), lambda: peak.clip(min=-1e20))()
+    e = b.pick(lambda e: e, lambda e: e * visible)(jnp.exp(scores - peak))
+    total = e.sum(-1, keepdims=True)
+    return e / b.pick(lambda: jnp.where(total > 0, total, 1), lambda: total.clip(min=1e-3))()
+
+
+# Each takes scores that are minus infinity where they are not visible, and leaves no NaN.
+GUARDS = {
+    "guard by the mask": lambda b, s, visible: jnp.where(visible, jax.nn.softmax(s), 0),
+    "guard by rows": lambda b, s, visible: jnp.where(
+        visible.any(-1, keepdims=True), jax.nn.softmax(s), 0
+    ),
+    "guard by another mask": lambda b, s, visible: jnp.where(
+        visible & (jnp.arange(s.shape[-1]) != 2), jax.nn.softmax(s), 0
+    ),
+    "nan_to_num": lambda b, s, visible: jnp.nan_to_num(
+        jax.nn.softmax(s), nan=b.pick(0.0, 0.0, 0.1)
+    ),
+    "guard by isnan": lambda b, s, visible: jnp.where(jnp.isnan(w := jax.nn.softmax(s)), 0, w),
+    "softmax with where": lambda b, s, visible: jax.nn.softmax(s, where=visible),
+    "safe softmax": _safe,
+}
+
+
+def _guarded(b, scores, causal, real):
+    scores = b.pick(
+        lambda: scores, lambda: 2 * jnp.tanh(scores / 2), lambda: scores + _bias(b, len(causal))
+    )()
+    return b.one_of(GUARDS)(b, jnp.where(causal & real, scores, -jnp.inf), causal & real)
 
 
 def _unit(x, axes=-1):
@@ -186,8 +253,9 @@ def _turned(b, x, angles):
     norm = b.one_of(HEAD_NORMS if b.maybe(0.4) else dict(list(HEAD_NORMS.items())[:4]))
     spellings = ROTATIONS if b.maybe(0.8) else NO_ROTATIONS
     if b.mesh == "explicit":
-        # `lax.select` needs its mask sharded as its cases are.
-        spellings = {name: fn for name, fn in spellings.items() if name != "selected by tile"}
+        # `lax.select` needs its mask sharded as its cases are, and the other cannot be reshaped.
+        untyped = "selected by tile", "other rows"
+        spellings = {name: fn for name, fn in spellings.items() if name not in untyped}
     turn, x = b.one_of(spellings), norm(b, x)
     if b.maybe(0.3):
         return turn(x.swapaxes(1, 2), angles.swapaxes(1, 2)).swapaxes(1, 2)
@@ -215,7 +283,7 @@ def _folded(x):
 def attention(b, x, h):
     """x is the residual stream, whose first features say where padding and documents are."""
     padding = (jnp.arange(x.shape[1]) >= 3 * (x[:, :1, 0] > 0))[:, None, None]
-    masks = _causal(b, x.shape[1]), padding if b.maybe(0.4) else _packed(b, x)
+    masks = _causal(b, x.shape[1]), padding if b.maybe(0.35) else b.pick(_packed, _extreme)(b, x)
     attend = b.branch(lambda h, masks: _attention(b, h, masks))
     # Masks are often built once, outside the layers.
     return b.pick(
@@ -261,7 +329,10 @@ def _attention(b, h, masks):
             lambda: q.swapaxes(1, 2) @ k.transpose(0, 2, 3, 1),
             lambda: (_folded(q) @ _folded(k).mT).reshape(batch, HEADS, tokens, tokens),
         )()
-    weights, total = _weights(b, b.one_of(MASKS)(b, scores * scale, *masks))
+    if b.maybe(0.25):
+        weights, total = _guarded(b, scores * scale, *masks), None
+    else:
+        weights, total = _weights(b, b.one_of(MASKS)(b, scores * scale, *masks))
     if b.maybe(0.2):
         kept = jax.random.bernoulli(jax.random.key(0), 0.8, (1, HEADS, tokens, tokens))
         weights = b.pick(
