@@ -29,6 +29,7 @@ from te_plugin.rewrite.driver import Swap
 from te_plugin.rewrite.entries import STOCK, Entry
 from te_plugin.runtime import private, resolver
 from te_plugin.runtime.contexts import tracing_for
+from te_plugin.runtime.nnx_types import is_nnx_object
 from te_plugin.runtime.preview import preview
 from te_plugin.runtime.recording import Recorder, record, with_outputs
 
@@ -103,7 +104,8 @@ class Swapper:
         holders = parameters.arguments(fn, args, kwargs, differentiated)
         weights = parameters.weights_of([*holders, *parameters.closed_over(fn)])
         trained = parameters.trained_arrays(holders)
-        if not any(array.ndim > 1 for array in trained):
+        has_module = any(is_nnx_object(each.tree) for each in holders)
+        if not has_module and not any(array.ndim > 1 for array in trained):
             return fn(*args, **kwargs)
         title, found = _title(fn), list[Results]()
         name = self._name((title, tuple((weights.paths.get(id(x)), x.shape) for x in trained)))
