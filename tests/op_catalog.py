@@ -28,10 +28,15 @@ def with_a_recipe(recipe, tokens, dtype, backend):
     sizes = np.int32([tokens // 4, 0, tokens // 2, tokens // 8])
 
     def moe(x, weights, stack, biases):
-        chosen, own = _picks(EXPERTS, tokens, 2), {"biases": [biases, biases, None], "limit": 7.0}
+        chosen, own = _picks(EXPERTS, tokens, 2), {"biases": [biases] * 3, "limit": 7.0}
         return te.ops.moe(x, chosen, weights, stack, stack, stack, **own, **options)
 
+    def loss(x, kernel):
+        labels, weights = _picks(WIDTH, tokens), np.ones(tokens, np.float32)
+        return te.ops.linear_cross_entropy(x, kernel, labels, weights=weights, **options)
+
     return {
+        "cross_entropy": (loss, (x, kernel)),
         "dense": (functools.partial(te.ops.dense, **options), (x, kernel, biases[0])),
         "grouped_dense": (
             lambda x, stack, biases: te.ops.grouped_dense(x, stack, sizes, biases, **options),

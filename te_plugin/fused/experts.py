@@ -68,7 +68,7 @@ def grouped_dense(
     def project(x: Array, kernel: Array, sizes: Array, bias: Array | None) -> Array:
         weights = Weights(kernel)
         if bias is not None:
-            ends, rows = Groups.of(sizes, len(x)).ends, jnp.arange(len(x))
+            ends, rows = Groups.of(sizes, len(x)).ends, jnp.arange(len(x), dtype=jnp.int32)
             experts = jnp.searchsorted(ends, rows, "right", method="compare_all")
             weights = Weights(kernel, jnp.asarray(bias), bias_index=experts.astype(jnp.int32))
         return only_output(
@@ -185,7 +185,7 @@ def moe(
         # Dropped picks sort last, after every group.
         keys = as_index(chosen.ravel(), count) % (count + 1)
         picks, order = lax.sort_key_val(keys, jnp.arange(keys.size, dtype=jnp.int32))
-        ends = jnp.searchsorted(picks, jnp.arange(count + 1), method="compare_all")
+        ends = jnp.searchsorted(picks, jnp.arange(count + 1, dtype=jnp.int32), method="compare_all")
         token = order // chosen.shape[-1]
         factor = weights.astype(jnp.float32).ravel().at[order].get(unique_indices=True)
         routing = Routing(token, token, token, factor)
@@ -199,7 +199,8 @@ def moe(
         rows = x.reshape(tokens, x.shape[-1])
         y = only_output(chain, Operands((rows,), own, None, None, jnp.diff(ends), routing))
         if (table := tables["down"]) is not None:
-            y = (y + weighted_biases(jnp.asarray(table), picks, routing, tokens)).astype(x.dtype)
+            added = weighted_biases(jnp.asarray(table), picks, routing, tokens)
+            y = (y.astype(jnp.float32) + added).astype(x.dtype)
         return y.reshape(*x.shape[:-1], width)
 
     arrays = x, chosen, weights, kernels, tables

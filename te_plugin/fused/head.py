@@ -212,7 +212,7 @@ def _backward(
     needs, arrays, given, early = packer.unpack(packed)
     parts = []
     if not isinstance(cts.carrier, SymbolicZero):
-        parts.append(jax.tree.map(lambda grad: grad * cts.carrier, early))
+        parts.append(jax.tree.map(lambda grad: grad.astype(jnp.float32) * cts.carrier, early))
     if not all(isinstance(ct, SymbolicZero) for ct in cts.statistics[:3]):
         zeros = jnp.zeros_like(given.labels, jnp.float32)
         own = (zeros if isinstance(ct, SymbolicZero) else ct for ct in cts.statistics[:3])

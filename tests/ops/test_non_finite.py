@@ -120,3 +120,17 @@ def test_bad_rows_of_an_mlp_spoil_no_others(backend, recipe, size):
     found, _ = run(scales, params, x.at[0, 9].set(np.nan), dy.at[1, 9].set(np.inf))
     assert_close([y[2:] for y in found], [y[2:] for y in clean], 0.15)
     assert np.isnan(found[0][0]).all() and np.isnan(found[1][1]).all()
+
+
+@pytest.mark.parametrize("bad", ["input", "cotangent"])
+def test_a_bad_token_of_a_quantized_head_spoils_no_other(backend, bad):
+    def gradient(x, cotangent):
+        options = {"recipe": CURRENT, "z_loss": 1e-3, "backend": backend}
+        _, pull_back = jax.vjp(lambda x: te.ops.linear_cross_entropy(x, *head, **options), x)
+        return pull_back(cotangent)[0]
+
+    head = normal(0, 32, 200, scale=0.2), np.arange(64, dtype=np.int32)
+    clean = {"input": normal(1, 64, 32), "cotangent": jnp.full(64, 1e-7)}
+    found = gradient(*(clean | {bad: clean[bad].at[0].set(np.nan)}).values())
+    assert np.isnan(found[0]).all()
+    assert_close(found[1:], gradient(*clean.values())[1:], 0.1)

@@ -34,7 +34,7 @@ from te_plugin.ops.dispatch import Device, Op
 from te_plugin.ops.matmul.op import materialized, side_names
 from te_plugin.quant import rounding
 from te_plugin.quant.scaled_tensor import LazyTranspose, ScaledTensor
-from te_plugin.quant.scaling import from_bits, to_bits
+from te_plugin.quant.scaling import finite_amax, from_bits, to_bits
 from te_plugin.quant.sources import LogitsGradient
 from te_plugin.sharding.plans import GATHERED_DIM
 from te_plugin.sharding.wrapper import DimNames
@@ -104,7 +104,7 @@ def _largest(cotangents: Cotangents, spec: HeadSpec) -> Float32[Array, ""]:
     """An element of the gradient is linear in its probability, and so largest at 0 or 1."""
     everywhere = cotangents.mean / spec.words
     ends = jnp.stack([everywhere, everywhere + cotangents.logsumexp])
-    return jnp.abs(jnp.concatenate([ends, ends + cotangents.picked[None]])).max()
+    return finite_amax(jnp.concatenate([ends, ends + cotangents.picked[None]]))
 
 
 def logits_gradient(
