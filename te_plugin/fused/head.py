@@ -233,7 +233,7 @@ def _backward(head: Head, saved: PyTree, cts: HeadOutputs) -> HeadArrays[Array |
     needs, arrays, given, early = saved
     parts = []
     if cts.carrier is not None:
-        parts.append(jax.tree.map(lambda grad: grad * cts.carrier, early))
+        parts.append(jax.tree.map(lambda grad: grad.astype(jnp.float32) * cts.carrier, early))
     if any(ct is not None for ct in cts.statistics[:3]):
         zeros = jnp.zeros_like(given.labels, jnp.float32)
         own = (zeros if ct is None else ct for ct in cts.statistics[:3])

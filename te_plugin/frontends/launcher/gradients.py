@@ -30,6 +30,7 @@ from te_plugin.recipe import none
 from te_plugin.report.summary import summary
 from te_plugin.runtime import private, resolver
 from te_plugin.runtime.contexts import tracing_for
+from te_plugin.runtime.nnx_types import is_nnx_object
 from te_plugin.runtime.preview import preview
 from te_plugin.runtime.recording import Recorder, record, with_outputs
 
@@ -104,7 +105,8 @@ class Swapper:
         holders = parameters.arguments(fn, args, kwargs, differentiated)
         weights = parameters.weights_of([*holders, *parameters.closed_over(fn)])
         trained = parameters.trained_arrays(holders)
-        if not any(array.ndim > 1 for array in trained):
+        has_module = any(is_nnx_object(each.tree) for each in holders)
+        if not has_module and not any(array.ndim > 1 for array in trained):
             return fn(*args, **kwargs)
         title, found = _title(fn), list[Results]()
         name = self._name((title, tuple((weights.paths.get(id(x)), x.shape) for x in trained)))
