@@ -75,7 +75,7 @@ class Grouped(Linear):
         """Whether FP8 would not pay."""
         raise NotImplementedError
 
-    def unquantized(self, decision: Decision) -> Decision:
+    def unquantized(self, decision: Decision, in_an_mlp: bool) -> Decision:
         """What `auto` decides instead, if FP8 would not pay."""
         raise NotImplementedError
 

@@ -333,7 +333,7 @@ def _if_slower(
         return _no_gain(why) if (why := policy.too_thin(linear.contraction)) else None
     members = (m for m in (mlp.members if mlp else [linear]) if taken[m].if_faster)
     small = any(isinstance(m, Grouped) and m.too_small(bool(mlp)) for m in members)
-    return linear.unquantized(taken[linear]) if small else None
+    return linear.unquantized(taken[linear], bool(mlp)) if small else None
 
 
 def plan(decisions: Mapping[Match, Decision], context: Context) -> Plan:

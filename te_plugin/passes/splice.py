@@ -71,6 +71,11 @@ def _scales_take_a_factor(decision: Decision) -> bool:
     return bool(casts) and not any(rule.blocks for rule in casts or ())
 
 
+def _parts(stage: StagePlan, read: Sequence[Feed]) -> list[Feed]:
+    """A projection whose columns the next stage reads apart is computed in as many parts."""
+    return [part for m in stage.linears for part in [f for f in read if f.linear is m] or [Feed(m)]]
+
+
 class Splice:
     """One chain's place in its graph. `residuals` has the projections that absorbed one.
 
@@ -93,15 +98,10 @@ class Splice:
         self._dtype = narrow if dtypes == {narrow} else jnp.dtype(jnp.float32)
         self.mlp = stages[-1].mlp
         self._reads = [*(stage.feeds for stage in stages[1:]), ()]
-        # A projection whose columns are read apart is computed in as many parts.
-        self._parts = [
-            [
-                part
-                for m in stage.linears
-                for part in [f for f in read if f.linear is m] or [Feed(m)]
-            ]
-            for stage, read in zip(stages, self._reads, strict=True)
-        ]
+        self._parts = list(map(_parts, stages, self._reads))
+        self._places = {
+            part.linear: (s, p) for s, own in enumerate(self._parts) for p, part in enumerate(own)
+        }
         swallowed = {feed.linear for read in self._reads for feed in read}
         self._linears = [linear for stage in self.stages for linear in stage.linears]
         self._exported, x = self._find_exported(), head.inputs[0].value
@@ -114,6 +114,7 @@ class Splice:
         self.ends = {linear: end for linear, end in ends.items() if linear in self.residuals}
         self._results |= {linear: residual.total for linear, residual in self.residuals.items()}
         self.summands = self._find_summands()
+        self._values = self._inputs()
 
     def _can_give(self, value: Value) -> bool:
         """In a shard_map, all that a chain gives varies along the axes that its products do."""
@@ -195,12 +196,9 @@ class Splice:
             *(view for end in self.ends.values() for view in end.vectors),
             *self.summands,
         ]
-        sizes = filter(None, [self._head.grouped and self._head.grouped.group_sizes])
-        return [
-            *(view.value for view in read if view),
-            *(self.mlp.inputs if self.mlp else ()),
-            *sizes,
-        ]
+        values = [view.value for view in read if view] + (self.mlp.inputs if self.mlp else [])
+        sizes = self._head.grouped.group_sizes if self._head.grouped else None
+        return [*values, sizes] if sizes else values
 
     def _as_rows(self, arrays: Arrays, view: View, linear: Linear, width: str) -> Array:
         grouped, shapes = self._head.grouped, self._head.first.contraction
@@ -259,7 +257,7 @@ class Splice:
         if isinstance(prologue, Norm):
             return NormPrologue(prologue.centered, prologue.epsilon, self._exported is not None)
         reads = map(self._parts[number - 1].index, self._reads[number - 1]) if number else ()
-        return prologue and ActivationPrologue(prologue.name, tuple(reads), prologue.clamps)
+        return ActivationPrologue(prologue.name, (*reads,), prologue.clamps) if prologue else None
 
     def _with_inputs(self, operands: Operands[Array], arrays: Arrays) -> Operands[Array]:
         head, first = self._head, self._head.first
@@ -277,38 +275,33 @@ class Splice:
             operands = operands._replace(summands=GatedSum(x, factor, branch))
         return operands
 
+    def _chain(self, given: _Given, steps: Steps) -> tuple[Chain, Operands[Array], Arrays]:
+        """With its operands but for the inputs, and the arrays of the values that it reads."""
+        kernels = dict(zip(self._linears, given[0], strict=True))
+        arrays, grouped = dict(zip(self._values, given[1], strict=True)), self._head.grouped
+        stages, weights = [], []
+        for plan, parts in zip(self.stages, self._parts, strict=True):
+            whole = {m: self._weights(plan, m, kernels[m], arrays, steps) for m in plan.linears}
+            weights.append(tuple(part.weights(whole[part.linear], arrays) for part in parts))
+            stages.append(self._stage(plan, parts, weights[-1]))
+        skips = frozenset(self._places[linear] for linear in self._linears if self._skips(linear))
+        chain = Chain(tuple(map(self._prologue, range(len(stages)))), tuple(stages), skips)
+        sizes = grouped.sizes(arrays) if grouped else None
+        return chain, Operands((), tuple(weights), group_sizes=sizes), arrays
+
     def install(self) -> None:
-        head, values = self._head, self._inputs()
-        places = {f.linear: (s, p) for s, own in enumerate(self._parts) for p, f in enumerate(own)}
-        skips = frozenset(places[linear] for linear in self._linears if self._skips(linear))
+        head, places = self._head, self._places
         gates = {m: end for m, end in self.ends.items() if isinstance(end, Gate)}
         branches = {m: View(gate.detached, gate.branch.layout) for m, gate in gates.items()}
-        extras = [self._exported, self._passed and View(self._passed, head.inputs[0].layout)]
+        extras = self._exported, View(self._passed, head.inputs[0].layout) if self._passed else None
 
         def read(given: _Given) -> _Given:
             """The stock code's views of a kernel must be redone on the mesh of their trace."""
-            return [m.kernel.read(x) for m, x in zip(self._linears, given[0], strict=True)], given[
-                1
-            ]
+            kernels = [m.kernel.read(x) for m, x in zip(self._linears, given[0], strict=True)]
+            return kernels, given[1]
 
         def compute(given: _Given, steps: Steps) -> list[Array]:
-            kernels = dict(zip(self._linears, given[0], strict=True))
-            arrays = dict(zip(values, given[1], strict=True))
-            whole = {
-                m: self._weights(plan, m, kernels[m], arrays, steps)
-                for plan in self.stages
-                for m in plan.linears
-            }
-            weights = tuple(
-                tuple(f.weights(whole[f.linear], arrays) for f in own) for own in self._parts
-            )
-            prologues = tuple(map(self._prologue, range(len(self.stages))))
-            chain = Chain(
-                prologues, tuple(map(self._stage, self.stages, self._parts, weights)), skips
-            )
-            operands = Operands(
-                (), weights, group_sizes=head.grouped and head.grouped.sizes(arrays)
-            )
+            chain, operands, arrays = self._chain(given, steps)
             if self.mlp:
                 return [self.mlp.run(chain, operands, arrays)]
             call = chain.__call__
@@ -328,9 +321,9 @@ class Splice:
             ]
             return [relaid(y, frame, view.layout, view.value.shape) for y, frame, view in results]  # type: ignore[arg-type]
 
-        given = *self._results.values(), *branches.values(), *extras
-        outputs = [self.mlp.output] if self.mlp else [view.value for view in given if view]
-        inputs = [m.kernel.value for m in self._linears], values
+        made = *self._results.values(), *branches.values(), *extras
+        outputs = [self.mlp.output] if self.mlp else [view.value for view in made if view]
+        inputs = [m.kernel.value for m in self._linears], self._values
         Replacement(inputs, outputs, compute, read).install(self._graph, head.first.anchor)
 
     def reroute_residual_stream(self) -> None:

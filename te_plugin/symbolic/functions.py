@@ -4,7 +4,7 @@ Two spellings of one norm or activation then compare equal.
 """
 
 import functools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -206,6 +206,11 @@ def at_zero(formula: Formula) -> float:
     return total
 
 
+def tolerance_of(numbers: Iterable[np.dtype]) -> float:
+    """Given their types. A 16-bit program has its constants rounded, and may multiply two."""
+    return max([TOLERANCE, *(float(jnp.finfo(dtype).eps) for dtype in numbers if dtype in FLOATS)])
+
+
 class Reading(NamedTuple):
     """`formula` is `expr` in normal form, and stands for `nodes`. Its other atoms are Views."""
 
@@ -217,9 +222,7 @@ class Reading(NamedTuple):
 
     @property
     def tolerance(self) -> float:
-        """A 16-bit program has its constants rounded, and two of them may be multiplied."""
-        rounded = (v.dtype for n in self.nodes for v in n.inputs if v.number is not None)
-        return max([TOLERANCE, *(float(jnp.finfo(d).eps) for d in rounded if d in FLOATS)])
+        return tolerance_of(v.dtype for n in self.nodes for v in n.inputs if v.number is not None)
 
     def rounds_only_to(self, *dtypes: np.dtype) -> bool:
         """A rounding to any other type is there on purpose, as in simulated quantization."""

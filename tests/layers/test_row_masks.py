@@ -168,3 +168,14 @@ def test_on_the_kernels(name, flash):
         jax.jit(pulled_back(fn))(*args) for fn in (te.swap_function(model, "BF16"), model)
     )
     assert_close(*((y, x, p["g"], p["u"], p["d"]) for y, (p, x, _) in (actual, expected)), 0.03)
+
+
+def test_auto_says_when_only_fusion_is_missing():
+    def model(p, x, sizes):
+        return lax.ragged_dot(jnp.sin(lax.ragged_dot(x, p["u"], sizes)), p["d"], sizes)
+
+    x, kernel = (jax.ShapeDtypeStruct(s, jnp.bfloat16) for s in ((2**16, 1024), (4, 1024, 1024)))
+    with te.preview("h100"):
+        swapped = te.swap_function(model, "auto")
+        layers = layers_of(swapped, {"u": kernel, "d": kernel}, x, jnp.full(4, 2**14))
+    assert "too small to gain from FP8 outside a fused MLP" in layers["d"].reason

@@ -6,19 +6,18 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 
 from te_plugin.ir import views
 from te_plugin.ir.layouts import Layout
 from te_plugin.layers.experts.branches import branch_of
 from te_plugin.layers.experts.rows import WIDE, Scaling, is_by_row
-from te_plugin.quant.sources import FLOATS, Clamps
+from te_plugin.quant.sources import Clamps
 from te_plugin.symbolic import activations, evaluate
 from te_plugin.symbolic.activations import clamped, uncast
 from te_plugin.symbolic.expressions import Expr, number, symbol
 from te_plugin.symbolic.formulas import Formula, NoFormulaError, atom
-from te_plugin.symbolic.functions import TOLERANCE, NormalForm, X
+from te_plugin.symbolic.functions import TOLERANCE, NormalForm, X, tolerance_of
 from te_plugin.symbolic.simplify import apply, substituted
 
 _LINEAR = "linear"
@@ -106,17 +105,10 @@ def _activation(expr: Expr, inputs: Sequence[Expr]) -> tuple[str, Clamps | None,
     sizes = [size for _, size in form(1).of(expr).terms]
     if len(sizes) != 1 or not views.is_tame(sizes[0]):
         raise NoFormulaError
-    size, kinked = (
-        1.0 if math.isclose(sizes[0], 1, rel_tol=TOLERANCE) else sizes[0],
-        form(1).met_a_kink,
-    )
-    rounded = (part.dtype for part in expr.parts() if part.number and part.dtype in FLOATS)
-    name = activations.name_of(
-        lambda sign: form(sign).of(expr) * (1 / size),
-        _LINEAR if inputs[1:] else None,
-        kinked,
-        max([TOLERANCE, *(float(jnp.finfo(dtype).eps) for dtype in rounded)]),
-    )
+    size = 1.0 if math.isclose(sizes[0], 1, rel_tol=TOLERANCE) else sizes[0]
+    linear, kinked = _LINEAR if inputs[1:] else None, form(1).met_a_kink
+    tolerance = tolerance_of(part.dtype for part in expr.parts() if part.number)
+    name = activations.name_of(lambda s: form(s).of(expr) * (1 / size), linear, kinked, tolerance)
     if not name or (kinked and not activations.keeps_special_values(name, expr, own)):
         raise NoFormulaError
     return name, activations.clamps_of(list(map(clamped, ends, (False, True)))), size

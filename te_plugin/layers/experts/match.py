@@ -41,8 +41,9 @@ class Experts(Grouped):
             narrow or idle or self.flops < policy.MIN_FLOPS or bool(shapes.k % 16 or shapes.n % 16)
         )
 
-    def unquantized(self, decision: Decision) -> Decision:
-        reason = f"auto: too small to gain from FP8; {policy.NAME_A_RECIPE}"
+    def unquantized(self, decision: Decision, in_an_mlp: bool) -> Decision:
+        alone = "" if in_an_mlp or self.too_small(True) else " outside a fused MLP"
+        reason = f"auto: too small to gain from FP8{alone}; {policy.NAME_A_RECIPE}"
         plain = Decision(BF16(), decision.backend, f"grouped GEMM; {reason}", grouped=True)
         # Unquantized, a batched matmul is one GEMM already.
         return plain if self.group_sizes else leave(reason)

@@ -40,11 +40,9 @@ class ExpertsMlp(Mlp):
         return [
             *(self.dispatch.inputs if self.dispatch else [self.feeds[0].linear.x.value]),
             *(self.combine.inputs if self.combine else ()),
-            *(
-                v
-                for each in (self.hidden.scaling, self.dispatched, *self.feeds)
-                for v in each.inputs
-            ),
+            *self.hidden.scaling.inputs,
+            *self.dispatched.inputs,
+            *(value for branch in self.feeds for value in branch.inputs),
         ]
 
     def _entered(self, arrays: Arrays, factor: Array | None) -> tuple[Array, Routing[Array]]:
