@@ -23,6 +23,8 @@ def test_no_other_file_uses_a_private_name():
             for m in re.finditer(forbidden, path.read_text())
             if not m[0].startswith(("te_plugin", "tensor"))
         ]
+        # Hydra's are apart, as a program must be able to start before JAX is imported.
+        found = [name for name in found if (path.name, name) != ("hydra_files.py", "hydra._i")]
         assert path.name == "private.py" or not found, (path, found)
 
 
