@@ -183,7 +183,7 @@ FUSED = {
     "masked by -inf": (masked(-jnp.inf), True),
     "masked by zero": (masked(0), True),
     "masked by assignment": (
-        lambda z, y, w: by_index(z.at[..., -3:].set(-1e9).at[..., -4].set(-2), y // 2).mean(),
+        lambda z, y, w: by_index(z.at[..., -3:].set(-1e9).at[..., 1].add(-2), y // 2).mean(),
         True,
     ),
     "masked, then sliced": (
@@ -205,6 +205,7 @@ FUSED = {
         ),
         True,
     ),
+    "logged maximum": (lambda z, y, w: (by_index(z, y).mean(), lax.stop_gradient(z.max())), True),
     "exp twice": (exp_twice, False),
     "where= of log_softmax": (
         lambda z, y, w: -mean(picked(jax.nn.log_softmax(z, where=real_words(z)), y // 2), w),

@@ -119,7 +119,8 @@ def linear_cross_entropy(
             return losses(of) if weights is None else (losses(of) * weights).sum()
 
         if not labels.size:
-            return total(Statistics(*[jnp.zeros(labels.shape, jnp.float32)] * 5))
+            none = jnp.zeros(labels.shape, jnp.float32)
+            return total(Statistics(none, none, none, none, none))
         if weights is None or not head.can_expect:
             return total(head(arrays, index).statistics)
         # Each device's cotangents must be its own, as the head's gradients are.

@@ -80,8 +80,8 @@ def expected_cotangents(loss: Callable[[Statistics], Array], labels: Labels) -> 
     """Of a scalar loss that is linear in the statistics, but for each log-sum-exp's square."""
     zeros = jnp.zeros_like(labels, jnp.float32)
 
-    def of_three(*differentiated: Array) -> Array:
-        return loss(Statistics(*differentiated, zeros, labels))  # type: ignore[call-arg]
+    def of_three(logsumexp: Array, picked: Array, mean: Array) -> Array:
+        return loss(Statistics(logsumexp, picked, mean, zeros, labels))
 
     def cotangents(logsumexp: Array) -> tuple[Array, ...]:
         return jax.grad(of_three, (0, 1, 2))(logsumexp, zeros, zeros)
@@ -135,7 +135,7 @@ class Head:
         arrays, labels, expected = jax.tree.map(
             lambda array: meshes.vary(array, axes), (arrays, labels, expected)
         )
-        forward, backward = (functools.partial(half, head) for half in (_forward, _backward))
+        forward, backward = functools.partial(_forward, head), functools.partial(_backward, head)
         run = Differentiable(forward, backward, lambda _: 3 + len(jax.tree.leaves(extras)))
         return run(arrays, _Given(labels, layer, expected))
 
@@ -219,7 +219,7 @@ def _forward(
         return _outputs(head.sweep(arrays, given, None, _NO_GRADS), given), None
     # A loop may call integers perturbed.
     extras = jax.tree.map(lambda need, y: need and _is_float(y), perturbed.extras, arrays.extras)
-    needs = HeadArrays(*map(bool, perturbed[:3]), extras)  # type: ignore[call-arg]
+    needs = HeadArrays(perturbed.x, perturbed.kernel, bool(perturbed.bias), extras)
     # A remat policy that saves matmuls then saves these, and not every chunk's logits.
     swept = jax.tree.map(
         lambda y: as_dot_result(y) if _is_float(y) else y,

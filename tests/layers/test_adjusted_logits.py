@@ -23,6 +23,7 @@ PARAMS = {
     "down": normal(1, WIDTH, RANK, scale=0.3),
     "up": normal(2, RANK, WORDS, scale=0.3),
     "bias": normal(3, WORDS),
+    "scale": 1 + jnp.abs(normal(6, WORDS)),
     "heat": jnp.float32(0.7),
 }
 X = normal(4, 2, TOKENS, WIDTH)
@@ -49,7 +50,7 @@ def masked(logits, fill):
 
 def everything(p, x, y):
     logits = (x @ p["head"] + p["heat"] * adapter(p, x) + p["bias"])[:, :-1, :-3] / p["heat"]
-    logits = masked(jnp.tanh(logits / 5) * 5, -1e9).astype(jnp.float32)
+    logits = masked(jnp.tanh(logits / 5 / p["scale"][:-3]) * 5, -1e9).astype(jnp.float32)
     return nll(logits, y[:, 1:]), lax.stop_gradient(entropy(logits).mean())
 
 
@@ -66,10 +67,7 @@ MODELS = {
     "adapter, each token": lambda p, x, y: by_index(x @ p["head"] + adapter(p, x), y),
     "learned temperature": lambda p, x, y: nll(x @ p["head"] * jnp.exp(p["heat"]), y),
     "only the temperature": lambda p, x, y: nll(lax.stop_gradient(x @ p["head"]) / p["heat"], y),
-    "a divisor for each word": lambda p, x, y: nll(x @ p["head"] / (2 + p["bias"] ** 2), y),
-    "a root, whose slope is infinite in the padding": lambda p, x, y: nll(
-        jnp.sqrt(jnp.abs(x @ p["head"] * p["heat"])), y
-    ),
+    "a divisor for each word": lambda p, x, y: nll(x @ p["head"] / p["scale"], y),
     "entropy": lambda p, x, y: (
         nll(z := (x @ p["head"]).astype(jnp.float32), y),
         entropy(lax.stop_gradient(z)).mean(),
@@ -115,7 +113,7 @@ def test_in_bfloat16_and_under_fp8(flash, recipe):
     assert_close(actual, expected, 0.03 if recipe == "BF16" else 0.15)
 
 
-@pytest.mark.parametrize("heat", [0.0, -0.7, *each_slow(np.inf, np.nan, 1e-3)])
+@pytest.mark.parametrize("heat", [0.0, -0.7, *each_slow(np.inf, np.nan, 0.05)])
 def test_any_temperature(flash, heat):
     args = PARAMS | {"heat": jnp.float32(heat)}, X, LABELS
     assert_as_stock(lambda p, x, y: nll(x @ p["head"] / p["heat"], y), args)

@@ -2,10 +2,9 @@
 
 import dataclasses
 from collections.abc import Hashable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jaxtyping import Array
 
@@ -27,8 +26,8 @@ class _Extra(NamedTuple):
 
     token: int | None
     word: int | None
-    precision: lax.PrecisionLike = None
-    dtype: np.dtype | None = None
+    precision: Any = None
+    dtype: Any = None
 
 
 def value_of(leaf: Expr, arrays: Mapping[Value, Array]) -> Array:

@@ -60,12 +60,12 @@ def results_of(region: "Region", node: Node, logits: View, results: list[View]) 
         raise NoFormulaError
     found = []
     # The forward rule's results are those of a training step, where the two differ in a NaN.
-    for i, value in enumerate(exprs[1 + len(values) : -1]):
+    for i, result in enumerate(exprs[1 + len(values) : -1]):
         own, rule = rule.split(cotangents[i])
         agrees = own == ZERO or (own * slope).is_close(_gradient(forward[i], loss), TOLERANCE)
         if not agrees or not forward[len(values) + i].is_close(forward[i], TOLERANCE):
             raise NoFormulaError
-        found.append(apply("stop_gradient", value) if own == ZERO else value)
+        found.append(apply("stop_gradient", result) if own == ZERO else result)
     if rule != ZERO:
         raise NoFormulaError
     return found

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 
 from te_plugin.layers.loss.statistics import (
     FALSE,
@@ -96,4 +97,4 @@ class Polynomials:
             if not smooth and degree(part) > 1:
                 return False
         terms = (term for term, _ in self.of(expr).terms)
-        return all(sum(degree(a) * abs(power) for a, power in term) <= 1 for term in terms)  # type: ignore[arg-type]
+        return all(math.fsum(degree(a) * abs(n) for a, n in term) <= 1 for term in terms)  # type: ignore[arg-type]

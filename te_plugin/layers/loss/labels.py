@@ -79,7 +79,7 @@ def gathered(operand: View, node: Node, words: Layout, read: Read) -> tuple[View
 
 
 def overwritten(operand: View, node: Node, read: Read) -> Expr:
-    """`logits.at[..., start:stop].set(number)`."""
+    """`logits.at[..., start:stop].set(number)`, or `.add(number)`."""
     numbers, (_, start, fill) = node.params["dimension_numbers"], node.inputs
     (d, *others), shape = numbers.scatter_dims_to_operand_dims or (0, 0), operand.value.shape
     words, count = operand.dims[d], fill.size * shape[d] // operand.value.size
@@ -88,9 +88,13 @@ def overwritten(operand: View, node: Node, read: Read) -> Expr:
         raise NoLayoutError
     if fill.shape != window or has_tokens(words) or not 0 <= start.number <= shape[d] - count:
         raise NoLayoutError
-    if node.params["update_jaxpr"] is not None or has_words(layouts.without(operand.layout, words)):
+    applies = node.name == "scatter" and node.params["update_jaxpr"] is not None
+    if applies or has_words(layouts.without(operand.layout, words)):
         raise NoLayoutError
     places, wide = index(words, np.int32), read(operand)
     first, end = (number(start.number + n, np.int32) for n in (0, count))
     inside = apply("and", apply("ge", places, first), apply("lt", places, end))
-    return apply("select_n", inside, wide, number(fill.number, wide.dtype))
+    new = number(fill.number, wide.dtype)
+    return apply(
+        "select_n", inside, wide, new if node.name == "scatter" else apply("add", wide, new)
+    )

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from te_plugin.fused.head import Head, expected_cotangents
 from te_plugin.ir import layouts
@@ -85,7 +85,7 @@ class FusedLoss:
         leaves = (part.view for expr in exprs if expr for part in expr.parts())
         return list(dict.fromkeys(v.value for v in (self.linear.x, self.bias, *leaves) if v))
 
-    def _head_arrays(self, arrays: Arrays, kernel: Array) -> HeadArrays[Array | None]:
+    def _head_arrays(self, arrays: Arrays, kernel: Array) -> HeadArrays[PyTree]:
         linear, bias = self.linear, self.bias
         rows = (*linear.contraction.tokens, linear.contraction.k)
         x = relaid(arrays[linear.x.value], linear.x.layout, linear.frame(DEPTH), rows)
@@ -108,7 +108,7 @@ class FusedLoss:
         return frame.padded(index, -1)
 
     def _value(self, result: Result, found: Statistics, arrays: Arrays) -> Array:
-        view, frame, expr, has_own_rule = result
+        view, frame, expr, has_own_rule, maxima = result
         if self.loss.hot and result in self._picking_the_peak:
             peak = apply("select_n", has_label(self.loss.hot), PICKED, PEAK)
             expr = substituted(expr, {PEAK: peak})
@@ -121,7 +121,7 @@ class FusedLoss:
             # Each dimension is summed as it is, so that it keeps its sharding.
             axes = layouts.split_like(frame.layout, summed, *by_dim(frame.layout, frame.shape))
             gone = [i for i, axis in enumerate(axes) if not layouts.without((axis,), summed)]
-            y = y.reshape([axis.size for axis in axes]).sum(gone)
+            y = (jnp.max if maxima else jnp.sum)(y.reshape([axis.size for axis in axes]), gone)
         kept = layouts.without(frame.layout, summed)
         return relaid(y, kept, view.layout, view.value.shape).astype(view.value.dtype)
 
@@ -161,7 +161,7 @@ class FusedLoss:
     def _tail(self, graph: Graph) -> tails.Tail | None:
         is_affine = Polynomials(self.loss).is_affine
         affine = {
-            each.view.value: each.expr.dtype in FLOATS and is_affine(each.expr)
+            each.view.value: each.expr.dtype in FLOATS and not each.maxima and is_affine(each.expr)
             for each in self.results
         }
         trained = {each.view.value for each in self.results if is_trained(each.expr)}

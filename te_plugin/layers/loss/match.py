@@ -35,7 +35,7 @@ from te_plugin.symbolic.simplify import COMPARISONS
 
 KIND = "cross_entropy"
 _MAX_STEPS = 48
-_ON_THE_WAY = frozenset({"clamp", "scatter", "slice", "stop_gradient"})
+_ON_THE_WAY = frozenset({"clamp", "scatter", "scatter-add", "slice", "stop_gradient"})
 _SINK, _SWAPPED_RESULT = "outputs", "te_report"
 _NEEDED_WHOLE = "its logits also go into {}, which needs them whole; move that out"
 _NO_ADAPTER = (
@@ -221,8 +221,9 @@ def match(anchor: Node, weights: Survey) -> Match | None:
     if anchor not in (*region.nodes, *region.strangers):
         return None
     path, obstacles = f"{linear.path}/loss".lstrip("/"), []
-    for loss, results in region.losses():
-        if not (loss.hot or _has_unread_targets(region)):
+    unread = _has_unread_targets(region)
+    for loss, results in region.losses() if unread or region.may_have_labels else ():
+        if not (loss.hot or unread):
             continue
         if obstacle := _obstacle(linear, region, loss, results):
             obstacles.append(obstacle)

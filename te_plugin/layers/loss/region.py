@@ -26,7 +26,7 @@ _MAX_PARTS = 200
 
 
 class Result(NamedTuple):
-    """The view holds the expression for each token of the frame, or the sums of those.
+    """The view holds the expression for each token of the frame, or their sums or `maxima`.
 
     One that `has_own_rule` has the gradient that it would have with a label in the vocabulary.
     """
@@ -35,6 +35,7 @@ class Result(NamedTuple):
     frame: Frame
     expr: Expr
     has_own_rule: bool = False
+    maxima: bool = False
 
     @property
     def summed(self) -> Layout:
@@ -94,6 +95,11 @@ class Region:
                     heapq.heappush(pending, (user.position, id(user), user))
         self.nodes -= set(self.strangers)
         self._ends = [each for value, each in self._found.items() if self._is_read(value)]
+
+    @property
+    def may_have_labels(self) -> bool:
+        """A quick test, which spares each router's softmax the rest."""
+        return any(part.op in ("eq", "ne") for end in self._ends for part in end.expr.parts())
 
     def losses(self) -> Iterator[tuple[Loss, list[Result]]]:
         """Each softmax that could be the loss's, and the results in terms of its statistics."""
@@ -174,10 +180,10 @@ class Region:
         return []
 
     def _results(self, node: Node, given: Result, wide: bool) -> list[Result]:
-        operand, frame, expr, _ = given
+        operand, frame, expr = given[:3]
         if wide and node.name == "slice":
             return [self._sliced(node, given)]
-        if wide and node.name == "scatter" and node.inputs[0] is operand.value:
+        if wide and node.name in ("scatter", "scatter-add") and node.inputs[0] is operand.value:
             expr = labels.overwritten(operand, node, self.read)
             return [Result(View(node.outputs[0], operand.layout), frame, expr)]
         own = layouts.size_of(axis for axis in operand.layout if axis.name == FEATURES)
@@ -206,7 +212,7 @@ class Region:
         return [Result(view, frame, self.read(view))]
 
     def _sliced(self, node: Node, given: Result) -> Result:
-        (operand, frame, expr, _), shape = given, node.outputs[0].shape
+        (operand, frame, expr), shape = given[:3], node.outputs[0].shape
         if set(node.params["strides"] or ()) - {1}:
             raise NoLayoutError
         dims = operand.dims
@@ -237,7 +243,7 @@ class Region:
         self.reader = Reader(words, enters=self._enters, given=self.reader.given)
 
     def _reduced(self, node: Node, operand: View, frame: Frame) -> Result:
-        """A sum may run over tokens as well as over the words."""
+        """A sum or a maximum may run over tokens as well as over the words."""
         dims = operand.dims
         if node.name == "dot_general":
             axes = node.params["dimension_numbers"][0][node.inputs.index(operand.value)]
@@ -248,9 +254,10 @@ class Region:
         summed = joined(*(dims[d] for d in axes))
         if summed == self.words:
             return Result(view, frame, self.read(view))
-        adds = node.name in ("dot_general", "reduce_sum") and view.value.dtype in FLOATS
-        if not adds or has_words(view.layout) or layouts.without(self.words, summed):
+        floats, maxima = view.value.dtype in FLOATS, node.name == "reduce_max"
+        if not floats or has_words(view.layout) or layouts.without(self.words, summed):
             raise NoFormulaError
         terms = [converted(self.read(each)) for each in view.operands(summed)]
-        summand = apply("mul", *terms) if len(terms) > 1 else terms[0]
-        return Result(view, frame, apply("reduce_sum", summand, detail=self.words))
+        wide = apply("mul", *terms) if len(terms) > 1 else terms[0]
+        expr = apply("reduce_max" if maxima else "reduce_sum", wide, detail=self.words)
+        return Result(view, frame, expr, maxima=maxima)

@@ -123,6 +123,8 @@ def _normalized(expr: Expr, products: Expr) -> Expr:
             return part.args[-1]
         args = (converted(arg) if arg.dtype in FLOATS else arg for arg in part.args)
         dtype = F32 if part.dtype in FLOATS else part.dtype
+        if part.op == "tanh" and peeled(inner := converted(part.args[0]))[1] < 0:
+            return apply("neg", apply("tanh", apply("neg", inner)))
         return apply(part.op, *args, dtype=dtype, detail=part.detail)
 
     return rewritten(expr, change)

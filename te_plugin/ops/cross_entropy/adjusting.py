@@ -19,7 +19,7 @@ def adjusted(
     """What the kernels read, and the way from its gradient to those of the two arguments."""
     if not (adjust := spec.adjust):
         return products, lambda source: (source, jax.tree.map(jnp.zeros_like, extras))
-    result, vjp = jax.vjp(lambda *given: adjust(ChunkInputs(*given, words)), products, extras)
+    result, vjp = jax.vjp(lambda y, more: adjust(ChunkInputs(y, more, words)), products, extras)
 
     def pull_back(source: LogitsGradient) -> tuple[Plain, Extras[Array]]:
         by_products, by_extras = vjp(source.values()[0])
