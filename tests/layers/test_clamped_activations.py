@@ -82,6 +82,20 @@ def test_each_spelling_is_one_chain(name, backend):
     assert "down" in checked(SPELLINGS[name], backend)
 
 
+@pytest.mark.parametrize("recipe", [CONFIG, "Float8BlockScaling"], ids=["current", "block"])
+def test_biases_before_the_clamps_get_their_gradients(recipe, backend):
+    def model(p, x):
+        gate, up = (
+            x @ p[n].astype(x.dtype) + p[f"{n}_bias"].astype(x.dtype) for n in ("gate", "up")
+        )
+        return SPELLINGS["clip"](gate, up) @ p["down"].astype(x.dtype)
+
+    params = PARAMS | {"gate_bias": jnp.full(16, 0.5), "up_bias": jnp.full(16, -0.5)}
+    swapped = te.swap_function(model, {"recipe": recipe, "backend": backend})
+    assert_close(*(jax.jit(pulled_back(f))(params, X) for f in (swapped, model)), 0.08)
+    assert "down" in layers_of(swapped, params, X)["gate"].fused_with
+
+
 @pytest.mark.parametrize("name", LOOK_ALIKES)
 def test_a_look_alike_is_not(name):
     swapped = te.swap_function(mlp(LOOK_ALIKES[name]), CURRENT)
