@@ -95,6 +95,24 @@ def _bias(b, tokens):
     return b.param(HEADS, tokens, tokens, size=0.5)
 
 
+def _heated(b, scores):
+    """The last of these factors is each key's own."""
+    tokens = scores.shape[-1]
+    heat = jnp.exp(_gain(b, *b.pick((1,), (HEADS, 1, 1), (tokens, 1), (tokens,)), offset=0.0))
+    return b.pick(jnp.multiply, jnp.divide)(scores, heat)
+
+
+def _logged(b, scores):
+    """A number for each example. The last has a gradient."""
+    b.features.add("largest score")
+    return b.pick(
+        lambda: lax.stop_gradient(scores.max((1, 2, 3))),
+        lambda: abs(lax.stop_gradient(scores)).max(-1).mean((1, 2)),
+        lambda: lax.stop_gradient(scores.max(2).mean((1, 2))),
+        lambda: scores.max((1, 2, 3)),
+    )()
+
+
 # Each takes scores of [batch, heads, queries, keys], a causal mask, and one of padding or ids.
 MASKS = {
     "no mask": lambda b, s, causal, real: s,
@@ -111,6 +129,12 @@ MASKS = {
         _hide(b, s, causal & real) + _bias(b, s.shape[-1])
     ),
     "soft mask": lambda b, s, causal, real: jnp.where(causal, s, -3.0),
+    "fill that is an array": lambda b, s, causal, real: jnp.where(
+        causal & real, s, _gain(b, *b.pick((1,), (HEADS, 1, 1))) + b.pick(-1e9, -300, -2)
+    ),
+    "fill for each key": lambda b, s, causal, real: jnp.where(causal, s, _gain(b, len(causal))),
+    "temperature": lambda b, s, causal, real: _hide(b, _heated(b, s), causal & real),
+    "late temperature": lambda b, s, causal, real: _heated(b, _hide(b, s, causal, "select")),
     "soft cap": lambda b, s, causal, real: _hide(b, 2 * jnp.tanh(s / 2), causal & real),
     "soft cap and bias": lambda b, s, causal, real: _hide(
         b, jnp.tanh(s) + _bias(b, s.shape[-1]), real
@@ -164,6 +188,15 @@ def _added_sinks(b, scores):
     return (e / total, None) if b.maybe() else (e, total[..., 0])
 
 
+def _twice(b, scores):
+    """The exponentials are computed again for their sum, perhaps with another peak."""
+    b.features.add("exponentials twice")
+    peak = lax.stop_gradient(scores.max(-1, keepdims=True))
+    total = jnp.exp(scores - b.pick(peak, peak, peak + 0.5)).sum(-1)
+    e = jnp.exp(scores - peak)
+    return (e / total[..., None], None) if b.maybe() else (e, total)
+
+
 def _weights(b, scores):
     """The weights, and what they must still be divided by."""
     shifted = scores - lax.stop_gradient(scores.max(-1, keepdims=True))
@@ -178,6 +211,8 @@ def _weights(b, scores):
         lambda: _appended_sinks(b, scores),
         lambda: _added_sinks(b, scores),
         lambda: _added_sinks(b, scores),
+        lambda: _twice(b, scores),
+        lambda: _twice(b, scores),
         lambda: (jax.nn.softmax(scores, -2), None),
         lambda: ((e := jnp.exp(shifted)) / (1 + e.sum(-1, keepdims=True)), None),
     )()
@@ -329,6 +364,12 @@ def _attention(b, h, masks):
             lambda: q.swapaxes(1, 2) @ k.transpose(0, 2, 3, 1),
             lambda: (_folded(q) @ _folded(k).mT).reshape(batch, HEADS, tokens, tokens),
         )()
+    if b.maybe(0.15):
+        b.features.add("two products")
+        other_q, other_k = _in_heads(dense(b, h, HEADS * HEAD_WIDTH)), dense(b, h, HEAD_WIDTH)
+        other_q *= b.pick(0.4, 1.0)
+        scores += jnp.einsum("bqhd,bkd->bhqk", other_q, other_k)
+    logged = _logged(b, scores) if b.maybe(0.15) else None
     if b.maybe(0.25):
         weights, total = _guarded(b, scores * scale, *masks), None
     else:
@@ -347,4 +388,5 @@ def _attention(b, h, masks):
     else:
         y = jnp.einsum("bhqk,bkhd->bqhd", weights, v)
     y = y if total is None else y / total.swapaxes(1, 2)[..., None]
+    y = y if logged is None else y * jnp.tanh(logged / 8)[:, None, None, None]
     return dense(b, y.reshape(batch, tokens, -1), width)

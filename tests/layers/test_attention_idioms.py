@@ -114,6 +114,7 @@ def test_a_fill_that_is_an_array_may_have_any_value(flash, name):
 TEMPERATURES = {
     "head": lambda a: attend(a, padded(a, scores(a) * a["heat"])),
     "divided": lambda a: attend(a, causal(scores(a) / a["heat"] + a["bias"])),
+    "after a bias": lambda a: attend(a, causal((scores(a) + a["bias"]) * a["heat"])),
     "scalar": lambda a: attend(a, jnp.exp(a["heat"][0, 0, 0]) * scores(a)),
     "query": lambda a: attend(a, causal(scores(a) * (a["real"].mT + 0.5) * a["heat"])),
     "einsum": lambda a: attend(a, jnp.einsum("bhqk,h->bhqk", scores(a), a["heat"].ravel())),
@@ -126,6 +127,24 @@ TEMPERATURES = {
 def test_a_temperature_gets_its_gradient(flash, name):
     assert "temperature" in reason_of(TEMPERATURES[name], inputs())
     assert_as_stock(TEMPERATURES[name], inputs())
+
+
+LATE_TEMPERATURES = {
+    "selected": lambda a: attend(a, padded(a, scores(a), -1e4) * a["heat"]),
+    "added": lambda a: attend(a, (scores(a) + causal(jnp.zeros((TOKENS,) * 2), -1e4)) * a["heat"]),
+    "and a bias": lambda a: attend(a, causal(scores(a) + a["bias"], -1e4) * a["heat"]),
+}
+
+
+@pytest.mark.parametrize("name", LATE_TEMPERATURES)
+@pytest.mark.sampled
+def test_a_temperature_after_the_mask_may_undo_it(flash, name):
+    heats = (2, 0.5), (1e-4, 1), (0, 1), (-1e-3, 1)
+    cases = [inputs(heat=F32(heat).reshape(HEADS, 1, 1)) for heat in heats]
+    # In a blind row, the temperature's gradient is the fill times a rounding error.
+    assert_as_stock(LATE_TEMPERATURES[name], *cases, only=["out", "q", "k", "v", "bias"])
+    seeing = [each | {"real": jnp.ones_like(each["real"])} for each in cases[:3]]
+    assert_as_stock(LATE_TEMPERATURES[name], *seeing, only=["heat"])
 
 
 @pytest.mark.parametrize("dtype", [F16, *each_slow(BF16)])
@@ -242,7 +261,7 @@ LOOK_ALIKES = {
     "a fill for each key": lambda a: attend(a, causal(scores(a), a["real"])),
     "a fill from the scores": lambda a: attend(a, causal(s := scores(a), s.min() - 1)),
     "a factor for each key": lambda a: attend(a, scores(a) * a["real"]),
-    "a factor after the mask": lambda a: attend(a, causal(scores(a)) * a["heat"]),
+    "a factor after a cap": lambda a: attend(a, jnp.tanh(scores(a)) * a["heat"]),
     "a factor from the scores": lambda a: attend(a, (s := scores(a)) / s.std(-1, keepdims=True)),
     "the scores divide": lambda a: attend(a, a["heat"] / scores(a)),
     "a maximum with a gradient": logging(lambda a, raw, s: s.max()),

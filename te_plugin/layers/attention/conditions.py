@@ -156,7 +156,7 @@ class Inequality:
             if limit <= _SMALL and one_sided and not (self.absolute and name == "small"):
                 low, high = number(-limit, np.int32), number(limit, np.int32)
                 own = Sum.of(apply("min", apply("max", own.expr, low), high))
-                return dataclasses.replace(self, **{name: own}).comparisons()
+                return dataclasses.replace(self, **{name: own}).comparisons()  # type: ignore[arg-type]
         return None
 
     def _as_orders(self, arrays: Arrays, dims: ScoreAxes) -> Visibility | None:

@@ -23,6 +23,7 @@ from te_plugin.layers.attention import conditions, thirds
 from te_plugin.layers.attention.conditions import Arrays, Condition, Dense, ScoreAxes
 from te_plugin.layers.attention.weighting import Weighting
 from te_plugin.ops.attention.as_written import Specs, specs_of
+from te_plugin.ops.attention.differences import Difference
 from te_plugin.ops.attention.visibility import Visibility
 from te_plugin.ops.attention.written import ScoreOp, Written, Zeroing
 from te_plugin.sharding import meshes
@@ -146,7 +147,7 @@ class Flash:
             return x if view.factor == 1 else x * view.factor
 
         def op(s: ScoreStep) -> ScoreOp:
-            visible, differences = None, ()
+            visible, differences = None, tuple[Difference, ...]()
             if s.condition is not None:
                 visible, differences = conditions.with_differences(s.condition, arrays, self.dims)
             if (by_row := laid_out(s.row_factor)) is not None:

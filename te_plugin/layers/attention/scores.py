@@ -163,10 +163,8 @@ def score_steps(softmax: Softmax, reader: MaskReader) -> tuple[View, list[ScoreS
             raise NotFlashError(
                 "its soft cap comes after a mask, a bias or another cap; cap the scores first"
             )
-        if not step.only_scales and any(later.row_factor for later in steps):
-            raise NotFlashError(
-                "an array scales its scores after a mask, a bias or a cap; scale them first"
-            )
+        if step.tanh and any(later.row_factor for later in steps):
+            raise NotFlashError("an array scales its scores after a soft cap; cap them last")
         if step.condition is not None and not step.fill * _scale_of(steps) <= HIDING:
             raise NotFlashError(
                 "its mask replaces scores in a way that flash attention cannot; "

@@ -271,8 +271,8 @@ def _around(exponentials: View, summed: View, reduce: Node) -> Softmax | None:
             return Softmax(shift.logits, keys, view, None, form=form)
         if not shift.finite and (hidden := _with_where(weights, total, reader.of(shift.logits))):
             mask, logits = map(reader.view_of, hidden)
-            return logits and mask and Softmax(logits, keys, view, None, where=mask)
-    return undivided and dataclasses.replace([*totals.values()][-1], weights=undivided)
+            return Softmax(logits, keys, view, None, where=mask) if logits and mask else None
+    return dataclasses.replace([*totals.values()][-1], weights=undivided) if undivided else None
 
 
 def _uses(view: View, user: Node) -> bool:

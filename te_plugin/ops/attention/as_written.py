@@ -225,23 +225,28 @@ def _finite_up_to(ops: Sequence[ScoreOp]) -> float:
     return size
 
 
-def _with_given_fills(ops: Sequence[ScoreOp], blind: RowFlags | None, lengths: Lengths) -> _Rows:
-    """Such a fill hides a key only if it turns out to be far below the row's scores."""
-    rows = _Rows(irregular=blind)
+def _fills_at_run_time(ops: Sequence[ScoreOp], lengths: Lengths) -> list[Array]:
+    """What hidden scores become, where that depends on an array."""
+    found = []
     for place, op in enumerate(ops):
-        if op.given_fill is not None:
-            later = [ScoreOp(each.dtype, each.factor) for each in ops[place:] if not each.waits]
-            hidden = lax.stop_gradient(applied(op.given_fill, later, lengths))
-            rows = rows.up_to(jnp.where(jnp.isnan(hidden), 0, -hidden / 2 - _UNDERFLOW))
-    return rows
+        later = [
+            ScoreOp(e.dtype, e.factor, row_factor=e.row_factor) for e in ops[place:] if not e.waits
+        ]
+        scaled = op.visible is not None and any(each.row_factor is not None for each in later)
+        if scaled or op.given_fill is not None:
+            fill = jnp.full((1, 1, 1, 1), op.fill) if op.given_fill is None else op.given_fill
+            found.append(lax.stop_gradient(applied(fill, later, lengths)))
+    return found
 
 
 def _rows(written: Written, spec: AttentionSpec, lengths: Lengths) -> _Rows:
     blind, fills = spec.visible.blind_rows(*lengths), _fills(written.ops)
     wrapped = _any(*(each.as_orders()[1] for op in written.ops for each in op.differences))
     rows = _Rows()
-    if any(op.given_fill is not None for op in written.ops):
-        rows = _with_given_fills(written.ops, blind, lengths)
+    if unknown := _fills_at_run_time(written.ops, lengths):
+        # Such a fill hides a key only if it turns out to be far below the row's scores.
+        top = functools.reduce(jnp.maximum, unknown)
+        rows = _Rows(irregular=blind).up_to(jnp.where(jnp.isnan(top), 0, -top / 2 - _UNDERFLOW))
     elif blind is not None and fills.numbers:
         rows = _blind_rows(written, spec, fills, blind if wrapped is None else blind & ~wrapped)
     if spec.bias is not None:

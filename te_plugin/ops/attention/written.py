@@ -33,8 +33,7 @@ class ScoreOp:
     It multiplies them by `factor`, takes their `tanh`, adds `bias`, and where `visible` or one of
     the `differences` hides a key, writes `fill` or adds it. If it `waits`, its fill is added to
     the next op's in `dtype`, and the scores meet only the sum. A `given_fill` is written in place
-    of `fill`, and may have any value. Only an op that follows no other but factors may have a
-    `row_factor`, by which it multiplies too.
+    of `fill`, and may have any value. It also multiplies by `row_factor`, unless it follows a tanh.
     """
 
     dtype: DTypeLike = static()
@@ -110,14 +109,16 @@ class Written:
     clears_nan: bool = static(default=False)
 
     def spec(self, keys: int) -> AttentionSpec:
-        """What it means in an ordinary row, but for the factors and the zeroing of whole rows."""
+        """What it means in an ordinary row, but for the queries' factors and zeroed rows."""
         scale, soft_cap, biases, visible = 1.0, None, list[Bias](), self.limit or Visibility()
+        by_row = list[Array]()
         for op in reversed(self.ops):
             visible = visible & op.visible if op.visible else visible
             for difference in op.differences:
                 visible &= difference.as_orders()[0]
             if op.bias is not None:
-                biases.append(op.bias.astype(jnp.float32) * scale)
+                biases.append(math.prod(by_row, start=op.bias.astype(jnp.float32) * scale))
+            by_row += [] if op.row_factor is None else [op.row_factor]
             soft_cap, scale = scale if op.tanh else soft_cap, scale * op.factor
         bias = functools.reduce(jnp.add, biases) if biases else None
         masks = [z.kept for z in self.zeroings if z.kept is not None and not z.is_by_row]
