@@ -247,3 +247,15 @@ def test_what_a_vmap_shares_gets_its_gradient_once(name, mapped):
     stock, axes = model(FUSED[name][0]), [0 if i == mapped else None for i in range(4)]
     actual, expected = (jax.vmap(fn, axes) for fn in (te.swap_function(stock, "BF16"), stock))
     assert_close(results(actual, *args), results(expected, *args), 1e-5)
+
+
+def test_a_head_of_two_dtypes_under_strict_promotion():
+    def stock(params, x, labels, _):
+        logits = jax.lax.dot_general(
+            x[0].astype(jnp.bfloat16), params["head"], (((1,), (0,)), ((), ()))
+        )
+        return by_index(logits, labels[0]).mean()
+
+    with jax.numpy_dtype_promotion("strict"):
+        assert layers_of(te.swap_function(stock, "BF16"), *ARGS)["head/loss"].backend != "stock"
+        assert_like_stock(stock, *ARGS)

@@ -5,7 +5,6 @@ import functools
 import math
 from collections.abc import Callable
 
-import jax.numpy as jnp
 from jaxtyping import Array
 
 from te_plugin.config import Rule as ConfigRule
@@ -19,7 +18,7 @@ from te_plugin.ir.views import View
 from te_plugin.layers.loss.chunks import ChunkWork
 from te_plugin.layers.loss.lower import FusedLoss
 from te_plugin.layers.loss.region import Region, Result
-from te_plugin.layers.loss.statistics import ARGMAX, MEAN, Loss
+from te_plugin.layers.loss.statistics import ARGMAX, F32, MEAN, Loss
 from te_plugin.ops.cross_entropy.chunks import FEW_LOGITS
 from te_plugin.ops.cross_entropy.op import SWEEP
 from te_plugin.ops.cross_entropy.types import HeadSpec
@@ -104,11 +103,11 @@ class CrossEntropy(Match):
         if not decision.backend:
             return
         linear, settings = self.linear, context.settings
-        operands = [value.dtype for value in linear.anchor.inputs]
+        narrow = decision.recipe.casts or len({value.dtype for value in linear.anchor.inputs}) == 1
         spec = HeadSpec(
             size_of(self.region.words),
             linear.transposed,
-            linear.x.value.dtype if decision.recipe.casts else jnp.result_type(*operands),
+            linear.x.value.dtype if narrow else F32,
             self.region.root.value.dtype,
             self.work.squash,
             linear.anchor.params["precision"],
