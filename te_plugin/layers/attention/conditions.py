@@ -70,7 +70,7 @@ def _of_either_side(term: Expr, tokens: Axis) -> Expr:
 
 
 @dataclasses.dataclass(frozen=True)
-class Dense:
+class Pointwise:
     """A test that is computed for each place."""
 
     test: Expr
@@ -203,11 +203,11 @@ class Inequality:
             return orders
         small = apply("abs", self.small.expr) if self.absolute else self.small.expr
         test = apply("gt" if self.strict else "ge", self.large.expr, small)
-        return Dense(test).visibility(arrays, dims)
+        return Pointwise(test).visibility(arrays, dims)
 
 
 # It holds where all of its parts do.
-Condition = tuple[Comparison | Inequality | Dense, ...]
+Condition = tuple[Comparison | Inequality | Pointwise, ...]
 
 
 def visibility(condition: Condition, arrays: Arrays, dims: ScoreAxes) -> Visibility:

@@ -20,7 +20,7 @@ from te_plugin.ir.layouts import (
 )
 from te_plugin.ir.views import View
 from te_plugin.layers.attention import conditions, thirds
-from te_plugin.layers.attention.conditions import Arrays, Condition, Dense, ScoreAxes
+from te_plugin.layers.attention.conditions import Arrays, Condition, Pointwise, ScoreAxes
 from te_plugin.layers.attention.weighting import Weighting
 from te_plugin.ops.attention.as_written import Specs, specs_of
 from te_plugin.ops.attention.differences import Difference
@@ -80,8 +80,8 @@ class Flash:
         self.scale = compact[0].factor * compact[1].factor
         self.steps = [ScoreStep(jnp.float32, self.scale), *steps]
         parts = [*(weighting.limit or ()), *(p for s in steps for p in s.condition or ())]
-        compared = [t.axes for part in parts if not isinstance(part, Dense) for t in part.terms]
-        masked = [part.test.axes for part in parts if isinstance(part, Dense)]
+        compared = [t.axes for part in parts if not isinstance(part, Pointwise) for t in part.terms]
+        masked = [part.test.axes for part in parts if isinstance(part, Pointwise)]
         parts += (part for each in weighting.zeroings for part in each.kept or ())
         self._terms = [term for part in parts for term in part.terms]
 

@@ -9,7 +9,7 @@ import numpy as np
 from te_plugin.ir import constants, views
 from te_plugin.ir.layouts import NoLayoutError
 from te_plugin.ir.views import View
-from te_plugin.layers.attention.conditions import Comparison, Condition, Dense, Inequality
+from te_plugin.layers.attention.conditions import Comparison, Condition, Inequality, Pointwise
 from te_plugin.symbolic import expressions
 from te_plugin.symbolic.expressions import Expr, number
 from te_plugin.symbolic.ranges import INT32, is_float
@@ -111,7 +111,7 @@ def conjuncts(test: Expr) -> Condition:
     op, args = test.op, test.args
     if op == "not":
         op, args = {"ge": "gt", "gt": "ge", "ne": "eq"}.get(args[0].op, op), args[0].args[::-1]
-    return (_compared(op, *args) if op in ("eq", "ge", "gt") else None) or (Dense(test),)
+    return (_compared(op, *args) if op in ("eq", "ge", "gt") else None) or (Pointwise(test),)
 
 
 def _compared(op: str, left: Expr, right: Expr) -> Condition | None:
