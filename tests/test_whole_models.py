@@ -5,12 +5,12 @@ import dataclasses
 import jax
 import numpy as np
 import pytest
-from whole_models import comparison, specs
 
 from te_plugin.fused.stage import Stage
 from te_plugin.ops.segment_sum import lookup
 
 from helpers import normal
+from whole_models import comparison, specs
 
 
 @pytest.mark.gpu

@@ -86,8 +86,11 @@ class Chain:
             beta=wide(operands.beta),
         )
         placed = self._placed(operands)
-        halves = (functools.partial(half, placed) for half in (_forward, _backward))
-        outputs = Differentiable(*halves, spare=_spare)(operands)  # type: ignore[misc]
+        forward, backward = (
+            functools.partial(_forward, placed),
+            functools.partial(_backward, placed),
+        )
+        outputs = Differentiable(forward, backward, _spare)(operands)
         return outputs._replace(branches=lax.stop_gradient(outputs.branches))
 
     def _placed(self, operands: Operands[Array]) -> "Chain":

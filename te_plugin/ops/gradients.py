@@ -25,7 +25,7 @@ class Differentiable:
 
     forward: Callable[[PyTree, PyTree, PyTree | None], tuple[PyTree, PyTree]]
     backward: Callable[[PyTree, PyTree], PyTree]
-    spare: Callable[[PyTree], int] = lambda _: 0
+    spare: Callable[[PyTree], int] | None = None
 
     def __call__(self, inputs: PyTree[Array], fixed: PyTree[Array] = None) -> PyTree[Array]:
         # In a shard_map, JAX adds up a gradient over the axes that its input is made to vary along.
@@ -46,9 +46,10 @@ def _run(op: Differentiable, _: ResidualPacker, inputs: PyTree, fixed: PyTree) -
 def _forward(
     op: Differentiable, packer: ResidualPacker, inputs: PyTree, fixed: PyTree
 ) -> tuple[PyTree, list[Array]]:
-    values = custom_vjp_primal_tree_values((inputs, fixed))
-    outputs, saved = op.forward(*values, jax.tree.map(lambda x: x.perturbed, inputs))
-    return outputs, packer.pack(values, saved, op.spare(saved))
+    needs = jax.tree.map(lambda x: x.perturbed, inputs)
+    inputs, fixed = custom_vjp_primal_tree_values((inputs, fixed))
+    outputs, saved = op.forward(inputs, fixed, needs)
+    return outputs, packer.pack((inputs, fixed), saved, op.spare(saved) if op.spare else 0)
 
 
 def _backward(

@@ -5,11 +5,11 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
-import op_catalog
 import pytest
 
 import te_plugin as te
 
+import op_catalog
 from helpers import normal, pulled_back
 
 

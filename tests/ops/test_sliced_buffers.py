@@ -8,7 +8,6 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
-import op_catalog
 import pytest
 
 import te_plugin as te
@@ -16,6 +15,7 @@ from te_plugin.ops import ffi
 from te_plugin.ops.matmul.op import MATMUL_ONTO
 from te_plugin.ops.segment_sum.op import SEGMENT_SUM
 
+import op_catalog
 from helpers import CURRENT, assert_close, assert_identical, normal, on, pulled_back
 
 pytestmark = pytest.mark.gpu

@@ -5,12 +5,12 @@ import functools
 
 import jax
 import jax.numpy as jnp
-import op_catalog
 import pytest
 
 import te_plugin as te
 from te_plugin.runtime.probes import posing_as
 
+import op_catalog
 from helpers import assert_identical, normal
 from machines import B200, H100
 

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from cudnn_calls import cudnn_can_be_traced
 from jax import lax
 from jax._src.cudnn import fused_attention_stablehlo as jax_cudnn
 
@@ -15,6 +14,7 @@ import te_plugin as te
 from te_plugin.layers.attention import kernels as attention_kernels
 from te_plugin.runtime.probes import posing_as
 
+from cudnn_calls import cudnn_can_be_traced
 from helpers import assert_close, assert_identical, normal, pulled_back, with_gradients
 from machines import A100, H100
 

@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from cudnn_calls import cudnn_can_be_traced
 from flax import linen as nn
 from jax import lax
 
 import te_plugin as te
 from te_plugin.runtime.probes import posing_as
 
+from cudnn_calls import cudnn_can_be_traced
 from helpers import assert_close, cuda_calls, each_slow, normal, pulled_back
 from machines import A100, H100
 

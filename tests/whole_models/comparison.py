@@ -24,6 +24,7 @@ import numpy as np
 import te_plugin as te
 from te_plugin.errors import FallbackWarning
 from te_plugin.runtime.probes import posing_as
+
 from whole_models import models
 from whole_models.workers import Outcome
 

@@ -5,7 +5,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -123,8 +123,8 @@ def _by_variable_path(holder: Holder, owners: Sequence[Holder]) -> Holder:
     if not isinstance(holder.tree, list | tuple) or not all(map(is_array, holder.tree)):
         return holder
     keras, shapes = sys.modules.get("keras"), [array.shape for array in holder.tree]
-    models = (each.tree for each in owners if isinstance(each.tree, getattr(keras, "Layer", ())))
-    for model in models:
+    layer: Any = getattr(keras, "Layer", ())
+    for model in (each.tree for each in owners if isinstance(each.tree, layer)):
         for variables in model.trainable_variables, model.non_trainable_variables:
             paths = [tuple(each.path.split("/")) for each in variables]
             if [tuple(each.shape) for each in variables] == shapes and len({*paths}) == len(paths):

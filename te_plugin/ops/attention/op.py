@@ -172,7 +172,9 @@ def attend(
         if backend.name == REFERENCE or 0 in (query.size, value.size):
             return reference.forward(query, key, value, spec)[0]
         floats = Gradients(query, key, value, spec.bias, spec.sinks)
-        op = Differentiable(*(functools.partial(half, backend) for half in (_forward, _backward)))
+        op = Differentiable(
+            functools.partial(_forward, backend), functools.partial(_backward, backend)
+        )
         return op(floats, dataclasses.replace(spec, bias=None, sinks=None))
 
     arrays = query, key, value, spec
