@@ -98,7 +98,9 @@ FILLS = {
     "beside a number": lambda a: attend(
         a, jnp.where(a["real"] == 0, a["fill"], causal(scores(a), -1e9))
     ),
-    "for each head": lambda a: attend(a, causal(scores(a), a["fill"] * a["heat"])),
+    # A fill of +1e30 would make the gradient of `heat` rounding noise times 1e30, also in stock.
+    "for each head": lambda a: attend(a, causal(scores(a), a["fill"] * jnp.abs(a["heat"]))),
+    "of either sign": lambda a: attend(a, causal(scores(a), a["fill"] * jnp.sign(a["heat"]))),
     "with a sink": lambda a: with_a_sink(a, padded(a, scores(a), a["fill"])),
 }
 

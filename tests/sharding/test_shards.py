@@ -37,17 +37,39 @@ def test_a_shard_is_cast_with_the_scale_of_all(backend, scale):
     assert scale is None or shards.amax[0] == whole.amax
 
 
-@pytest.mark.parametrize("recipe", [CURRENT, BLOCKED[0], BLOCKED[3]])
-def test_amaxes_are_pooled_before_the_cast(backend, recipe):
-    def cast(x, **options):
-        rule = te.recipe.from_name(recipe).casts.input
-        (done,) = casting.cast(
-            on(backend), Plain(x), (ScaleInputs(),), rule=rule, wanted=BOTH, **options
-        )
-        return done.rowwise.dequantize(), done.columnwise.dequantize()
+def rounded(backend, recipe, x, **options):
+    rule = te.recipe.from_name(recipe).casts.input
+    (done,) = casting.cast(
+        on(backend), Plain(x), (ScaleInputs(),), rule=rule, wanted=BOTH, **options
+    )
+    return done.rowwise.dequantize(), done.columnwise.dequantize()
 
-    by_shard = functools.partial(cast, axes=casting.ReductionAxes(("i",), ("i",)))
+
+@pytest.mark.parametrize("recipe", [CURRENT, BLOCKED[3]])
+def test_a_shared_scale_is_that_of_the_whole(backend, recipe):
+    cast = functools.partial(rounded, backend, recipe)
+    by_shard = functools.partial(cast, axes=("i",), shared=True)
     assert_identical(jax.jit(jax.vmap(by_shard, axis_name="i"))(X), jax.jit(cast)(X))
+
+
+@pytest.mark.parametrize("recipe", [CURRENT, BLOCKED[0], BLOCKED[3]])
+def test_a_shard_of_a_shard_map_has_its_own_scale(backend, recipe):
+    cast = functools.partial(rounded, backend, recipe)
+    shards = jax.jit(jax.vmap(functools.partial(cast, axes=("i",)), axis_name="i"))(X)
+    assert_identical(jax.tree.map(lambda x: x[0], shards), jax.jit(cast)(X[0]))
+
+
+def test_the_amaxes_of_columns_are_pooled_over_the_rows(backend):
+    rule = te.recipe.from_name(BLOCKED[0]).casts.input
+
+    def amaxes(axes, x):
+        measure = casting.MEASURE.on(on(backend))
+        return axes.pooled(measure(Plain(x), (ScaleInputs(),), rule=rule, wanted=BOTH), rule)[0]
+
+    by_shard = functools.partial(amaxes, casting.ReductionAxes(("i",), rows=("i",)))
+    rows, columns = jax.jit(jax.vmap(by_shard, axis_name="i"))(X)
+    whole = jax.jit(functools.partial(amaxes, casting.ReductionAxes()))(X)
+    assert_identical((rows, columns[0]), whole)
 
 
 @pytest.mark.parametrize("recipe", [CURRENT, BLOCKED[1]])
