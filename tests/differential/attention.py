@@ -288,8 +288,9 @@ def _turned(b, x, angles):
     norm = b.one_of(HEAD_NORMS if b.maybe(0.4) else dict(list(HEAD_NORMS.items())[:4]))
     spellings = ROTATIONS if b.maybe(0.8) else NO_ROTATIONS
     if b.mesh == "explicit":
-        # `lax.select` needs its mask sharded as its cases are, and the other cannot be reshaped.
-        untyped = "selected by tile", "other rows"
+        # JAX itself cannot work out the shardings of these.
+        scatters = "set by indices", "set out of bounds", "set by data"
+        untyped = "selected by tile", "other rows", *scatters
         spellings = {name: fn for name, fn in spellings.items() if name not in untyped}
     turn, x = b.one_of(spellings), norm(b, x)
     if b.maybe(0.3):
