@@ -17,7 +17,7 @@ import jax
 from omegaconf import DictConfig, OmegaConf
 
 from te_plugin.demo import cluster, comparison_report, files, run_folder, settings, trainer
-from te_plugin.demo.comparison_plan import Plan, split_name
+from te_plugin.demo.comparison_plan import ComparisonPlan, split_name
 from te_plugin.demo.corpus import Corpus
 from te_plugin.demo.job import Job
 from te_plugin.errors import UsageError
@@ -78,7 +78,10 @@ def _train_apart(cfg: DictConfig, folder: Path) -> Result:
 
 
 def _require_comparable(
-    path: Path, runs: Mapping[str, Result], plan: Plan, wanted: Mapping[str, settings.Settings]
+    path: Path,
+    runs: Mapping[str, Result],
+    plan: ComparisonPlan,
+    wanted: Mapping[str, settings.Settings],
 ) -> None:
     """A finished run is never replaced, nor put beside runs of another model, seed or text."""
     shared = {k: v for k, v in wanted[plan.baseline].items() if not k.startswith("te.")}
@@ -93,7 +96,7 @@ def _require_comparable(
 
 def _complete(cfg: DictConfig, path: Path, record: dict[str, Any]) -> list[str]:
     """Trains what the record lacks, saves it after each run, and returns the runs that failed."""
-    job, plan, runs = Job(cfg), Plan(cfg), record["runs"]
+    job, plan, runs = Job(cfg), ComparisonPlan(cfg), record["runs"]
     if cluster.launch_options(cfg):
         raise UsageError(
             "compare runs in one process. Start it as one task, without distributed keys."

@@ -66,7 +66,7 @@ def _contenders(cfg: DictConfig) -> Iterator[tuple[str, DictConfig]]:
             raise UsageError(f"Two runs of compare would be called {label}. Give another label.")
 
 
-class Plan:
+class ComparisonPlan:
     """`contenders` has each label's config, and `names` the runs in the order to train them."""
 
     def __init__(self, cfg: DictConfig) -> None:

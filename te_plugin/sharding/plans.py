@@ -93,7 +93,7 @@ def placement_of(sharding: Sharding, mesh: Mesh, ndim: int) -> Placement:
     )
 
 
-class Plan(NamedTuple):
+class ShardingPlan(NamedTuple):
     """`problem` is set if an operand has to be gathered because it cannot be split as it is."""
 
     shards: Shards
@@ -117,7 +117,7 @@ def plan(
     sizes: Mapping[AxisName, int],
     operands: Sequence[Placement],
     results: Sequence[Placement] = (),
-) -> Plan:
+) -> ShardingPlan:
     """A cast keeps its source's sharding, so that what is gathered later is 8 bits wide.
 
     A product keeps a contraction that both sides split, then its result's sharding, and gathers
@@ -172,7 +172,7 @@ def plan(
         ):
             scattered[name] = further
     problem = _describe(signature, sizes, operands, *cut[0]) if cut else None
-    return Plan(Shards(split, scattered), problem)
+    return ShardingPlan(Shards(split, scattered), problem)
 
 
 def _describe(

@@ -30,7 +30,7 @@ _MAX_DEPTH = 48
 
 
 @dataclasses.dataclass(frozen=True)
-class Columns:
+class ColumnSlice:
     """With the features as an array of that `shape`, these `places` along each dimension."""
 
     shape: tuple[int, ...]
@@ -49,7 +49,7 @@ class Branch(Feed):
     """
 
     linear: Grouped
-    columns: Columns | None = None
+    columns: ColumnSlice | None = None
     bias: RowGather | View | None = None
     joined_bias: bool = False
 
@@ -96,7 +96,7 @@ def branch_of(expr: Expr) -> Branch | None:
     return expr.detail.name if expr.op == "symbol" else None
 
 
-def _columns(part: Value, node: Node, rows: int) -> Columns | None:
+def _columns(part: Value, node: Node, rows: int) -> ColumnSlice | None:
     """Those that a slice or a split takes, if it takes all the rows."""
     shape = node.inputs[0].shape
     if node.name == "slice":
@@ -109,7 +109,7 @@ def _columns(part: Value, node: Node, rows: int) -> Columns | None:
     lead = next((d for d in range(len(shape)) if math.prod(shape[:d]) == rows), None)
     if lead is None or part.shape[:lead] != shape[:lead]:
         return None
-    return Columns(shape[lead:], (*places[lead:],))
+    return ColumnSlice(shape[lead:], (*places[lead:],))
 
 
 class BranchReader:
