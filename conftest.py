@@ -60,6 +60,12 @@ def registries(monkeypatch):
         yield
 
 
+@pytest.fixture
+def keeps_compiled(registries, monkeypatch):
+    """`te.install` clears JAX's caches, which a test that makes its functions anew can skip."""
+    monkeypatch.setattr(jax, "clear_caches", lambda: None)
+
+
 @pytest.fixture(params=["previewed", pytest.param("native", marks=pytest.mark.gpu)])
 def flash(request):
     """Flash attention runs: on the GPU, or in a preview of an H100."""

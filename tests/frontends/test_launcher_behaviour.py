@@ -1,14 +1,12 @@
 """Under `te.install` a program does what it did, apart from its arithmetic."""
 
 import collections
-import contextlib
 import dataclasses
 import functools
 import pickle
 import sys
 import threading
 import types
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -19,57 +17,15 @@ from jax import lax
 from jax.experimental import io_callback
 
 import te_plugin as te
-from te_plugin.errors import FallbackWarning, UsageError
+from te_plugin.errors import UsageError
 from te_plugin.frontends import calls
 from te_plugin.frontends.launcher import states
 
 from eight_devices import needs_eight
 from helpers import CURRENT, assert_close, assert_identical, each_slow, error, nnx_or_skip, normal
+from launched import DELAYED, MODES, PARAMS, X, assert_stock, assert_swapped, installed, loss
 
-DELAYED = te.recipe.DelayedScaling(amax_history_len=4)
-PARAMS, X = {"w": normal(0, 16, 16) / 4}, normal(1, 8, 16)
-MODES = pytest.mark.parametrize(
-    "mode", [lambda fn: fn, lambda fn: jax.jit(fn)], ids=["eager", "jit"]
-)
-
-
-@pytest.fixture(autouse=True)
-def _quick(registries, monkeypatch):
-    """Each program here makes its functions anew, so others may stay compiled."""
-    monkeypatch.setattr(jax, "clear_caches", lambda: None)
-
-
-def loss(params, x=X):
-    return jnp.square(jax.nn.relu(x @ params["w"]) - x).mean()
-
-
-@contextlib.contextmanager
-def installed(recipe=CURRENT):
-    """Gives the launcher's warnings, when it ends."""
-    said = []
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", FallbackWarning)
-        with te.install({"recipe": recipe, "backend": "reference"}):
-            yield said
-    said += [str(each.message) for each in caught if each.category is FallbackWarning]
-
-
-def assert_swapped(program, recipe=CURRENT):
-    """`program` gives its arrays, and what else it did."""
-    want, did = program()
-    with installed(recipe) as said:
-        got, does = program()
-    assert does == did and not said
-    assert_close(got, want, 0.25)
-    assert max(jax.tree.leaves(jax.tree.map(error, got, want))) > 1e-3
-
-
-def assert_stock(program, cause, recipe=CURRENT):
-    want, did = program()
-    with installed(recipe) as said:
-        got, does = program()
-    assert does == did and [cause in each for each in said] == [True], said
-    assert_close(got, want, 1e-5)
+pytestmark = pytest.mark.usefixtures("keeps_compiled")
 
 
 def test_an_eager_gradient_is_that_of_the_swapped_function():
@@ -352,92 +308,6 @@ def test_threads_share_a_step_from_its_first_call_and_lose_no_update(monkeypatch
     assert_close(got, [train(PARAMS)] * threads, 0.25)
     (arrays,) = [state._arrays for state in made if state._arrays]
     assert (arrays["model_0"]["params"]["input"]["amax_history"] > 0).sum() == threads * steps
-
-
-def pulled(params):
-    value, pull_back = jax.vjp(loss, params)
-    return value, pull_back(value)
-
-
-def after_a_call(gradient):
-    jitted = jax.jit(gradient)
-    jitted(PARAMS)
-    return jitted
-
-
-PLACES = {
-    "no jit": lambda gradient: gradient,
-    "compiled": after_a_call,
-    "scan": lambda gradient: lambda p: lax.scan(lambda *_: (0, gradient(p)), 0, length=2)[1],
-    "remat": lambda gradient: jax.checkpoint(jax.jit(gradient)),
-    "vmap": lambda gradient: lambda p: jax.vmap(jax.jit(gradient))({"w": jnp.stack([p["w"]] * 2)}),
-}
-DERIVATIVES = {
-    "jvp": lambda fn: jax.jvp(fn, [PARAMS], [PARAMS]),
-    "linearize": lambda fn: jax.linearize(fn, PARAMS)[1](PARAMS),
-    "jacfwd": lambda fn: jax.jit(jax.jacfwd(fn))(PARAMS),
-    "jacrev": lambda fn: jax.jit(jax.jacrev(fn))(PARAMS),
-}
-
-
-@pytest.mark.parametrize("place", PLACES)
-@pytest.mark.parametrize("derivative", DERIVATIVES)
-@pytest.mark.sampled
-def test_a_derivative_of_a_gradient_is_stock(derivative, place):
-    def program():
-        runs = []
-        gradient = jax.value_and_grad(lambda params: runs.append(1) or loss(params))
-        return DERIVATIVES[derivative](PLACES[place](gradient)), runs
-
-    assert_stock(program, "differentiated again")
-
-
-def test_a_derivative_of_a_pullback_under_delayed_scaling_is_stock():
-    def program():
-        return DERIVATIVES["jvp"](after_a_call(lambda params: pulled(params))), None
-
-    assert_stock(program, "differentiated again", DELAYED)
-
-
-def test_a_derivative_with_respect_to_what_the_loss_closes_over_prints_once():
-    def program():
-        prints = []
-
-        def gradient(x):
-            def printing(params):
-                jax.jit(lambda x: jax.debug.callback(lambda _: prints.append(1), x))(x)
-                return loss(params, x)
-
-            return jax.grad(printing)(PARAMS)
-
-        result = jax.jvp(jax.jit(gradient), [X], [X])
-        jax.effects_barrier()
-        return result, prints
-
-    assert_stock(program, "differentiated again")
-
-
-def test_a_second_derivative_stops_a_strict_run():
-    strict = {"recipe": CURRENT, "backend": "reference", "fallback": "error"}
-    with te.install(strict), pytest.raises(UsageError, match="differentiated again"):
-        DERIVATIVES["jvp"](jax.jit(jax.grad(loss)))
-
-
-@MODES
-def test_a_gradient_of_a_gradient_is_stock(mode):
-    def program():
-        inner = mode(jax.grad(loss))
-        return mode(jax.grad(lambda params: jnp.square(inner(params)["w"]).sum()))(PARAMS), None
-
-    assert_stock(program, "differentiated again")
-
-
-def test_the_transpose_of_a_pullback_is_stock():
-    def program():
-        _, pull_back = jax.vjp(lambda params: X @ params["w"], PARAMS)
-        return jax.linear_transpose(pull_back, X)((PARAMS,)), None
-
-    assert_stock(program, "differentiated again")
 
 
 @needs_eight
