@@ -5,18 +5,15 @@
 // each pair, the rows' operand is loaded once, and the columns' streams through a ring of tiles.
 #pragma once
 
-#include <cutlass/arch/barrier.h>
 #include <cutlass/arch/reg_reconfig.h>
 
 #include <cute/arch/copy_sm90_tma.hpp>
 
+#include "../ring.cuh"
 #include "../tensor_map.h"
 #include "visibility.cuh"
 
 namespace te::attention {
-
-using cutlass::arch::ClusterBarrier;
-using cutlass::arch::ClusterTransactionBarrier;
 
 constexpr int kGroups = kAttentionTile / kGroupRows;
 constexpr int kThreads = (kGroups + 1) * 128;
@@ -62,29 +59,17 @@ struct TensorMaps {
   CUtensorMap rows[2], columns[2], results[2];
 };
 
-// Tiles on their way from the loading warp to the warp groups. `step` counts them from 0.
+// Tiles on their way from the loading warp to the warp groups.
 // One lane frees a tile for its warp, unless the lanes read the tile themselves.
 template <int kStages, bool kEveryLaneFrees = false>
-struct Ring {
-  ClusterTransactionBarrier filled[kStages];
-  ClusterBarrier freed[kStages];
-
-  __device__ void Init() {
-    for (auto& each : filled) each.init(1);
-    for (auto& each : freed) each.init(kGroups * (kEveryLaneFrees ? 128 : 4));
-  }
+struct TileRing : Ring<kStages> {
+  __device__ void Init() { Ring<kStages>::Init(1, kGroups * (kEveryLaneFrees ? 128 : 4)); }
   __device__ uint64_t* Claim(uint32_t step, int bytes) {
-    freed[step % kStages].wait(step / kStages % 2 ^ 1);
-    filled[step % kStages].arrive_and_expect_tx(bytes);
-    return reinterpret_cast<uint64_t*>(filled + step % kStages);
-  }
-  __device__ int Await(uint32_t step) {
-    filled[step % kStages].wait(step / kStages % 2);
-    return step % kStages;
+    return this->Expect(Ring<kStages>::Claim(step), bytes);
   }
   __device__ void Free(uint32_t step) {
     __syncwarp();
-    if (kEveryLaneFrees || threadIdx.x % 32 == 0) freed[step % kStages].arrive();
+    if (kEveryLaneFrees || threadIdx.x % 32 == 0) this->freed[step % kStages].arrive();
   }
 };
 
@@ -98,9 +83,9 @@ struct alignas(1024) Shared {
   // Where columns are queries, these come with the first operand.
   float log2_sum[P::kStages][P::kTransposed ? P::kColumns : 4];
   float out_dot_grad[P::kStages][P::kTransposed ? P::kColumns : 4];
-  Ring<1> rows_ring;
-  Ring<P::kStages, P::kTransposed> first_ring;
-  Ring<P::kStages> second_ring;
+  TileRing<1> rows_ring;
+  TileRing<P::kStages, P::kTransposed> first_ring;
+  TileRing<P::kStages> second_ring;
 
   __device__ uint8_t* Rows(int group, int operand) {
     return rows[group] + operand * kGroupRows * P::kWidth * 2;

@@ -12,7 +12,6 @@
 //   Finish(scratch), after the last tile.
 #pragma once
 
-#include <cutlass/arch/barrier.h>
 #include <cutlass/arch/reg_reconfig.h>
 
 #include <cute/arch/cluster_sm90.hpp>
@@ -40,23 +39,9 @@ struct Shared {
   struct alignas(1024) Stage {
     uint8_t lhs[2][kGroupRows * kBlockDepth], rhs[kCluster][kColumns / kCluster * kBlockDepth];
   } stages[kStages];
-  cutlass::arch::ClusterTransactionBarrier filled[kStages];
-  cutlass::arch::ClusterBarrier freed[kStages], turns[2];
+  ClusterRing<kStages> ring;
+  cutlass::arch::ClusterBarrier turns[2];
   Scratch scratch;
-};
-
-// A place in the ring of stages.
-template <int kStages>
-struct Ring {
-  uint32_t stage = 0, phase = 0;
-
-  __device__ void Next() {
-    if (++stage == kStages) stage = 0, phase ^= 1;
-  }
-  __device__ void Skip(uint32_t count) {
-    phase ^= (stage + count) / kStages % 2;
-    stage = (stage + count) % kStages;
-  }
 };
 
 __device__ inline int TermsOf(const Products& products) {
@@ -69,17 +54,16 @@ __device__ void Load(const Products& products, const Schedule& schedule, const T
                      Shared& shared) {
   constexpr auto kHint = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
   const int rank = blockIdx.x % kCluster;
-  Ring<Shared::kStages> ring;
+  typename Ring<Shared::kStages>::Place place;
   for (int turn = blockIdx.x / kCluster; turn < schedule.Count(); turn += gridDim.x / kCluster) {
     const Tile tile = schedule.At(turn);
     const int column = tile.column + (Epilogue::kPaired ? 0 : rank * Epilogue::kColumns / 2);
     for (int term = 0; term < TermsOf(products); ++term) {
       const CUtensorMap& rhs = maps.rhs[Epilogue::kPaired ? rank : tile.product + term];
-      for (int byte = 0; byte < products.lhs[term].depth; byte += kBlockDepth, ring.Next()) {
-        auto& stage = shared.stages[ring.stage];
-        auto* filled = reinterpret_cast<uint64_t*>(shared.filled + ring.stage);
-        shared.freed[ring.stage].wait(ring.phase ^ 1);
-        shared.filled[ring.stage].arrive_and_expect_tx(sizeof(stage));
+      for (int byte = 0; byte < products.lhs[term].depth; byte += kBlockDepth, place.Next()) {
+        auto& stage = shared.stages[place.stage];
+        uint64_t* filled = shared.ring.Filled(place.stage);
+        shared.ring.Expect(shared.ring.Claim(place), sizeof(stage));
         cute::SM90_TMA_LOAD_5D::copy(maps.lhs + term, filled, kHint, stage.lhs, byte, 0, 0,
                                      tile.row / kPatchStride, 0);
         cute::SM90_TMA_LOAD_MULTICAST_5D::copy(&rhs, filled, 0b11, kHint, stage.rhs[rank], byte, 0,
@@ -88,9 +72,7 @@ __device__ void Load(const Products& products, const Schedule& schedule, const T
     }
   }
   // The other block frees stages in this one's memory, which must outlast that.
-  for (int last = 0; last < Shared::kStages; ++last, ring.Next()) {
-    shared.freed[ring.stage].wait(ring.phase ^ 1);
-  }
+  for (int last = 0; last < Shared::kStages; ++last, place.Next()) shared.ring.Claim(place);
 }
 
 template <class A, class B, int kColumns>
@@ -99,7 +81,7 @@ class Multiplier {
   __device__ Multiplier(Shared<kColumns>& shared, int group) : shared_(shared), group_(group) {}
 
   // Passes over the stages of the other warp group's tile.
-  __device__ void Skip(int blocks) { ring_.Skip(blocks); }
+  __device__ void Skip(int blocks) { place_.Skip(blocks); }
 
   __device__ void AwaitTurn() {
     shared_.turns[group_].wait(turn_ ^ (group_ == 0));
@@ -130,17 +112,12 @@ class Multiplier {
 
  private:
   __device__ __forceinline__ void Add(Sums<kColumns>& sums, int depth, bool add, bool is_last) {
-    uint32_t before = Start(sums, add);
-#pragma unroll 1
-    for (int byte = kBlockDepth; byte < depth; byte += kBlockDepth) {
-      const uint32_t stage = Start(sums, true);
-      cute::warpgroup_wait<1>();
-      Free(before);
-      before = stage;
-    }
-    if (is_last && threadIdx.x % 32 == 0) shared_.turns[1 - group_].arrive();
-    Finish<0>(sums.halves[0], sums.halves[1]);
-    Free(before);
+    const auto pass_the_turn = [&] {
+      if (is_last && threadIdx.x % 32 == 0) shared_.turns[1 - group_].arrive();
+    };
+    shared_.ring.template MainLoop<kBlockDepth>(
+        depth, add, [&](bool add) { return Start(sums, add); }, pass_the_turn, sums.halves[0],
+        sums.halves[1]);
   }
 
   // Starts the products of the next block of the depth, and returns its stage.
@@ -148,10 +125,10 @@ class Multiplier {
     constexpr int kSteps = 4;
     using Shape = cute::Shape<cute::_64, cute::Int<kColumns>, cute::Int<kBlockDepth / kSteps>>;
     using Op = decltype(cute::SM90::GMMA::ss_op_selector<A, B, float, Shape>());
-    const uint32_t index = ring_.stage;
+    const uint32_t index = place_.stage;
     const auto& stage = shared_.stages[index];
-    shared_.filled[index].wait(ring_.phase);
-    ring_.Next();
+    shared_.ring.Await(place_);
+    place_.Next();
     for (auto& half : sums.halves) Pin(half);
     const uint64_t lhs = Describe(stage.lhs, 16), rhs = lhs + sizeof(stage.lhs) / 16;
     cute::warpgroup_arrive();
@@ -168,15 +145,9 @@ class Multiplier {
     return index;
   }
 
-  // Either block of the cluster may write the stage next.
-  __device__ void Free(uint32_t stage) const {
-    __syncwarp();
-    shared_.freed[stage].arrive(threadIdx.x % 32, threadIdx.x % 32 < kCluster);
-  }
-
   Shared<kColumns>& shared_;
   const int group_;
-  Ring<Shared<kColumns>::kStages> ring_;
+  typename Ring<Shared<kColumns>::kStages>::Place place_;
   uint32_t turn_ = 0;
 };
 
@@ -214,8 +185,7 @@ __global__ void __cluster_dims__(kCluster, 1, 1) __launch_bounds__(kThreads, 1)
   auto& shared = *reinterpret_cast<Shared<Epilogue::kColumns>*>(memory);
   if (threadIdx.x == 0) {
     constexpr int kWarps = kGroupThreads / 32;
-    for (auto& each : shared.filled) each.init(1);
-    for (auto& each : shared.freed) each.init(kCluster * kWarps);
+    shared.ring.Init(1, kWarps);
     for (auto& each : shared.turns) each.init(kWarps);
     cutlass::arch::fence_barrier_init();
   }

@@ -9,14 +9,13 @@
 #include <cuda.h>
 
 #include "../../kernels/common.cuh"
+#include "../main_loop.cuh"
 #include "../tensor_map.h"
-#include "../wgmma.cuh"
 #include "launch.h"
 
 namespace te::gemm {
 
 constexpr int kTileRows = 128, kPatchRows = 4, kPatchStride = 32;
-constexpr int kCluster = 2;
 constexpr int kBlockDepth = kPanelRowBytes;
 
 // `column` counts within the product.

@@ -47,8 +47,7 @@ __global__ void __cluster_dims__(kCluster, 1, 1) __launch_bounds__(kThreads, 1)
   extern __shared__ __align__(1024) uint8_t memory[];
   auto& shared = *reinterpret_cast<Shared<P>*>(memory);
   if (threadIdx.x == 0) {
-    for (auto& each : shared.filled) each.init(CountLoaders(args));
-    for (auto& each : shared.freed) each.init(kCluster * kMultiplyingWarps);
+    shared.ring.Init(CountLoaders(args), kMultiplyingWarps);
     cutlass::arch::fence_barrier_init();
   }
   cute::cluster_sync();

@@ -43,14 +43,7 @@ class Loader {
     }
   }
 
-  __device__ int Claim() {
-    shared_.freed[step_ % kStages].wait(step_ / kStages % 2 ^ 1);
-    return step_++ % kStages;
-  }
-
-  __device__ uint64_t* Filled(int stage) const {
-    return reinterpret_cast<uint64_t*>(shared_.filled + stage);
-  }
+  __device__ int Claim() { return shared_.ring.Claim(step_++); }
 
   const GroupedGemmArgs& args_;
   Shared<P>& shared_;
@@ -72,7 +65,7 @@ class EngineLoader : Loader<P> {
     while (schedule_.Next(tile_)) {
       this->ForEachBlock([&](int product, int block) {
         const int stage = this->Claim();
-        shared_.filled[stage].arrive_and_expect_tx((loads_lhs + 2) * kSlabBytes);
+        shared_.ring.Expect(stage, (loads_lhs + 2) * kSlabBytes);
         if (loads_lhs) LoadSlab<P::kTurnedA>(maps.lhs[product], stage, 0, tile_.row, block);
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
@@ -83,7 +76,8 @@ class EngineLoader : Loader<P> {
       });
     }
     // The other block frees stages in this one's memory, which must outlast that.
-    for (int last = 0; last < kStages; ++last) this->Claim();
+#pragma unroll 1
+    for (int last = 0; last < kStages; ++last) shared_.ring.Claim(this->step_ + last);
   }
 
  private:
@@ -105,7 +99,7 @@ class EngineLoader : Loader<P> {
                            int block) const {
     constexpr auto kHint = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
     const auto [first, row, matrix, wrap] = Place<kTurned>(slab == 0, vector, block);
-    uint64_t* filled = this->Filled(stage);
+    uint64_t* filled = shared_.ring.Filled(stage);
 #pragma unroll
     for (int panel = 0; panel <= kTurned; ++panel) {
       uint8_t* to = shared_.slabs[stage][slab] + panel * kSlabBytes / 2;
@@ -170,7 +164,7 @@ class GatherLoader : Loader<P> {
       const int stage = this->Claim();
       Copy<1>(shared_.slabs[stage][0], rows, args_.lhs.data[product], args_.lhs.data_rows,
               args_.depth * sizeof(typename P::A), block * kPanelRowBytes);
-      cutlass::arch::cpasync_barrier_arrive_noinc(this->Filled(stage));
+      cutlass::arch::cpasync_barrier_arrive_noinc(shared_.ring.Filled(stage));
     });
   }
 
@@ -198,7 +192,7 @@ class GatherLoader : Loader<P> {
         const int stage = this->Claim();
         Copy<2>(shared_.slabs[stage][0], rows, lhs.data[0], lhs.data_rows, 2 * args_.m,
                 2 * tile_.row);
-        cutlass::arch::cpasync_barrier_arrive_noinc(this->Filled(stage));
+        cutlass::arch::cpasync_barrier_arrive_noinc(shared_.ring.Filled(stage));
       }
     }
   }
@@ -239,7 +233,7 @@ class ScaleLoader : Loader<P> {
           CopyOrZero<4>(shared_.column_scales[stage] + i, from + min(vector, rhs.vectors - 1),
                         true);
         }
-        cutlass::arch::cpasync_barrier_arrive_noinc(this->Filled(stage));
+        cutlass::arch::cpasync_barrier_arrive_noinc(shared_.ring.Filled(stage));
       });
     }
   }

@@ -1,4 +1,4 @@
-// The grouped GEMM's main loop, for one warp group and its 64 rows of a tile.
+// The grouped GEMM's matmuls, for one warp group and its 64 rows of a tile.
 #pragma once
 
 #include "../rescale.cuh"
@@ -37,23 +37,11 @@ class Multiplier {
   // For a warp group with no rows. The others still need the stages freed.
   __device__ void Skip(int blocks) {
     for (int block = 0; block < blocks * args_.products; ++block) {
-      Await();
-      Free(step_++);
+      shared_.ring.Free(shared_.ring.Await(step_++));
     }
   }
 
  private:
-  __device__ int Await() const {
-    shared_.filled[step_ % kStages].wait(step_ / kStages % 2);
-    return step_ % kStages;
-  }
-
-  // Either block of the cluster may write the stage next.
-  __device__ void Free(uint32_t step) const {
-    __syncwarp();
-    shared_.freed[step % kStages].arrive(threadIdx.x % 32, threadIdx.x % 32 < kCluster);
-  }
-
   // Starts result = lhs . rhs over one block of the depth, for the columns from `slab` on.
   template <int kCount>
   __device__ __forceinline__ void Start(float (&result)[kCount], int stage, int slab,
@@ -82,15 +70,12 @@ class Multiplier {
   }
 
   __device__ __forceinline__ void AddInPlace(Sums& sums, int blocks, bool add) {
-    Start(sums, Await(), 1, add);
-    for (int block = 1; block < blocks; ++block) {
-      ++step_;
-      Start(sums, Await(), 1, true);
-      cute::warpgroup_wait<1>();
-      Free(step_ - 1);
-    }
-    Finish<0>(sums);
-    Free(step_++);
+    const auto start = [&](bool add) {
+      const int stage = shared_.ring.Await(step_++);
+      Start(sums, stage, 1, add);
+      return stage;
+    };
+    shared_.ring.template MainLoop<1>(blocks, add, start, [] {}, sums);
   }
 
   // Half the columns at a time, for want of registers. The other warp group fills the gaps.
@@ -98,7 +83,7 @@ class Multiplier {
     constexpr int kCount = kTileColumns / 4;
     const bool has_scales = args_.lhs.block_scales[0];
     for (int block = 0; block < blocks; ++block, ++step_) {
-      const int stage = Await();
+      const int stage = shared_.ring.Await(step_);
       const float* row_scales = shared_.row_scales[stage] + group_ * kGroupRows;
       const float* column_scales = shared_.column_scales[stage];
 #pragma unroll
@@ -118,13 +103,13 @@ class Multiplier {
               sum = fmaf(products[j] * factors[RowOf(j)], j % 2 ? right : left, sum);
             }
           }
-          if (half == 1) Free(step_);
+          if (half == 1) shared_.ring.Free(stage);
         } else {
           if (has_scales) {
             for (int row : {0, 1}) factors[row] *= row_scales[ThreadRow(row)] * column_scales[half];
           }
           Finish<0>(products);
-          if (half == 1) Free(step_);
+          if (half == 1) shared_.ring.Free(stage);
 #pragma unroll
           for (int i = 0; i < kCount; ++i) {
             sums[half * kCount + i] = fmaf(products[i], factors[RowOf(i)], sums[half * kCount + i]);

@@ -1,23 +1,19 @@
 // The shapes of the grouped GEMM, what it keeps in shared memory, and who computes which tile.
 //
 // A block computes tiles of 128 x 256, one after another. Its first warp group loads, and the other
-// two multiply 64 rows each. Blocks work in clusters of two, on tiles that lie one above the other,
-// so that they can share the loads of rhs.
+// two multiply 64 rows each.
 #pragma once
-
-#include <cutlass/arch/barrier.h>
 
 #include <cute/arch/cluster_sm90.hpp>
 
+#include "../main_loop.cuh"
 #include "../tensor_map.h"
-#include "../wgmma.cuh"
 #include "launch.h"
 
 namespace te::grouped {
 
 constexpr int kTileRows = 128, kTileColumns = 256;
 constexpr int kStages = 4;
-constexpr int kCluster = 2;
 constexpr int kLoadingWarps = 4, kMultiplyingWarps = 8;
 constexpr int kThreads = 32 * (kLoadingWarps + kMultiplyingWarps);
 // 128 vectors of an operand, and 128 bytes of each. A stage holds one of lhs and two of rhs.
@@ -57,8 +53,7 @@ struct Shared {
   uint8_t out[kMultiplyingWarps][P::kOutBuffers][kWarpRows * kPanelRowBytes];
   float row_scales[kStages][kTileRows];
   float column_scales[kStages][P::kColumnScales];
-  cutlass::arch::ClusterTransactionBarrier filled[kStages];
-  cutlass::arch::ClusterBarrier freed[kStages];
+  ClusterRing<kStages> ring;
 };
 
 // `first` and `end` bound its rows, or in an outer product its depth.
