@@ -20,6 +20,7 @@ nb::dict Stages(XLA_FFI_Handler* execute, XLA_FFI_Handler* initialize = nullptr)
 nb::dict Handlers() {
   nb::dict handlers;
   handlers["te_cast"] = Stages(te::kCast);
+  handlers["te_token_cast"] = Stages(te::kTokenCast);
   handlers["te_block_cast"] = Stages(te::kBlockCast);
   handlers["te_transpose"] = Stages(te::kTranspose);
   handlers["te_activation"] = Stages(te::kActivation);

@@ -92,10 +92,11 @@ class Settings:
     def quantizing_for(self, choice: Recipe) -> Recipe:
         """What an `auto` quantizes with: its own settings, unless the section changes them."""
         assert isinstance(choice, auto)
-        usual, given = vars(type(self.auto_recipe)()), vars(self.auto_recipe)
-        own: dict[str, Any] = {"fp8_format": choice.fp8_format, "accumulation": "fast"}
-        unchanged = {key: value for key, value in own.items() if given[key] == usual[key]}
-        return dataclasses.replace(self.auto_recipe, **unchanged)
+        usual, given = type(self.auto_recipe)(), self.auto_recipe
+        own: dict[str, Any]
+        own = {"fp8_format": choice.fp8_format, "accumulation": "fast", "per_token": True}
+        unchanged = {key: own[key] for key in own if getattr(given, key) == getattr(usual, key)}
+        return dataclasses.replace(given, **unchanged)
 
     def rule_for(self, path: str) -> Rule | None:
         return next((rule for rule in self.rules if rule.matches(path)), None)

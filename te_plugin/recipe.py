@@ -162,6 +162,7 @@ class none(Recipe):  # noqa: N801
 
 class _Rule(typing.TypedDict, total=False):
     power_of_two: bool
+    sampled: bool
     history: History
     blocks: Blocks
 
@@ -224,33 +225,47 @@ class _Accumulating(_Float8):
 @_as_nvidias("use_power_2_scales", "fp8_format")
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Float8CurrentScaling(_Accumulating):
-    """One scale for each tensor, from its own amax."""
+    """One scale for each tensor, from its own amax.
+
+    `per_token` is the arithmetic of `auto`. Each token of an input gets a scale of its own, and no
+    tensor is read only to measure it. Its scales are powers of two.
+    """
 
     use_power_2_scales: bool = False
+    per_token: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._require_bool("use_power_2_scales")
+        self._require_bool("use_power_2_scales", "per_token")
 
     @property
     def casts(self) -> Casts:
-        return self._casts(power_of_two=self.use_power_2_scales)
+        if not self.per_token:
+            return self._casts(power_of_two=self.use_power_2_scales)
+        casts = self._casts(power_of_two=True, sampled=True)
+        return casts._replace(input=dataclasses.replace(casts.input, per_token=True))
 
 
 @register_recipe
 @_as_nvidias("margin", "fp8_format", "amax_history_len", "amax_compute_algo")
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DelayedScaling(_Accumulating):
-    """One scale for each tensor, from the amaxes of earlier steps. Needs `te.with_scales`."""
+    """One scale for each tensor, from the amaxes of earlier steps. Needs `te.with_scales`.
+
+    If `checked`, a tensor that its stored scale would clip, or rob of its small values, is cast
+    again with its own. False gives NVIDIA's arithmetic.
+    """
 
     margin: int = 0
     amax_history_len: int = 1024
     amax_compute_algo: str = "max"
+    checked: bool = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if type(self.margin) is not bool and self.margin in range(33):
             object.__setattr__(self, "margin", int(self.margin))
+        self._require_bool("checked")
         self._require_int("margin", 0, 32)
         self._require_int("amax_history_len", 1, 65536)
         check_choice(
@@ -260,7 +275,8 @@ class DelayedScaling(_Accumulating):
     @property
     def casts(self) -> Casts:
         most_recent = self.amax_compute_algo == "most_recent"
-        return self._casts(history=History(self.amax_history_len, self.margin, most_recent))
+        history = History(self.amax_history_len, self.margin, most_recent, self.checked)
+        return self._casts(history=history)
 
 
 @register_recipe

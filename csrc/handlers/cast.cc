@@ -92,30 +92,41 @@ int64_t ColumnwisePitch(const Source& source) { return (source.rows + 15) / 16 *
 
 ffi::Error Cast(cudaStream_t stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
                 Word buffers, Word prologue, Word activation, Word round_to, Numbers clamps,
-                Word format, bool power_of_two) {
+                Word format, bool power_of_two, float least, Word passes) {
   Call call(stream, buffers, operands, results);
   const Source source = ReadSource(call, prologue, activation, round_to, clamps);
   CastArgs args = {
       .source = source,
       .columnwise_pitch = ColumnwisePitch(source),
-      .e5m2 = IsE5M2(call, format),
-      .power_of_two = power_of_two,
+      .rule = {IsE5M2(call, format), power_of_two, least},
       .measured = Data(call.Optional("measured", 0)) != nullptr,
+      .passes = ChoosePasses(call, passes),
   };
   for (size_t o = 0; o < OutputsOf(source); ++o) {
-    args.targets[o] = {
-        .stored_scale = Data<float>(call.Optional("stored_scale", o)),
-        .partial_amax = Data<float>(call.Required(args.measured ? "measured" : "partial_amax", o)),
-        .rowwise = Data<uint8_t>(call.Optional("rowwise", o)),
-        .columnwise = Data<uint8_t>(call.Optional("columnwise", o)),
-        .scale_inv = Data<float>(call.Optional("scale_inv", o)),
-        .amax = Data<float>(call.Optional("amax", o)),
-        .partial_sums = Data<float>(call.Optional("partial_sums", o)),
-        .column_sum = Data<float>(call.Optional("column_sum", o)),
-    };
+    args.targets[o] = ReadTarget(call, stream, o, args.passes);
   }
   if (const ffi::Error mistake = call.Check(); mistake.failure()) return mistake;
   return Checked("cast", LaunchCast(args, stream));
+}
+
+ffi::Error TokenCast(cudaStream_t stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                     Word buffers, Word prologue, Word activation, Word round_to, Numbers clamps,
+                     bool sampled) {
+  Call call(stream, buffers, operands, results);
+  const TokenCastArgs args = {
+      .source = ReadSource(call, prologue, activation, round_to, clamps),
+      .sampled = sampled,
+      .measured = Data<float>(call.Optional("measured", 0)),
+      .amax = Data<float>(call.Optional("amax", 0)),
+      .data = Data<uint8_t>(call.Optional("data", 0)),
+      .scale_inv = Data<float>(call.Optional("scale_inv", 0)),
+  };
+  const Prologue kind = args.source.prologue;
+  call.Require(kind == Prologue::kNone || kind == Prologue::kActivation || kind == Prologue::kGated,
+               "no cast by token computes that source");
+  call.Require(args.amax || (args.data && args.scale_inv), "rows are measured or cast");
+  if (const ffi::Error mistake = call.Check(); mistake.failure()) return mistake;
+  return Checked("cast by token", LaunchTokenCast(args, stream));
 }
 
 // Each layout's amax is a result when measuring, and an operand when casting.
@@ -176,7 +187,13 @@ auto BindSource() {
 
 }  // namespace
 
-TE_DEFINE_HANDLER(kCast, Cast, BindSource().Attr<Word>("format").Attr<bool>("power_of_two"));
+TE_DEFINE_HANDLER(kCast, Cast,
+                  BindSource()
+                      .Attr<Word>("format")
+                      .Attr<bool>("power_of_two")
+                      .Attr<float>("least")
+                      .Attr<Word>("passes"));
+TE_DEFINE_HANDLER(kTokenCast, TokenCast, BindSource().Attr<bool>("sampled"));
 TE_DEFINE_HANDLER(kBlockCast, BlockCast,
                   BindSource()
                       .Attr<Word>("format")

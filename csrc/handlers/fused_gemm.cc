@@ -15,13 +15,19 @@ Factor ReadFactor(Call& call, const std::string& side, size_t i, bool& e5m2) {
   const Buffer data = call.Required(side, i);
   const bool is_e5m2 = data.element_type() == ffi::F8E5M2;
   const bool fits = (is_e5m2 || data.element_type() == ffi::F8E4M3FN) &&
-                    IsMatrix(data, kGemmMultiple) && data.dimensions()[0] % kGemmMultiple == 0;
-  call.Require(fits, "a factor is an FP8 matrix whose sizes are multiples of 32");
+                    IsMatrix(data, kGemmMultiple) &&
+                    (side == "lhs" ? data.dimensions()[0] >= kGemmMultiple
+                                   : data.dimensions()[0] % kGemmMultiple == 0);
+  call.Require(fits,
+               "a factor is an FP8 matrix of at least 32 rows, and widths are multiples of 32");
   call.Require(i == 0 || e5m2 == is_e5m2, "the factors of one side have one format");
   e5m2 = is_e5m2;
-  const float* scale_inv = Data<float>(call.Required(side + "_scale", i));
+  const Buffer scales = call.Required(side + "_scale", i);
   if (!fits) return {};
-  return {Data(data), scale_inv, int32_t(data.dimensions()[0]), int32_t(data.dimensions()[1])};
+  const int32_t vectors = data.dimensions()[0];
+  const bool by_vector = side == "lhs" && Has(scales, ffi::F32, vectors);
+  call.Require(by_vector || Has(scales, ffi::F32, 1), "only an lhs may have a scale for each row");
+  return {Data(data), Data<float>(scales), vectors, int32_t(data.dimensions()[1]), by_vector};
 }
 
 Products ReadProducts(Call& call, bool summed) {
@@ -36,6 +42,7 @@ Products ReadProducts(Call& call, bool summed) {
     call.Require(!summed || (lhs.vectors == products.lhs[0].vectors &&
                              rhs.vectors == products.rhs[0].vectors),
                  "summed products have one shape");
+    call.Require(!summed || !lhs.by_vector, "the factors of a sum have one scale each");
     if (summed) continue;
     const Buffer bias = call.Optional("bias", i);
     products.bias[i] = Data(bias);
@@ -65,31 +72,31 @@ ffi::Error Gemms(cudaStream_t stream, ffi::RemainingArgs operands, ffi::Remainin
   return Checked("GEMMs", LaunchGemms(args, stream));
 }
 
-GemmValue ReadValue(Call& call, const std::string& name, Word format, Word power_of_two,
-                    bool measured) {
-  const auto floats = [&](const char* part) { return Data<float>(call.Optional(name + part)); };
-  const auto bytes = [&](const char* part) { return Data<uint8_t>(call.Optional(name + part)); };
-  const Buffer slots = call.Required(name + (measured ? ".measured" : ".partial_amax"));
-  call.Require(Has(slots, ffi::F32, kAmaxSlots), "partial amaxes are 1024 floats");
-  return {
-      .target = {.stored_scale = floats(".stored_scale"),
-                 .partial_amax = Data<float>(slots),
-                 .rowwise = bytes(".rowwise"),
-                 .columnwise = bytes(".columnwise"),
-                 .scale_inv = floats(".scale_inv"),
-                 .amax = floats(".amax"),
-                 .partial_sums = floats(".partial_sums"),
-                 .column_sum = floats(".column_sum")},
-      .e5m2 = IsE5M2(call, format),
-      .power_of_two =
-          call.Choose<bool>("power_of_two", power_of_two, {{"false", false}, {"true", true}}),
-  };
+// Casts the result with a scale for each token. The rows whose guess was wrong are then cast again.
+cudaError_t CastByToken(const ActivatedGemmArgs& args, cudaStream_t stream) {
+  if (const cudaError_t error = LaunchActivatedGemmByToken(args, stream)) return error;
+  const Products& products = args.products;
+  const CastTarget& target = args.values[0].target;
+  const Source source = {.prologue = products.count == 2 ? Prologue::kGated : Prologue::kActivation,
+                         .activation = args.activation,
+                         .dtype = DType::kBF16,
+                         .round_to = DType::kBF16,
+                         .rows = products.lhs[0].vectors,
+                         .cols = products.rhs[0].vectors,
+                         .inputs = {args.out[0], args.out[1]}};
+  return LaunchTokenCast({.source = source,
+                          .sampled = true,
+                          .only = args.overflowed,
+                          .data = target.rowwise,
+                          .scale_inv = target.scale_inv},
+                         stream);
 }
 
-// `formats` and `powers_of_two` have a word for each value: the gradients, and then the result.
+// `formats`, `powers_of_two` and `least` have an entry for each value, as its buffers are numbered:
+// the gradients, and then the result.
 ffi::Error ActivatedGemm(cudaStream_t stream, ffi::RemainingArgs operands,
                          ffi::RemainingRets results, Word buffers, Word activation, Word formats,
-                         Word powers_of_two) {
+                         Word powers_of_two, ffi::Span<const float> least, Word passes) {
   Call call(stream, buffers, operands, results);
   ActivatedGemmArgs args = {.products = ReadProducts(call, false),
                             .activation = ChooseActivation(call, activation)};
@@ -108,24 +115,39 @@ ffi::Error ActivatedGemm(cudaStream_t stream, ffi::RemainingArgs operands,
                       : (products.count == 1 || pairs) && !products.lhs_e5m2,
                "an activation has one or two like inputs, and one cotangent");
   const auto words = Split(formats), powers = Split(powers_of_two);
-  const bool fits = words.size() == powers.size() && !words.empty() && words.size() <= inputs + 1;
+  const bool fits = words.size() == powers.size() && words.size() == least.size() &&
+                    words.size() >= std::max<size_t>(inputs, 1) && words.size() <= inputs + 1;
   call.Require(fits, "each value has one format");
-  const std::string first = inputs ? "gradient0" : "result";
-  args.measured = Data(call.Optional(first + ".measured"));
-  args.casts = Data(call.Optional(first + ".scale_inv"));
+  args.measured = Data(call.Optional("measured", 0));
+  args.passes = ChoosePasses(call, passes);
+  const int32_t rows = products.lhs[0].vectors;
+  if ((args.overflowed = Data<uint8_t>(call.Optional("overflowed")))) {
+    const Buffer data = call.Required("data"), scales = call.Required("scale_inv");
+    call.Require(!inputs && args.out[0] && Has(scales, ffi::F32, rows),
+                 "a cast by token is of the result, and keeps the products");
+    args.values[0].target = {.rowwise = Data<uint8_t>(data), .scale_inv = Data<float>(scales)};
+    if (const ffi::Error mistake = call.Check(); mistake.failure()) return mistake;
+    return Checked("activated GEMM", CastByToken(args, stream));
+  }
+  const CastTarget &a = args.values[inputs ? 1 : 0].target, &b = args.values[2].target;
   for (size_t i = 0; fits && i < words.size(); ++i) {
-    const std::string name = i < inputs ? "gradient" + std::to_string(i) : "result";
-    GemmValue& value = args.values[i < inputs ? 1 + i : 0];
-    value = ReadValue(call, name, words[i], powers[i], args.measured);
-    call.Require(args.casts == bool(value.target.scale_inv), "all the values are cast, or none");
+    const bool power_of_two =
+        call.Choose<bool>("power_of_two", powers[i], {{"false", false}, {"true", true}});
+    const CastTarget target = ReadTarget(call, stream, i, args.passes);
+    const ScaleRule rule = {IsE5M2(call, words[i]), power_of_two, least[i]};
+    args.values[i < inputs ? 1 + i : 0] = {true, target, rule};
+    call.Require(!a.scale_inv == !target.scale_inv && !a.seen == !target.seen &&
+                     (!a.seen || !a.stored_scale == !target.stored_scale),
+                 "all the values are cast from one kind of guess, or from none");
+    call.Require(inputs || !target.seen || target.stored_scale, "a forward guess is a stored one");
+    call.Require(!target.columnwise || rows % 16 == 0, "a transposed layout needs runs of 16 rows");
   }
   if (const ffi::Error mistake = call.Check(); mistake.failure()) return mistake;
   cudaError_t error = (inputs ? LaunchActivatedGemmGradient : LaunchActivatedGemm)(args, stream);
-  const CastTarget &a = args.values[inputs ? 1 : 0].target, &b = args.values[2].target;
   if (!error) {
-    error =
-        LaunchColumnSums({a.partial_sums, a.column_sum}, {b.partial_sums, b.column_sum},
-                         products.lhs[0].vectors / kGemmMultiple, products.rhs[0].vectors, stream);
+    error = LaunchColumnSums({a.partial_sums, a.column_sum}, {b.partial_sums, b.column_sum},
+                             (rows + kGemmMultiple - 1) / kGemmMultiple, products.rhs[0].vectors,
+                             stream);
   }
   return Checked("activated GEMM", error);
 }
@@ -133,8 +155,12 @@ ffi::Error ActivatedGemm(cudaStream_t stream, ffi::RemainingArgs operands,
 }  // namespace
 
 TE_DEFINE_HANDLER(kGemms, Gemms, BindCall().Attr<bool>("summed"));
-TE_DEFINE_HANDLER(
-    kActivatedGemm, ActivatedGemm,
-    BindCall().Attr<Word>("activation").Attr<Word>("formats").Attr<Word>("powers_of_two"));
+TE_DEFINE_HANDLER(kActivatedGemm, ActivatedGemm,
+                  BindCall()
+                      .Attr<Word>("activation")
+                      .Attr<Word>("formats")
+                      .Attr<Word>("powers_of_two")
+                      .Attr<ffi::Span<const float>>("least")
+                      .Attr<Word>("passes"));
 
 }  // namespace te

@@ -64,6 +64,7 @@ ffi::Error GroupedGemm(cudaStream_t stream, ffi::RemainingArgs operands, ffi::Re
       .fast_accumulation = fast_accumulation,
       .square_blocks = square_blocks,
       .scales = Data<float>(scales),
+      .row_scales = Data<float>(call.Optional("row_scales")),
       .starts = Data<int32_t>(starts),
       .ends = Data<int32_t>(ends),
       .order = outer ? Data<int32_t>(call.Required("order")) : nullptr,
@@ -82,6 +83,7 @@ ffi::Error GroupedGemm(cudaStream_t stream, ffi::RemainingArgs operands, ffi::Re
                    !args.lhs.block_scales[0] == !args.rhs.block_scales[0] &&
                    !(bf16 && args.lhs.block_scales[0]),
                "both operands are bfloat16, or both are FP8 with the same kind of scales");
+  call.Require(!args.row_scales || !(outer || bf16), "only FP8 rows have a scale each");
   call.Require(!outer || products == 1, "a weight gradient is one product");
   const int gathered = !!args.lhs.index + !!args.rhs.index;
   call.Require(outer ? !args.bias && gathered <= bf16 : !args.rhs.index,
@@ -107,7 +109,11 @@ ffi::Error Transpose(cudaStream_t stream, ffi::RemainingArgs operands, ffi::Rema
       .pitch = to.dimensions()[1],
       .tiles = Data<RowTile>(call.Optional("tiles")),
       .index = Data<int32_t>(call.Optional("index")),
+      .scale_inv = Data<float>(call.Optional("scale_inv")),
+      .common = Data<float>(call.Optional("common")),
   };
+  call.Require(!args.scale_inv || (args.common && from.element_type() == ffi::F8E4M3FN),
+               "rows that are rescaled are E4M3, and get a common scale");
   if (const ffi::Error mistake = call.Check(); mistake.failure()) return mistake;
   return Checked("transpose", LaunchTranspose(args, stream));
 }

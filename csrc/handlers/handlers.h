@@ -14,6 +14,7 @@ using Output = ffi::Result<ffi::AnyBuffer>;
 using Stream = ffi::PlatformStream<cudaStream_t>;
 
 XLA_FFI_DECLARE_HANDLER_SYMBOL(kCast);
+XLA_FFI_DECLARE_HANDLER_SYMBOL(kTokenCast);
 XLA_FFI_DECLARE_HANDLER_SYMBOL(kBlockCast);
 XLA_FFI_DECLARE_HANDLER_SYMBOL(kTranspose);
 XLA_FFI_DECLARE_HANDLER_SYMBOL(kActivation);

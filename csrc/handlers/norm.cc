@@ -43,7 +43,11 @@ ffi::Error NormForward(cudaStream_t stream, ffi::RemainingArgs operands, ffi::Re
       .gate = Data<float>(gate),
       .gate_rows = ExampleRows(call, rows, cols, {gate}),
       .total = Data(total),
+      .data = Data<uint8_t>(call.Optional("data")),
+      .scale_inv = Data<float>(call.Optional("scale_inv")),
   };
+  call.Require(!args.data || (args.scale_inv && !args.residual && !args.partial_amax),
+               "a cast has its scales, and comes with no residual and no amax");
   call.Require(!args.residual || (IsLike(residual, x) && !args.branch && !args.partial_amax),
                "a residual is like x, and comes with no branch and no amax");
   call.Require(!(args.branch || args.gate || args.total) ||

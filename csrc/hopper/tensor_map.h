@@ -10,17 +10,19 @@ namespace te {
 
 // The contiguous dimension comes first. `strides` are in bytes, and a row of a `swizzled` box
 // is 128. The copy engine reads zeros beyond the array's edges, and writes nothing there.
+// Of the box's second dimension, it takes every `row_step`th.
 template <size_t kRank>
 cudaError_t EncodeTensorMap(CUtensorMap& map, CUtensorMapDataType type, const void* data,
                             const uint64_t (&sizes)[kRank], const uint64_t (&strides)[kRank - 1],
-                            const uint32_t (&box)[kRank], bool swizzled = true) {
+                            const uint32_t (&box)[kRank], bool swizzled = true,
+                            uint32_t row_step = 1) {
   static const auto encode = [] {
     void* function = nullptr;
     cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
     return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
   }();
   if (!encode) return cudaErrorSymbolNotFound;
-  const uint32_t steps[] = {1, 1, 1, 1, 1};
+  const uint32_t steps[] = {1, row_step, 1, 1, 1};
   const CUresult result =
       encode(&map, type, kRank, const_cast<void*>(data), sizes, strides, box, steps,
              CU_TENSOR_MAP_INTERLEAVE_NONE,

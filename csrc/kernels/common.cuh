@@ -119,12 +119,19 @@ __device__ inline void UpdateAmax(float& amax, const Floats& values) {
   }
 }
 
+struct Ignore {
+  __device__ void operator()(float) const {}
+};
+
 // The same over the magnitudes below `limit`, which by default are the finite ones. A scale comes
-// from this, so that a NaN or an infinity spoils no other element.
-__device__ inline void UpdateFiniteAmax(float& amax, const Floats& values, float limit = INFINITY) {
+// from this, so that a NaN or an infinity spoils no other element. `beyond` is told of any other.
+template <class Beyond = Ignore>
+__device__ void UpdateFiniteAmax(float& amax, const Floats& values, float limit = INFINITY,
+                                 Beyond beyond = {}) {
   float peak = amax;
   UpdateAmax(peak, values);
   if (__builtin_expect(!(peak < limit), 0)) {
+    beyond(peak);
     peak = amax;
 #pragma unroll
     for (int i = 0; i < kLanes; ++i) {

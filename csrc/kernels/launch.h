@@ -34,6 +34,8 @@ constexpr int kMaxOutputs = 2;
 constexpr int kCastTile = 128;
 // A measured tensor is described by this many partial maxima, so that no buffer needs zeroing.
 constexpr int kAmaxSlots = 1024;
+// What a guess is taken from. See te_plugin/quant/guesses.py.
+constexpr int kSampleRows = 256, kTokenSampleCols = 64;
 constexpr int kMaxNormWidth = 16384;
 constexpr int kMaxSoftmaxKeys = 32768;
 
@@ -80,24 +82,48 @@ inline bool IsForExperts(const Source& source) {
   return source.clamped || source.factor || source.index;
 }
 
+// How a tensor gets its one scale.
+struct ScaleRule {
+  bool e5m2, power_of_two;
+  float least;  // A guess must bring the amax at least this high. With 0, none is checked.
+};
+
 // Where one matrix of a source goes. Null outputs are skipped.
 struct CastTarget {
   const float* stored_scale;  // Delayed scaling; null or zero asks for the current scale.
   float* partial_amax;        // [kAmaxSlots], of the finite elements.
-  uint8_t* rowwise;           // [rows, cols]
-  uint8_t* columnwise;        // [cols, columnwise_pitch]
-  float* scale_inv;           // Null, to measure and not cast.
-  float* amax;                // Of all the elements, so that a history can drop a bad step.
-  float* partial_sums;        // [row tiles, cols]
-  float* column_sum;          // [cols]
+  // With this, the cast starts from a guess, and finds the finite amax as it goes. The guess is the
+  // stored scale, or else comes from `partial_amax`, which is then that of a sample.
+  float* seen;
+  uint8_t* rowwise;     // [rows, cols]
+  uint8_t* columnwise;  // [cols, columnwise_pitch]
+  float* scale_inv;     // Null, to measure and not cast.
+  float* amax;          // Of all the elements, so that a history can drop a bad step.
+  float* partial_sums;  // [row tiles, cols]
+  float* column_sum;    // [cols]
 };
+
+// A repair casts again if a guess was wrong. Shards run it apart, once they have pooled `seen`.
+enum class Passes : int32_t { kAll, kUntilRepair, kRepair };
 
 struct CastArgs {
   Source source;
   CastTarget targets[kMaxOutputs];
   int64_t columnwise_pitch;
-  bool e5m2, power_of_two;
+  ScaleRule rule;
   bool measured;  // partial_amax is already filled.
+  Passes passes;
+};
+
+// A cast to E4M3 with a scale for each row. Every pointer but `data` is to an entry for each row.
+struct TokenCastArgs {
+  Source source;
+  bool sampled;           // Whether a guess from the row's first columns stands if the row fits it.
+  const float* measured;  // If set, the amaxes to cast by.
+  const uint8_t* only;    // If set, rows where it is 0 may be left as they are.
+  float* amax;            // If set, the rows are only measured.
+  uint8_t* data;
+  float* scale_inv;
 };
 
 enum class ScaleFormat : int32_t { kF32, kE8M0, kE4M3 };
@@ -136,12 +162,14 @@ struct RowTile {
 
 // Turns a byte matrix [rows, cols] into [cols, pitch]. With `tiles`, the rows of tile i go to the
 // columns from 128 i, with zeros after them. With an `index` too, row r is read from index[r].
+// With `scale_inv`, which has a power of two for each row of E4M3, all get the scale `common`.
 struct TransposeArgs {
   const uint8_t* from;
   uint8_t* to;
   int64_t rows, cols, pitch;
   const RowTile* tiles;
   const int32_t* index;
+  const float *scale_inv, *common;
 };
 
 struct NormForwardArgs {
@@ -160,6 +188,9 @@ struct NormForwardArgs {
   const float* gate;
   uint32_t gate_rows;  // The gate's own example_rows.
   void* total;
+  // If set, the result is cast as TokenCastArgs describes, with no guess.
+  uint8_t* data;
+  float* scale_inv;
 };
 
 struct NormBackwardArgs {
@@ -220,6 +251,9 @@ struct Segment {
 };
 
 cudaError_t LaunchCast(const CastArgs& args, cudaStream_t stream);
+// Zeroes what a cast with stored guesses then raises: each `amax` and `seen`.
+cudaError_t LaunchReset(const CastTarget* const (&targets)[3], cudaStream_t stream);
+cudaError_t LaunchTokenCast(const TokenCastArgs& args, cudaStream_t stream);
 cudaError_t LaunchBlockCast(const BlockCastArgs& args, cudaStream_t stream);
 cudaError_t LaunchTranspose(const TransposeArgs& args, cudaStream_t stream);
 cudaError_t LaunchActivation(const Source& source, void* const (&outputs)[kMaxOutputs],

@@ -3,6 +3,7 @@
 #include <climits>
 
 #include "row_group.cuh"
+#include "scales.cuh"
 
 namespace te {
 namespace {
@@ -48,7 +49,7 @@ __device__ Vec<T> GatedSum(const Vec<T>& x, const Vec<float>& gate, const Vec<T>
   return Vec<T>::Pack(total);
 }
 
-template <class T, Sum kSum>
+template <class T, Sum kSum, bool kCasts = false>
 __global__ void __launch_bounds__(kMaxThreads, kSum != Sum::kNone && sizeof(T) == 4 ? 1 : 2)
     NormForwardKernel(const __grid_constant__ NormForwardArgs args) {
   __shared__ RowGroup::Scratch scratch;
@@ -101,7 +102,8 @@ __global__ void __launch_bounds__(kMaxThreads, kSum != Sum::kNone && sizeof(T) =
       args.rstd[row] = rstd;
     }
 
-    if (!active || !(args.y || args.partial_amax)) continue;
+    if (!kCasts && !(active && (args.y || args.partial_amax))) continue;
+    if (kCasts) amax = 0.f;
     const int64_t own = ExampleOffset(row, args.example_rows, cols);
 #pragma unroll
     for (int v = 0; v < kMaxVectors; ++v) {
@@ -117,10 +119,26 @@ __global__ void __launch_bounds__(kMaxThreads, kSum != Sum::kNone && sizeof(T) =
         others[v].Unpack(residual);
 #pragma unroll
         for (int i = 0; i < kLanes; ++i) x[i] += residual[i];
-      } else {
+      } else if constexpr (!kCasts) {
         UpdateFiniteAmax(amax, x, RoundsToInfinity<T>(args.round_to));
       }
-      if (args.y) Vec<T>::Pack(x).Store(args.y, row * cols + RowGroup::Column(v));
+      if (active && args.y) Vec<T>::Pack(x).Store(args.y, row * cols + RowGroup::Column(v));
+      if constexpr (kCasts) {
+        Round<T>(args.round_to, x);
+        UpdateFiniteAmax(amax, x);
+        inputs[v] = Vec<T>::Pack(x);
+      }
+    }
+    if constexpr (kCasts) {
+      const float scale = TokenScale(group.Max(amax));
+      if (active && threadIdx.x == 0) args.scale_inv[row] = Inverse(scale);
+#pragma unroll
+      for (int v = 0; v < kMaxVectors; ++v) {
+        if (!active || RowGroup::Column(v) >= cols) continue;
+        inputs[v].Unpack(x);
+        *reinterpret_cast<uint2*>(args.data + row * cols + RowGroup::Column(v)) =
+            Encode(false, x, [&](int) { return scale; });
+      }
     }
   }
 
@@ -270,9 +288,13 @@ cudaError_t Backward(const NormBackwardArgs& args, cudaStream_t stream) {
 cudaError_t LaunchNormForward(const NormForwardArgs& args, cudaStream_t stream) {
   return WithType(args.dtype, [&](auto element) {
     using T = decltype(element);
-    const auto kernel = args.branch               ? NormForwardKernel<T, Sum::kBefore>
-                        : args.residual && args.y ? NormForwardKernel<T, Sum::kAfter>
-                                                  : NormForwardKernel<T, Sum::kNone>;
+    auto kernel = args.branch               ? NormForwardKernel<T, Sum::kBefore>
+                  : args.residual && args.y ? NormForwardKernel<T, Sum::kAfter>
+                                            : NormForwardKernel<T, Sum::kNone>;
+    if (args.data) {
+      kernel = args.branch ? NormForwardKernel<T, Sum::kBefore, true>
+                           : NormForwardKernel<T, Sum::kNone, true>;
+    }
     const dim3 block = RowGroup::Block(args.cols / kLanes, kMaxVectors, kBlockThreads);
     const int blocks = ResidentBlocks(kernel, block.x * block.y,
                                       std::min<int64_t>(CeilDiv(args.rows, block.y), kAmaxSlots));

@@ -25,6 +25,9 @@ class RowGroup {
   __device__ float Max(float v) {
     return Reduce({v, 0.f}, [](float2 a, float2 b) { return float2{fmaxf(a.x, b.x), 0.f}; }).x;
   }
+  __device__ float2 Max(float2 v) {
+    return Reduce(v, [](float2 a, float2 b) { return float2{fmaxf(a.x, b.x), fmaxf(a.y, b.y)}; });
+  }
   __device__ float2 Sum(float2 v) {
     return Reduce(v, [](float2 a, float2 b) { return float2{a.x + b.x, a.y + b.y}; });
   }

@@ -17,7 +17,14 @@ from jaxtyping import Array, PyTree
 from te_plugin.fused import branch_ends, joints
 from te_plugin.fused.dense_gemms import CastRows, Rows
 from te_plugin.fused.grouped_gemms import Grouping, Lookup
-from te_plugin.fused.operands import Operands, Outputs, Routing, with_aligned_rows, with_flat_tokens
+from te_plugin.fused.operands import (
+    Operands,
+    Outputs,
+    Routing,
+    with_aligned_hidden,
+    with_aligned_rows,
+    with_flat_tokens,
+)
 from te_plugin.fused.pending import PendingProduct, computed
 from te_plugin.fused.stage import GradsNeeded, Residuals, Stage, Weights, WgradOperands
 from te_plugin.ops.activation.op import ACTIVATE
@@ -69,6 +76,11 @@ class Chain:
         if not ends_with_a_block(tokens, rules):
             outputs = self(with_flat_tokens(operands))
             return jax.tree.map(lambda y: y.reshape(*tokens, y.shape[-1]), outputs)
+        for s, prologue in enumerate(self.prologues[1:], 1):
+            # A clamp may turn the zeros of a padding into something else.
+            plain = isinstance(prologue, ActivationPrologue) and not prologue.clamps
+            if wider := plain and with_aligned_hidden(self.stages, s, self.reads(s - 1), operands):
+                return dataclasses.replace(self, stages=wider[0])(wider[1])
         if length := _alignment(self, operands):
             operands = with_aligned_rows(operands, length)
 
@@ -174,13 +186,15 @@ def _normalized(
     prologue: NormPrologue, stage: Stage, operands: Operands[Array]
 ) -> tuple[Normalized, Rows | None]:
     (x,), gamma, beta = operands.inputs, operands.gamma, operands.beta
+    rules = stage.quantizer.recipe.casts or ()
     source, exported = NORM_FORWARD.on(stage.quantizer.backend)(
         *(operands.summands or x, gamma, beta),
         centered=prologue.centered,
         epsilon=prologue.epsilon,
         dtype=stage.dtype,
         write=prologue.exported,
-        measure=not any(rule.history or rule.blocks for rule in stage.quantizer.recipe.casts or ()),
+        measure=not any(rule.history or rule.blocks or rule.per_token for rule in rules),
+        cast=stage.quantizer.per_token and operands.group_sizes is None,
     )
     # The op returns copies of these, which a scan would save beside the originals.
     x = source.x if operands.summands else x
@@ -224,6 +238,8 @@ def _forward(
         ended = stage.ended(list(map(done.get, range(len(outputs)))), weights, facts.needs[s])
         projected.append(tuple(each.total for each in ended))
         branches.append(tuple(each.branch for each in ended))
+        if isinstance(source, Normalized):
+            source = dataclasses.replace(source, data=None, scale_inv=None)
         recomputed = source if prologue and facts.needs[s].input else None
         kept.append(_Kept(recomputed, saved, [each.kept for each in ended]))
     return Outputs(tuple(projected), normalized, passed, tuple(branches)), (facts, kept)

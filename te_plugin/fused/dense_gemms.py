@@ -1,6 +1,7 @@
 """How a stage casts its operands and runs its three GEMMs, when all its rows meet one matrix."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from te_plugin.fused.pending import PendingProduct, summed
 from te_plugin.fused.quantizer import Quantizer
 from te_plugin.fused.scale_marks import LayerRef
 from te_plugin.ops.cast.types import CastRequest, CastResult
+from te_plugin.ops.transpose.cuda import ALIGNMENT
 from te_plugin.quant.formats import Gemm, Role
 from te_plugin.quant.scaled_tensor import LazyTranspose, Operand, ScaledTensor, sizes_of
 from te_plugin.quant.sources import Plain, Source
@@ -48,10 +50,14 @@ class DenseGemms:
     quantizer: Quantizer
     dtype: DTypeLike
 
-    def laid_out(self, arrays: PyTree, role: Role, request: Request) -> Request:
-        """On a mesh, one layout stands for both where it can, and so is gathered once."""
-        want, layers = request
-        if not (self.quantizer.rule(role).symmetric and spans_devices(arrays)):
+    def laid_out(self, arrays: PyTree, role: Role, request: Request, tokens: int = 0) -> Request:
+        """One layout stands for both where the GEMM has a reason to transpose it by itself.
+
+        On a mesh it is then gathered once. Tokens get their common scale there, and their padding.
+        """
+        (want, layers), rule = request, self.quantizer.rule(role)
+        ragged = tokens % ALIGNMENT and not rule.blocks
+        if not (rule.per_token or ragged or (rule.symmetric and spans_devices(arrays))):
             return request
         return want._replace(rowwise=want.rowwise or want.columnwise, columnwise=False), layers
 
@@ -63,7 +69,8 @@ class DenseGemms:
         salt: Salt = None,
         amaxes: Sequence[Array] = (),
     ) -> list[CastRows]:
-        laid_out = [self.laid_out(source, role, request) for request in requests]
+        tokens = math.prod(source.shape[:-1])
+        laid_out = [self.laid_out(source, role, request, tokens) for request in requests]
         results = self.quantizer(source, role, laid_out, salt, amaxes=amaxes)
         return [CastRows.of(done, want) for done, (want, _) in zip(results, requests, strict=True)]
 

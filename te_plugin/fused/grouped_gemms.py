@@ -120,7 +120,8 @@ class GroupedGemms:
             (CastRequest(True, both and want.columnwise, False, weighted and i == 0), refs)
             for i, (want, refs) in enumerate(requests)
         ]
-        cast = self.quantizer(masked, role, first, salt)
+        # A guess would leave room unused in the common scale that the weights' gradient takes.
+        cast = self.quantizer.with_input(sampled=False)(masked, role, first, salt)
         by_tokens = [done.columnwise or done.rowwise for done in cast]
         if not in_place and any(want.columnwise for want, _ in requests):
             # Blocks run along an expert's rows, and none may hold two experts' rows.
@@ -161,6 +162,8 @@ class GroupedGemms:
         if not isinstance(factor, ScaledTensor):
             return Operand(index, factor), 1.0
         data, turned, rule = factor.data, factor.columnwise, rule_of(factor)
+        if rule.per_token:
+            return Operand(index, data, row_scales=factor.scale_inv.ravel()), 1.0
         scales, block = None, (1, 1)
         if not all(map(takes_bytes, self.quantizer.recipe.casts or ())):
             data = block_values(factor).reshape(data.shape)

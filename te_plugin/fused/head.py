@@ -73,7 +73,7 @@ def gradient_cast(rule: Cast) -> Cast:
 
     That scale comes from a bound on the gradient, and so needs no history.
     """
-    return rule if rule.blocks else Cast(E5M2, rule.power_of_two)
+    return rule if rule.blocks else Cast(E5M2, rule.power_of_two and not rule.sampled)
 
 
 def expected_cotangents(loss: Callable[[Statistics], Array], labels: Labels) -> Cotangents:

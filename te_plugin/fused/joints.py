@@ -1,6 +1,6 @@
 """The activation between two stages, computed by the GEMM that makes its input or its cotangent.
 
-Under delayed scaling that GEMM's epilogue casts the values too. Under current scaling it finds
+Where a scale is stored or guessed, that GEMM's epilogue casts the values too. Otherwise it finds
 only their amaxes, which spares the cast a pass.
 """
 
@@ -18,6 +18,7 @@ from te_plugin.ops.fused_matmul import hopper
 from te_plugin.ops.fused_matmul.op import CAST, MEASURED, runs_fused
 from te_plugin.ops.fused_matmul.types import ActivationSpec, Products
 from te_plugin.quant.formats import Role
+from te_plugin.quant.scaled_tensor import sizes_of
 from te_plugin.quant.sources import Activated, Plain
 from te_plugin.runtime.contexts import observer
 from te_plugin.sharding.meshes import spans_devices
@@ -56,11 +57,11 @@ def _arguments(
 def _cast(
     products: Sequence[PendingProduct], inputs: Products, name: str, values: Sequence[_Value]
 ) -> tuple[Products, list[CastRows]]:
-    """For values that have stored scales."""
+    """For values whose scales are stored or guessed."""
     laid_out = [
         value._replace(
             request=DenseGemms(value.quantizer, products[0].dtype).laid_out(
-                products[0].lhs, value.role, value.request
+                products[0].lhs, value.role, value.request, sizes_of(products[0].lhs)[0]
             )
         )
         for value in values
@@ -104,7 +105,7 @@ def forward(
 ) -> tuple[Sequence[Array], CastRows | None]:
     """The activation's inputs, and if it was fused, its cast for `stage`.
 
-    A delayed cast has no layout for the weight gradient. Under remat, recomputing that would repeat
+    An epilogue casts no layout for the weight gradient. Under remat, recomputing that would repeat
     the GEMM. The backward pass reads the inputs anyway, and makes it then.
     """
     products = [each for each in inputs if isinstance(each, PendingProduct)]
@@ -118,8 +119,9 @@ def forward(
     ):
         return computed(inputs), None
     readers = stage.layer_refs([w.layer for w in weights])
-    value = _Value(stage.quantizer, "input", (CastRequest(True, trained and not delayed), readers))
-    if delayed:
+    casts = delayed or stage.quantizer.per_token
+    value = _Value(stage.quantizer, "input", (CastRequest(True, trained and not casts), readers))
+    if casts:
         outputs, (rows,) = _cast(products, (), name, [value])
         return [each.finish(y) for each, y in zip(products, outputs, strict=True)], rows
     outputs, (amax,) = _measured(products, (), name, [value])
@@ -150,14 +152,21 @@ def backward(
         return source.backward(computed([cotangent])[0]), later
     inputs = tuple(x for x in (source.x, source.linear) if x is not None)
     values = [_Value(before.quantizer, "grad", request) for request in requests]
-    if not before.quantizer.rule("grad").history:
-        (written,), amaxes = _measured([cotangent], inputs, source.activation, values)
-        dinputs = Plain(written) if source.linear is None else source.backward(written)
-        gemms = DenseGemms(before.quantizer, before.dtype)
-        return gemms.cast_rows(dinputs, "grad", requests, amaxes=amaxes), later
-    if not isinstance(later.input, Activated):
-        return _cast([cotangent], inputs, source.activation, values)[1], later
-    again = CastRequest(columnwise=True), after.layer_refs(later.layers)
-    values.append(_Value(after.quantizer, "input", again))
-    *gradients, result = _cast([cotangent], inputs, source.activation, values)[1]
-    return gradients, later._replace(input=result.by_tokens)
+    rule, again = before.quantizer.rule("grad"), list[_Value]()
+    if isinstance(later.input, Activated):
+        quantizer = after.quantizer.with_input(per_token=False)
+        own, request = quantizer.rule("input"), CastRequest(columnwise=True)
+        # One launch makes one kind of guess.
+        if (own.sampled, own.checked) == (rule.sampled, rule.checked):
+            again = [_Value(quantizer, "input", (request, after.layer_refs(later.layers)))]
+    arguments = [cotangent], inputs, source.activation, values + again
+    # Shards would have to agree on a guess, and then on whether it held.
+    if rule.history or (rule.sampled and not spans_devices(cotangent.lhs)):
+        cast = _cast(*arguments)[1]
+        return cast[: len(values)], later._replace(input=cast[-1].by_tokens) if again else later
+    (written,), amaxes = _measured(*arguments)
+    if again:
+        later = later._replace(input=after.cast_again(source, later.layers, [amaxes.pop()]))
+    dinputs = Plain(written) if source.linear is None else source.backward(written)
+    gemms = DenseGemms(before.quantizer, before.dtype)
+    return gemms.cast_rows(dinputs, "grad", requests, amaxes=amaxes), later

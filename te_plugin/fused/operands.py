@@ -1,6 +1,8 @@
 """What a chain takes and gives, and the changes of shape that some recipes need."""
 
+import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 import jax
@@ -8,9 +10,12 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from te_plugin.fused.dense_gemms import Rows
-from te_plugin.fused.stage import Weights
+from te_plugin.fused.stage import Stage, Weights
+from te_plugin.ops.fused_matmul.hopper import MULTIPLE
 from te_plugin.ops.grouped_matmul.types import Groups
 from te_plugin.quant.sources import GatedSum
+from te_plugin.runtime.registry import CUDA
+from te_plugin.sharding.meshes import spans_devices
 
 T = TypeVar("T")
 
@@ -79,6 +84,34 @@ def with_flat_tokens(operands: Operands[Array]) -> Operands[Array]:
         beta=jax.tree.map(vectors, operands.beta),
         summands=given and GatedSum(rows(given.x), vectors(given.gate), rows(given.branch)),
     )
+
+
+def with_aligned_hidden(
+    stages: Sequence[Stage], s: int, reads: Sequence[int], operands: Operands[Array]
+) -> tuple[tuple[Stage, ...], Operands[Array]] | None:
+    """Pads the weights on both sides of stage s's activation, if the GEMMs need that.
+
+    Then no activation is copied to pad it. An activation of zero is zero, so nothing else changes.
+    """
+    before, stage = stages[s - 1], stages[s]
+    extra, quantizer = -stage.width % MULTIPLE, stage.quantizer
+    on_kernels = quantizer.recipe.casts and quantizer.backend.name == CUDA
+    if not (extra and on_kernels) or operands.group_sizes is not None or spans_devices(operands):
+        return None
+
+    def padded(x: Array, axis: int = 0) -> Array:
+        return jnp.pad(x, [(0, extra * (dim == axis)) for dim in range(x.ndim)])
+
+    weights = list(map(list, operands.weights))
+    for p in set(reads):
+        w, axis = weights[s - 1][p], int(not before.projections[p].transposed)
+        bias = jax.tree.map(padded, w.bias)
+        weights[s - 1][p] = w._replace(kernel=padded(w.kernel, axis), bias=bias)
+    for p, (w, projection) in enumerate(zip(weights[s], stage.projections, strict=True)):
+        weights[s][p] = w._replace(kernel=padded(w.kernel, int(projection.transposed)))
+    stage = dataclasses.replace(stage, width=stage.width + extra)
+    operands = operands._replace(weights=tuple(map(tuple, weights)))
+    return (*stages[:s], stage, *stages[s + 1 :]), operands
 
 
 def with_aligned_rows(operands: Operands[Array], length: int) -> Operands[Array]:

@@ -40,7 +40,7 @@ def _shape(x: Factor) -> tuple[int, ...]:
 
 def _scaling_of(rule: Cast) -> str:
     """In words. Operands go together if this is the same."""
-    if not rule.blocks:
+    if not rule.blocks or rule.per_token:
         return "one scale"
     if rule.blocks.length == WHOLE:
         return "a scale for each vector"

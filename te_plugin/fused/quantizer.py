@@ -45,9 +45,18 @@ class Quantizer:
     backend: Backend
     strict: bool = False
     axes: Axes = ()
+    _input: Cast | None = None
 
     def rule(self, role: Role) -> Cast:
-        return getattr(self.recipe.casts, role)
+        return self._input if role == "input" and self._input else getattr(self.recipe.casts, role)
+
+    @property
+    def per_token(self) -> bool:
+        return bool(self.recipe.casts) and self.rule("input").per_token
+
+    def with_input(self, **changes: PyTree) -> "Quantizer":
+        """With those fields changed in the cast of an input."""
+        return dataclasses.replace(self, _input=dataclasses.replace(self.rule("input"), **changes))
 
     @property
     def block_length(self) -> int:

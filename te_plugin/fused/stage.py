@@ -150,11 +150,12 @@ class Stage:
         """`rows` is the source's cast, if a GEMM has made it already."""
         gemms, layers = self._gemms(grouping), tuple(w.layer for w in weights)
         refs, trained = self.layer_refs(layers), any(need.kernel for need in needs.weights)
-        again: PyTree = None
         if rows is None:
-            (rows,) = gemms.cast_rows(source, "input", [(CastRequest(True, trained), refs)])
-        elif trained and rows.by_tokens is None:
-            again = source
+            # Guessed scales leave room unused, which a common scale for all tokens cannot spare.
+            guessed = self.quantizer.per_token and isinstance(source, Activated) and not grouping
+            want = CastRequest(True, trained and not guessed)
+            (rows,) = gemms.cast_rows(source, "input", [(want, refs)])
+        again: PyTree = source if trained and rows.by_tokens is None else None
         x, kept_x = _annotated(rows.by_width, rows.by_tokens, self.annotate)
         outputs, kernels, used = list[Rows | PendingProduct](), [], [x]
 
@@ -248,14 +249,18 @@ class Stage:
         dx = gemms.dgrad(pairs, addend, dtype) if pairs else addend
         return None if dx is None else self.annotate(dx), later, dfactor
 
+    def cast_again(
+        self, source: Activated, layers: Sequence[Array | None], amaxes: Sequence[Array] = ()
+    ) -> Factor | None:
+        """The input, for the weights' gradients. They sum over tokens, so it has one scale."""
+        gemms = DenseGemms(self.quantizer.with_input(per_token=False), self.dtype)
+        request = CastRequest(columnwise=True), self.layer_refs(layers)
+        return gemms.cast_rows(source, "input", [request], amaxes=amaxes)[0].by_tokens
+
     def weight_gradients(self, operands: WgradOperands) -> tuple[Weights[Array | None], ...]:
-        gemms, kept = self._gemms(operands.grouping), operands.input
-        request = CastRequest(columnwise=True), self.layer_refs(operands.layers)
-        x = (
-            gemms.cast_rows(kept, "input", [request])[0].by_tokens
-            if isinstance(kept, Activated)
-            else kept
-        )
+        gemms, x = self._gemms(operands.grouping), operands.input
+        if isinstance(x, Activated):
+            x = self.cast_again(x, operands.layers)
         products = {
             i: gemms.wgrad(x, dy, projection.transposed, projection.kernel_dtype)
             for i, projection in enumerate(self.projections)

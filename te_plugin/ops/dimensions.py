@@ -53,7 +53,7 @@ def on_every_device(results: PyTree[Array], argument: PyTree[Array], **_: object
 def of_source(source: Source | GatedSum) -> PyTree[str]:
     by_token = " ".join(tokens_of(source))
     read = GATHERED_DIM if isinstance(source, Gathered) else by_token
-    names = dict.fromkeys(("mean", "rstd", "keep", "factor"), read)
+    names = dict.fromkeys(("mean", "rstd", "keep", "factor", "scale_inv"), read)
     names |= {name: of_vectors(getattr(source, name, None)) for name in ("gamma", "beta", "gate")}
     names |= {"partial_amax": WHOLE_DIM, "index": by_token}
     return jax.tree.map_with_path(

@@ -20,6 +20,8 @@ from te_plugin.runtime.registry import REFERENCE, Call
 
 # From the break-even sizes in docs/performance.md. A fused norm or activation pays for its cast.
 _MIN_WIDTH = {True: 608, False: 768}
+# A width that 16 does not divide is padded, outside an MLP by copies of the activations.
+_MIN_PADDED_WIDTH = 768
 _MIN_TOKENS = 512
 _MIN_DENSE_FLOPS = 2**34
 # A GEMM with fewer columns than one tile waits on memory, and FP8's faster products are wasted.
@@ -58,12 +60,11 @@ def too_small(products: Sequence[Contraction], fused: bool) -> str | None:
     """Why FP8 would not pay for projections of one input: GEMMs save K * N, casts cost K + N."""
     m, k, n = products[0].m, products[0].k, sum(each.n for each in products)
     width = k * n // max(k + n, 1)
-    if width < _MIN_WIDTH[fused]:
-        return f"too narrow to gain (K*N/(K+N) is {width}, under {_MIN_WIDTH[fused]})"
+    padded = any(size % 16 for each in products for size in (each.k, each.n))
+    if width < (least := _MIN_PADDED_WIDTH if padded else _MIN_WIDTH[fused]):
+        return f"too narrow to gain (K*N/(K+N) is {width}, under {least})"
     if m < _MIN_TOKENS or 2 * m * k * n < _MIN_DENSE_FLOPS * len(products):
         return f"{m} tokens are too few to gain at this width"
-    if any(size % 16 for each in products for size in (each.m, each.k, each.n)):
-        return "sizes that are not multiples of 16 would need padding"
     return "a batched matmul would run one GEMM at a time" if products[0].batch else None
 
 

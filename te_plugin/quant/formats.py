@@ -14,11 +14,12 @@ Role = Literal["input", "kernel", "grad"]
 
 @dataclasses.dataclass(frozen=True)
 class History:
-    """A scale that is taken from the amaxes of earlier steps."""
+    """A scale that is taken from the amaxes of earlier steps. If `checked`, it is only a guess."""
 
     length: int
     margin: int
     most_recent: bool
+    checked: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +47,9 @@ class Cast:
     """With no `blocks` the tensor has one scale.
 
     `hadamard` transforms the column-wise layout first. With a `seed`, E2M1 rounds stochastically.
+
+    If `sampled`, a scale is guessed from some of the elements, as `guesses.py` describes. With
+    `per_token`, the row-wise layout has a scale for each row, and a transpose of it has one again.
     """
 
     dtype: str
@@ -54,6 +58,18 @@ class Cast:
     blocks: Blocks | None = None
     hadamard: bool = False
     seed: int | None = None
+    sampled: bool = False
+    per_token: bool = False
+
+    @property
+    def checked(self) -> bool:
+        """Whether a tensor is cast again if its scale turns out wrong."""
+        return self.sampled or bool(self.history and self.history.checked)
+
+    @property
+    def by_vector(self) -> bool:
+        """Whether a scale is that of one whole vector."""
+        return self.per_token or bool(self.blocks and self.blocks.length == WHOLE)
 
     @property
     def storage(self) -> str:
@@ -81,6 +97,10 @@ class Cast:
         return self.blocks is not None and (
             self.power_of_two or self.blocks.scale_dtype != "float32"
         )
+
+
+# What a GEMM is told of a tensor that was cast `per_token`.
+BY_TOKEN = Cast(E4M3, power_of_two=True, blocks=Blocks(WHOLE), per_token=True)
 
 
 class Casts(NamedTuple):

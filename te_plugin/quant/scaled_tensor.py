@@ -115,7 +115,8 @@ def tensor_scale(tensor: ScaledTensor) -> jax.Array | float:
 class LazyTranspose:
     """Stands for the column-wise layout of a row-wise tensor, which the GEMM will transpose.
 
-    So a sharded tensor is gathered once for both of its GEMMs.
+    So a sharded tensor is gathered once for both of its GEMMs. One with a scale for each token gets
+    a common scale as it is transposed.
     """
 
     tensor: ScaledTensor

@@ -82,9 +82,13 @@ def scale_to(limit: float, magnitude: jax.Array) -> jax.Array:
     return jnp.where(_finite_and_positive(magnitude), divide(limit, magnitude), 1.0)
 
 
+def power_below(x: jax.Array) -> jax.Array:
+    return from_bits(to_bits(x) & _EXPONENT_BITS)
+
+
 def current_scale(magnitude: jax.Array, rule: Cast) -> jax.Array:
     scale = scale_to(largest(rule.dtype), magnitude)
-    return from_bits(to_bits(scale) & _EXPONENT_BITS) if rule.power_of_two else scale
+    return power_below(scale) if rule.power_of_two else scale
 
 
 def encode(x: jax.Array, scale: jax.Array, dtype: DTypeLike) -> jax.Array:

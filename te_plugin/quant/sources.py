@@ -78,6 +78,7 @@ class Normalized(_ShapedAsX):
 
     `gamma` and `beta` have one shape, and may differ by example, as `examples.py` describes.
     `partial_amax`, if a kernel has measured the values already, has their amax as its maximum.
+    One that has cast them by token leaves its `data` and `scale_inv`.
     """
 
     x: jax.Array
@@ -87,6 +88,8 @@ class Normalized(_ShapedAsX):
     beta: jax.Array | None
     partial_amax: jax.Array | None
     dtype: DTypeLike = static()
+    data: jax.Array | None = None
+    scale_inv: jax.Array | None = None
 
     @property
     def examples(self) -> int:

@@ -6,8 +6,8 @@ cudaError_t te::LaunchActivatedGemmGradient(const ActivatedGemmArgs& args, cudaS
   using namespace gemm;
   const auto with_format = [&](auto format) {
     using A = decltype(format);
-    if (args.inputs[1]) return LaunchActivating<A, Activating<true, true>>(args, stream);
-    return LaunchActivating<A, Activating<false, true>>(args, stream);
+    if (args.inputs[1]) return LaunchTensorCasts<A, Activating<true, true>>(args, stream);
+    return LaunchTensorCasts<A, Activating<false, true>>(args, stream);
   };
   return args.products.lhs_e5m2 ? with_format(E5M2()) : with_format(E4M3());
 }

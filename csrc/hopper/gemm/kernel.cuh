@@ -8,7 +8,7 @@
 //   kMaySum, if it takes products that are summed.
 //   Start(args), which is false if the launch has nothing to do.
 //   Prepare(tile), before a tile is multiplied.
-//   operator()(sums, scale, tile), where the sums still lack that factor.
+//   operator()(sums, scale, tile), where the sums still lack that factor, and any RowScales.
 //   Finish(scratch), after the last tile.
 #pragma once
 
@@ -26,7 +26,7 @@ namespace te::gemm {
 constexpr int kGroupThreads = 128, kThreads = 3 * kGroupThreads;
 
 struct TensorMaps {
-  CUtensorMap lhs[kMaxFactors], rhs[kMaxFactors];
+  CUtensorMap lhs[kMaxFactors], last_rows[kMaxFactors], rhs[kMaxFactors];
 };
 
 using Scratch = uint32_t[3][8];
@@ -58,14 +58,25 @@ __device__ void Load(const Products& products, const Schedule& schedule, const T
   for (int turn = blockIdx.x / kCluster; turn < schedule.Count(); turn += gridDim.x / kCluster) {
     const Tile tile = schedule.At(turn);
     const int column = tile.column + (Epilogue::kPaired ? 0 : rank * Epilogue::kColumns / 2);
+    const unsigned left = products.lhs[0].vectors - tile.row;
+    const bool ragged = left < kTileRows && left % kPatchStride;
     for (int term = 0; term < TermsOf(products); ++term) {
       const CUtensorMap& rhs = maps.rhs[Epilogue::kPaired ? rank : tile.product + term];
       for (int byte = 0; byte < products.lhs[term].depth; byte += kBlockDepth, place.Next()) {
         auto& stage = shared.stages[place.stage];
         uint64_t* filled = shared.ring.Filled(place.stage);
         shared.ring.Expect(shared.ring.Claim(place), sizeof(stage));
-        cute::SM90_TMA_LOAD_5D::copy(maps.lhs + term, filled, kHint, stage.lhs, byte, 0, 0,
-                                     tile.row / kPatchStride, 0);
+        if (__builtin_expect(ragged, 0)) {
+#pragma unroll 1
+          for (int i = 0; i < kTileRows / 8; ++i) {
+            const int row = tile.row + i % 8 / 2 * kPatchStride + i / 8 * 2 + i % 2;
+            cute::SM90_TMA_LOAD_2D::copy(maps.last_rows + term, filled, kHint,
+                                         stage.lhs[i / 8] + i % 8 * 8 * kBlockDepth, byte, row);
+          }
+        } else {
+          cute::SM90_TMA_LOAD_5D::copy(maps.lhs + term, filled, kHint, stage.lhs, byte, 0, 0,
+                                       tile.row / kPatchStride, 0);
+        }
         cute::SM90_TMA_LOAD_MULTICAST_5D::copy(&rhs, filled, 0b11, kHint, stage.rhs[rank], byte, 0,
                                                0, 0, column / kPatchStride);
       }
@@ -74,6 +85,23 @@ __device__ void Load(const Products& products, const Schedule& schedule, const T
   // The other block frees stages in this one's memory, which must outlast that.
   for (int last = 0; last < Shared::kStages; ++last, place.Next()) shared.ring.Claim(place);
 }
+
+__device__ inline float SharedScale(const Factor& factor) {
+  return factor.by_vector ? 1.f : __ldg(factor.scale_inv);
+}
+
+// Those of a thread's rows, if the lhs has one for each.
+struct RowScales {
+  float of[kPatchRows];
+
+  __device__ __forceinline__ void Load(const Factor& lhs, const Tile& tile) {
+#pragma unroll
+    for (int r = 0; r < kPatchRows; ++r) {
+      const int row = tile.PatchRow() + r;
+      of[r] = lhs.by_vector && row < lhs.vectors ? __ldg(lhs.scale_inv + row) : 1.f;
+    }
+  }
+};
 
 template <class A, class B, int kColumns>
 class Multiplier {
@@ -94,8 +122,7 @@ class Multiplier {
                                        int product) {
     const int terms = kMaySum ? TermsOf(products) : 1;
     // They are multiplied only after the loop, so that it does not wait for them.
-    float of_lhs = __ldg(products.lhs[0].scale_inv),
-          of_rhs = __ldg(products.rhs[product].scale_inv);
+    float of_lhs = SharedScale(products.lhs[0]), of_rhs = __ldg(products.rhs[product].scale_inv);
     Add(sums, products.lhs[0].depth, false, terms == 1);
     asm volatile("" : "+f"(of_lhs));
     float scale = of_lhs * of_rhs;
@@ -168,8 +195,7 @@ __device__ __forceinline__ void Compute(const typename Epilogue::Args& args,
     const float scale =
         multiplier.template Run<Epilogue::kMaySum>(sums, args.products, tile.product);
     multiplier.Skip(schedule.blocks);
-    // A warp's rows are all inside the matrix, or all outside.
-    if (tile.PatchRow() < args.products.lhs[0].vectors) epilogue(sums, scale, tile);
+    if (tile.WarpRow() < args.products.lhs[0].vectors) epilogue(sums, scale, tile);
     __syncwarp();
   }
   epilogue.Finish(shared.scratch);
@@ -202,15 +228,20 @@ __global__ void __cluster_dims__(kCluster, 1, 1) __launch_bounds__(kThreads, 1)
 }
 
 template <class A, class B, class Epilogue>
-cudaError_t Launch(const typename Epilogue::Args& args, cudaStream_t stream) {
+cudaError_t Launch(const typename Epilogue::Args& args, cudaStream_t stream,
+                   Coverage coverage = Coverage::kAll) {
   constexpr int kHalf = Epilogue::kColumns / kCluster;
   const Products& products = args.products;
   const int width = Epilogue::kPaired ? kHalf : Epilogue::kColumns;
-  const Schedule schedule = ScheduleOf(products, width, Epilogue::kPaired);
+  const Schedule schedule = ScheduleOf(products, width, Epilogue::kPaired, coverage);
   TensorMaps maps = {};
   for (int i = 0; i < products.count; ++i) {
     cudaError_t error = DescribeRhs(maps.rhs[i], products.rhs[i], kHalf / kPatchStride);
-    if (!error && (i == 0 || products.summed)) error = DescribeLhs(maps.lhs[i], products.lhs[i]);
+    if (i == 0 || products.summed) {
+      const Factor& lhs = products.lhs[i];
+      if (!error) error = DescribeLhs(maps.lhs[i], lhs);
+      if (!error && lhs.vectors % kPatchStride) error = DescribeLastRows(maps.last_rows[i], lhs);
+    }
     if (error) return error;
   }
   return LaunchClusters<FusedGemmKernel<A, B, Epilogue>>(

@@ -6,7 +6,7 @@
 namespace te {
 
 constexpr int kMaxFactors = 3;
-// Every size is a multiple of this.
+// Every width and depth is a multiple of this, and an lhs has at least as many rows.
 constexpr int kGemmMultiple = 32;
 
 // A matrix [vectors, depth] of FP8 bytes.
@@ -14,6 +14,7 @@ struct Factor {
   const void* data;
   const float* scale_inv;
   int32_t vectors, depth;
+  bool by_vector;  // Whether each has a scale. That is only for an lhs that is not in a sum.
 };
 
 // Product i is lhs[i] rhs[i]^T + bias[i]. Unless they are summed, all have the first lhs.
@@ -31,11 +32,15 @@ struct GemmsArgs {
   void* out[kMaxFactors];
 };
 
-// One of an activation's values. It is skipped if it has no `target.partial_amax`.
+// One of an activation's values.
 struct GemmValue {
+  bool wanted;
   CastTarget target;  // Its partial sums have a row for each kGemmMultiple rows.
-  bool e5m2, power_of_two;
+  ScaleRule rule;
 };
+
+// What one launch does with the values.
+enum class Pass : int32_t { kMeasure, kCast, kRepair };
 
 // Forward, the products are an activation's input and any linear factor. Backward those are the
 // `inputs`, and the one product is the cotangent. All are rounded to bfloat16.
@@ -46,12 +51,16 @@ struct ActivatedGemmArgs {
   void* out[2];         // The products, or the gradient of a lone input; or null.
   GemmValue values[3];  // The activation's result, and the gradients of its inputs.
   bool measured;        // Each partial_amax is filled already.
-  bool casts;           // If not, the values are only measured.
+  Passes passes;
+  uint8_t* overflowed;  // By token only: for each row, whether its guess may have been wrong.
+  Pass pass;            // The launch sets this.
 };
 
 // Each is in a file of its own, so that they compile side by side.
 cudaError_t LaunchGemms(const GemmsArgs& args, cudaStream_t stream);
 cudaError_t LaunchActivatedGemm(const ActivatedGemmArgs& args, cudaStream_t stream);
+// The result is cast with a guess for each token, and the caller repairs the rows that overflowed.
+cudaError_t LaunchActivatedGemmByToken(const ActivatedGemmArgs& args, cudaStream_t stream);
 cudaError_t LaunchActivatedGemmGradient(const ActivatedGemmArgs& args, cudaStream_t stream);
 
 }  // namespace te

@@ -13,13 +13,14 @@ class Store {
 
   __device__ static bool Start(const Args&) { return true; }
   __device__ explicit Store(const Args& args) : args_(args) {}
-  __device__ void Prepare(const Tile&) const {}
+  __device__ void Prepare(const Tile& tile) { row_scales_.Load(args_.products.lhs[0], tile); }
   __device__ void Finish(Scratch&) const {}
 
   __device__ __forceinline__ void operator()(const Sums<kColumns>& sums, float scale,
                                              const Tile& tile) const {
     const int64_t columns = args_.products.rhs[tile.product].vectors;
     const void* bias = args_.products.bias[tile.product];
+    const int live = args_.products.lhs[0].vectors - tile.PatchRow();
 #pragma unroll
     for (int patch = 0; patch < kColumns / kPatchStride; ++patch) {
       const int column = tile.PatchColumn(patch);
@@ -29,19 +30,21 @@ class Store {
 #pragma unroll
       for (int row = 0; row < kPatchRows; ++row) {
         if (bias) added[row] = BF16s::Load(bias, column);
-        if (args_.addend) added[row] = BF16s::Load(args_.addend, first + row * columns);
+        if (args_.addend && row < live)
+          added[row] = BF16s::Load(args_.addend, first + row * columns);
       }
 #pragma unroll
       for (int row = 0; row < kPatchRows; ++row) {
         Floats values;
-        Finished(sums, patch, row, scale, added[row], values);
-        BF16s::Pack(values).Store(args_.out[tile.product], first + row * columns);
+        Finished(sums, patch, row, scale * row_scales_.of[row], added[row], values);
+        if (row < live) BF16s::Pack(values).Store(args_.out[tile.product], first + row * columns);
       }
     }
   }
 
  private:
   const Args& args_;
+  RowScales row_scales_;
 };
 
 }  // namespace
@@ -49,6 +52,6 @@ class Store {
 
 cudaError_t te::LaunchGemms(const GemmsArgs& args, cudaStream_t stream) {
   using namespace gemm;
-  return (args.products.lhs_e5m2 ? Launch<E5M2, E4M3, Store> : Launch<E4M3, E4M3, Store>)(args,
-                                                                                          stream);
+  if (args.products.lhs_e5m2) return Launch<E5M2, E4M3, Store>(args, stream);
+  return Launch<E4M3, E4M3, Store>(args, stream);
 }

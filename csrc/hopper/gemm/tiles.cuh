@@ -24,6 +24,7 @@ struct Tile {
 
   // The first row and column of this thread's patches.
   __device__ int PatchRow() const { return row + threadIdx.x % 128 / 4 * kPatchRows; }
+  __device__ int WarpRow() const { return row + threadIdx.x % 128 / 32 * kPatchStride; }
   __device__ int PatchColumn(int patch) const {
     return column + patch * kPatchStride + threadIdx.x % 4 * kLanes;
   }
@@ -44,6 +45,7 @@ struct Schedule {
   int pairs_down, width, band;
   int ends[kMaxFactors];  // The number of tiles across, up to the end of each product.
   int blocks;             // Of the depth, for one tile.
+  int sweep;  // For a sample: how many tiles to the right its column moves on its way down.
 
   __host__ __device__ int Count() const { return pairs_down * ends[kMaxFactors - 1]; }
 
@@ -53,13 +55,17 @@ struct Schedule {
     const int column = place / height, pair = top + place % height;
     const int product = (column >= ends[0]) + (column >= ends[1]);
     const int first = product == 0 ? 0 : product == 1 ? ends[0] : ends[1];
-    return {int(pair * kCluster + blockIdx.x % kCluster) * kTileRows, (column - first) * width,
-            product};
+    const int moved = sweep ? unsigned(pair * sweep) / pairs_down : 0;
+    return {int(pair * kCluster + blockIdx.x % kCluster) * kTileRows,
+            (column - first + moved) * width, product};
   }
 };
 
+// All the tiles, or one column of them: the first, or one that follows the diagonal.
+enum class Coverage { kAll, kFirstColumn, kDiagonal };
+
 // A tile has `width` columns of one product, or of each if they are `paired`.
-inline Schedule ScheduleOf(const Products& products, int width, bool paired) {
+inline Schedule ScheduleOf(const Products& products, int width, bool paired, Coverage coverage) {
   Schedule schedule = {int(CeilDiv(products.lhs[0].vectors, kCluster * kTileRows)), width};
   const bool side_by_side = !products.summed && !paired;
   for (int i = 0, across = 0; i < kMaxFactors; ++i) {
@@ -69,6 +75,8 @@ inline Schedule ScheduleOf(const Products& products, int width, bool paired) {
     }
     schedule.ends[i] = across;
   }
+  if (coverage == Coverage::kDiagonal) schedule.sweep = schedule.ends[0];
+  if (coverage != Coverage::kAll) std::fill_n(schedule.ends, kMaxFactors, 1);
   constexpr int kBandBytes = 16 << 20, kPairBytes = kCluster * kTileRows * kBlockDepth;
   schedule.band = std::clamp(kBandBytes / kPairBytes / schedule.blocks, 4, 16);
   return schedule;
@@ -79,6 +87,13 @@ inline cudaError_t DescribeLhs(CUtensorMap& map, const Factor& lhs) {
   const uint64_t depth = lhs.depth, runs = lhs.vectors / kPatchStride;
   return EncodeTensorMap(map, CU_TENSOR_MAP_DATA_TYPE_UINT8, lhs.data, {depth, 8, 2, runs, 2},
                          {4 * depth, depth, 32 * depth, 2 * depth}, {kBlockDepth, 8, 2, 4, 2});
+}
+
+// That order needs whole runs of 32 rows. A tile that ends inside one is loaded 8 rows at a time.
+inline cudaError_t DescribeLastRows(CUtensorMap& map, const Factor& lhs) {
+  const uint64_t depth = lhs.depth, rows = lhs.vectors;
+  return EncodeTensorMap(map, CU_TENSOR_MAP_DATA_TYPE_UINT8, lhs.data, {depth, rows}, {depth},
+                         {kBlockDepth, kPatchStride}, true, kPatchRows);
 }
 
 // Their column 32 p + 8 j + 2 q + e is the matrix's column 32 p + 8 q + 2 j + e.

@@ -26,7 +26,9 @@ __device__ __forceinline__ void Compute(const GroupedGemmArgs& args, const Tenso
       continue;
     }
     Sums sums;
-    const float scale = multiplier.Run(sums, blocks);
+    const float2 of_rows = RowScales<P>(args, tile, warp);
+    const float shared_scale = multiplier.Run(sums, blocks);
+    const float2 scale = {of_rows.x * shared_scale, of_rows.y * shared_scale};
     // The next tile's description arrives while this one is stored.
     more = schedule.Next(next);
     if (P::kTurnedA && args.turned_out) {

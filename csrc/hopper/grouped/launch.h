@@ -44,6 +44,7 @@ struct GroupedGemmArgs {
   bool fast_accumulation;
   bool square_blocks;  // Each of rhs's scales serves 128 vectors.
   const float* scales;
+  const float* row_scales;       // If set, a further factor for each row of lhs's FP8 data.
   const int32_t *starts, *ends;  // In order, and within the rows.
   const int32_t* order;          // For kOuterProduct: the groups, the largest first.
   // Not for kOuterProduct: the groups' rows in tiles. `*tile_count` have rows; an even number

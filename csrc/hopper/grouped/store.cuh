@@ -13,6 +13,19 @@ __device__ inline const float* BiasOf(const GroupedGemmArgs& args, int row) {
   return picked < args.bias_rows ? args.bias + int64_t{picked} * args.n : nullptr;
 }
 
+// The factors of a thread's two rows.
+template <class P>
+__device__ __forceinline__ float2 RowScales(const GroupedGemmArgs& args, const Tile& tile,
+                                            int warp) {
+  const auto of = [&](int i) {
+    const int own = tile.row + warp * kWarpRows + threadIdx.x % 32 / 4 + 8 * i;
+    if (sizeof(typename P::A) > 1 || !args.row_scales || own >= tile.end) return 1.f;
+    const unsigned row = args.lhs.index ? __ldg(args.lhs.index + own) : own;
+    return row < args.lhs.data_rows ? __ldg(args.row_scales + row) : 1.f;
+  };
+  return {of(0), of(1)};
+}
+
 // Zeroes the rows that are in no group.
 __device__ inline void FillSpareRows(const GroupedGemmArgs& args, int warp) {
   const int before = __ldg(args.starts), end = __ldg(args.ends + args.groups - 1);
@@ -41,7 +54,7 @@ __device__ inline void FillEmptyGroups(const GroupedGemmArgs& args, int warp) {
 enum class Result { kPlain, kBiased, kTurned };
 
 template <Result kResult, class P>
-__device__ __forceinline__ void Store(const Sums& sums, float scale, const GroupedGemmArgs& args,
+__device__ __forceinline__ void Store(const Sums& sums, float2 scales, const GroupedGemmArgs& args,
                                       const CUtensorMap& map, Shared<P>& shared, const Tile& tile,
                                       int warp) {
   constexpr bool kBiased = kResult == Result::kBiased, kTurned = kResult == Result::kTurned;
@@ -62,6 +75,7 @@ __device__ __forceinline__ void Store(const Sums& sums, float scale, const Group
       const int first = panel * kPanelWidth / 2 + 2 * i;
       const int column = tile.column + ThreadColumn(SlotOf(first));
       const float* bias = biases[RowOf(first)];
+      const float scale = RowOf(first) ? scales.y : scales.x;
       float2 pair = {sums[first] * scale, sums[first + 1] * scale};
       if (kBiased && bias && column < args.n) {
         const auto [left, right] = *reinterpret_cast<const float2*>(bias + column);

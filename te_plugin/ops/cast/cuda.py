@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,16 +9,20 @@ import numpy as np
 from jaxtyping import Array
 
 from te_plugin.ops import ffi
+from te_plugin.ops.cast import buffers
+from te_plugin.ops.cast.buffers import LAYOUTS
 from te_plugin.ops.cast.types import (
     Amaxes,
     CastRequest,
     CastResult,
+    Pool,
     Requests,
     Results,
+    ScaleInputs,
     Scales,
     layout_of,
 )
-from te_plugin.quant import examples
+from te_plugin.quant import examples, guesses
 from te_plugin.quant.formats import E2M1, E8M0, WHOLE, Blocks, Cast
 from te_plugin.quant.scaled_tensor import ScaledTensor
 from te_plugin.quant.sources import (
@@ -35,11 +38,9 @@ from te_plugin.quant.sources import (
 from te_plugin.runtime.probes import Capabilities
 from te_plugin.runtime.registry import Call
 
-_T = TypeVar("_T")
 _TILE = 128
 _LANES = 8
 _LENGTHS = {False: (WHOLE, 16, 32, 128), True: (16, 128)}
-_LAYOUTS = ("rowwise", "columnwise")
 
 
 def unknown_cast(call: Call, _: Capabilities) -> str | None:
@@ -49,10 +50,6 @@ def unknown_cast(call: Call, _: Capabilities) -> str | None:
         if not known or (rule.dtype == E2M1) != bool(blocks and blocks.two_level):
             return f"no kernel casts to {rule.dtype} in {blocks}"
     return None
-
-
-def _numbered(output: int, buffers: Mapping[str, _T]) -> dict[str, _T]:
-    return {f"{name}.{output}": buffer for name, buffer in buffers.items()}
 
 
 def _sums_by_tile(source: GateGradient) -> bool:
@@ -114,26 +111,25 @@ class KernelSource:
         self,
         target: str,
         per_output: Sequence[tuple[ffi.Operands, ffi.Results]],
+        pool: Pool | None = None,
+        /,
         **attributes: ffi.Attribute,
     ) -> list[dict[str, Array]]:
         """Runs a handler, given the further operands and the results of each of the values."""
         operands, results = dict(self._operands), dict[str, jax.ShapeDtypeStruct | None]()
         for output, (given, wanted) in enumerate(per_output):
-            operands |= _numbered(output, given)
-            results |= _numbered(output, wanted)
+            operands |= buffers.numbered(output, given)
+            results |= buffers.numbered(output, wanted)
         attributes |= self._attributes
-        # With one scale for the tensor, nothing else depends on which layouts are written.
-        layouts = [
-            name for name, x in results.items() if x is not None and name.split(".")[0] in _LAYOUTS
-        ]
-        if target == "te_cast" and len(layouts) > 1:
+        layouts = [name for name, x in buffers.of_kinds(results, *LAYOUTS).items() if x is not None]
+        if pool:
+            out = buffers.call_pooled(target, operands, results, pool, **attributes)
+        elif target == "te_cast" and len(layouts) > 1:
+            # With one scale for the tensor, nothing else depends on which layouts are written.
             out = ffi.call_for_what_is_used(target, operands, results, layouts, **attributes)
         else:
             out = ffi.call(target, operands, results, **attributes)
-        return [
-            {name: out[key] for name in wanted if (key := f"{name}.{output}") in out}
-            for output, (_, wanted) in enumerate(per_output)
-        ]
+        return [buffers.of_value(output, out) for output in range(len(per_output))]
 
     def cast_results(self, rule: Cast, want: CastRequest) -> ffi.Results:
         rows, cols = self.rows, self.cols
@@ -175,23 +171,41 @@ class KernelSource:
 
 
 def _per_tensor(
-    source: Source, scales: Scales, rule: Cast, wanted: Requests, casting: bool
+    source: Source,
+    scales: Scales,
+    rule: Cast,
+    wanted: Requests,
+    casting: bool,
+    pool: Pool | None = None,
 ) -> list[dict[str, Array]]:
-    matrix, per_output = KernelSource(source), []
+    matrix, per_output = KernelSource(source), list[tuple[ffi.Operands, ffi.Results]]()
     for given, want in zip(scales, wanted, strict=True):
-        measured = given.amaxes[0]
-        if measured is None and isinstance(source, Normalized):
-            measured = source.partial_amax
-        operands: ffi.Operands = {"stored_scale": given.scale, "measured": measured}
-        results: ffi.Results = {
-            **matrix.cast_results(rule, want if casting else CastRequest()),
-            **(matrix.gate_results() if casting else {}),
-            "scale_inv": ffi.result((), jnp.float32, casting),
-            "amax": ffi.result((), jnp.float32, casting and given.scale is not None),
-            "partial_amax": ffi.result((ffi.AMAX_SLOTS,), jnp.float32, measured is None),
-        }
-        per_output.append((operands, results))
-    return matrix.call("te_cast", per_output, format=rule.storage, power_of_two=rule.power_of_two)
+        if given.amaxes[0] is None and isinstance(source, Normalized):
+            given = given._replace(amaxes=(source.partial_amax, None))
+        operands, results = buffers.for_scale(given, rule, casting)
+        own = {**matrix.cast_results(rule, want), **matrix.gate_results()} if casting else {}
+        per_output.append((operands, {**own, **results}))
+    return matrix.call(
+        "te_cast",
+        per_output,
+        pool,
+        format=rule.storage,
+        power_of_two=rule.power_of_two,
+        least=np.float32(guesses.least_reach(rule)),
+        passes="all",
+    )
+
+
+def _by_token(source: Source, given: ScaleInputs, rule: Cast, casting: bool) -> dict[str, Array]:
+    # A norm's own kernel casts its result. One that reaches here ran in plain JAX.
+    matrix = KernelSource(Plain(*source.values()) if isinstance(source, Normalized) else source)
+    results = {
+        "data": ffi.result((matrix.rows, matrix.cols), rule.dtype, casting),
+        "scale_inv" if casting else "amax": ffi.result(source.shape[:-1], jnp.float32),
+    }
+    measured = given.amaxes[0]
+    sampled = rule.sampled and measured is None
+    return matrix.call("te_token_cast", [({"measured": measured}, results)], sampled=sampled)[0]
 
 
 def _by_blocks(
@@ -212,7 +226,7 @@ def _by_blocks(
             columnwise = ffi.as_matrix(columnwise, 0, (1, _LANES))
         operands = {"key": given.key, "rowwise_amax": rowwise, "columnwise_amax": columnwise}
         results = {**matrix.cast_results(rule, want), **matrix.gate_results()} if casting else {}
-        for i, layout in enumerate(_LAYOUTS):
+        for i, layout in enumerate(LAYOUTS):
             if casting:
                 shape = matrix.scales_shape(blocks, bool(i))
                 results[f"{layout}_scales"] = ffi.result(shape, stored_as, want[i])
@@ -234,6 +248,8 @@ def _by_blocks(
 
 
 def measure(source: Source, scales: Scales, *, rule: Cast, wanted: Requests) -> tuple[Amaxes, ...]:
+    if rule.per_token:
+        return ((_by_token(source, scales[0], rule, False)["amax"], None),)
     if isinstance(source, Normalized) and source.partial_amax is not None:
         return ((source.partial_amax, None),)
     if not rule.blocks and scales[0].amaxes[0] is not None:
@@ -254,11 +270,17 @@ def measure(source: Source, scales: Scales, *, rule: Cast, wanted: Requests) -> 
     )
 
 
-def encode(source: Source, scales: Scales, *, rule: Cast, wanted: Requests) -> Results:
+def encode(
+    source: Source, scales: Scales, *, rule: Cast, wanted: Requests, pool: Pool | None = None
+) -> Results:
+    if rule.per_token:
+        out = _by_token(source, scales[0], rule, True)
+        data = out["data"][:, : source.shape[-1]]
+        return (CastResult(layout_of(source, rule, False, data, out["scale_inv"]), None),)
     matrix, blocks = KernelSource(source), rule.blocks
 
     def layout(out: dict[str, Array], amaxes: Amaxes, columnwise: bool) -> ScaledTensor | None:
-        if (name := _LAYOUTS[columnwise]) not in out:
+        if (name := LAYOUTS[columnwise]) not in out:
             return None
         data = matrix.trimmed(out[name], rule, columnwise)
         if not blocks:
@@ -268,7 +290,8 @@ def encode(source: Source, scales: Scales, *, rule: Cast, wanted: Requests) -> R
         stored = stored[: -(-data.shape[0] // blocks.width)]
         return layout_of(source, rule, columnwise, data, stored, amaxes[columnwise])
 
-    outputs = (_by_blocks if blocks else _per_tensor)(source, scales, rule, wanted, True)
+    arguments = source, scales, rule, wanted, True
+    outputs = _by_blocks(*arguments) if blocks else _per_tensor(*arguments, pool)
     return tuple(
         CastResult(
             layout(out, given.amaxes, False),

@@ -1,5 +1,7 @@
 """Who runs a cast, and how its amaxes are pooled over a mesh."""
 
+import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,12 +11,23 @@ from jaxtyping import PyTree
 
 from te_plugin.ops import dimensions, ffi
 from te_plugin.ops.cast import cuda, reference
-from te_plugin.ops.cast.types import Amaxes, Requests, Results, Scales
+from te_plugin.ops.cast.types import (
+    Amaxes,
+    CastRequest,
+    CastResult,
+    Pool,
+    Requests,
+    Results,
+    ScaleInputs,
+    Scales,
+    layout_of,
+)
 from te_plugin.ops.dimensions import WIDTH, tokens_of, within_examples
 from te_plugin.ops.dispatch import Device, Op
 from te_plugin.quant import rounding
-from te_plugin.quant.formats import WHOLE, Cast
-from te_plugin.quant.sources import Normalized, Source
+from te_plugin.quant.formats import Cast
+from te_plugin.quant.scaled_tensor import ScaledTensor
+from te_plugin.quant.sources import Activated, Normalized, Source
 from te_plugin.runtime.resolver import Backend
 from te_plugin.sharding.meshes import Axes
 from te_plugin.sharding.shards import max_magnitude
@@ -29,7 +42,7 @@ class ReductionAxes(NamedTuple):
     width: Axes = ()
 
     def pooled(self, amaxes: tuple[Amaxes, ...], rule: Cast) -> tuple[Amaxes, ...]:
-        if not rule.blocks or rule.blocks.length != WHOLE:
+        if not rule.by_vector:
             return max_magnitude(amaxes, self.every)
         rowwise, columnwise = zip(*amaxes, strict=True)
         layouts = max_magnitude(rowwise, self.width), max_magnitude(columnwise, self.rows)
@@ -46,7 +59,7 @@ def _named(like: tuple[object, ...], *names: PyTree[str]) -> PyTree[str]:
 
 
 def _amax_names(amaxes: Amaxes, source: Source, rule: Cast) -> PyTree[str]:
-    if rule.blocks and rule.blocks.length == WHOLE:
+    if rule.by_vector:
         return " ".join(tokens_of(source)), WIDTH
     return dimensions.replicated(tuple(amaxes))
 
@@ -104,15 +117,22 @@ def _with_own_keys(scales: Scales, axes: Axes) -> Scales:
     )
 
 
+def pooling(scales: Scales, rule: Cast, axes: Axes) -> dict[str, Pool]:
+    """The option with which shards check a stored scale, if they have to. Then none is measured."""
+    checks = axes and rule.checked and scales[0].scale is not None and scales[0].amaxes[0] is None
+    return {"pool": functools.partial(max_magnitude, axes=axes)} if checks else {}
+
+
 def cast_local(
     device: Device, source: Source, scales: Scales, *, rule: Cast, wanted: Requests
 ) -> Results:
     axes = _reduction_axes(device, source).every
+    pool, sharing = pooling(scales, rule, axes), device.axes([WIDTH]) if rule.per_token else axes
     # Amaxes that are given have been pooled already.
-    if axes and not rule.blocks and scales[0].amaxes[0] is None:
+    if sharing and not (rule.blocks or pool) and scales[0].amaxes[0] is None:
         amaxes = _measure_local(device, source, scales, rule=rule, wanted=wanted)
         scales = _with_amaxes(scales, amaxes)
-    encode = CAST.alone(device.backend)
+    encode = functools.partial(CAST.alone(device.backend), **pool)
     return tuple(
         done._replace(
             amax=max_magnitude(done.amax, axes),
@@ -136,6 +156,15 @@ CAST = Op(
 )
 
 
+def _by_token(backend: Backend, source: Source, rule: Cast, site: CallSite) -> ScaledTensor | None:
+    if isinstance(source, Normalized) and source.data is not None and source.scale_inv is not None:
+        return layout_of(source, rule, False, source.data, source.scale_inv)
+    # Only an activation may be cast in a GEMM's epilogue, which cannot measure a row first.
+    rule = dataclasses.replace(rule, sampled=rule.sampled and isinstance(source, Activated))
+    wanted = (CastRequest(rowwise=True),)
+    return CAST.on(backend, site)(source, (ScaleInputs(),), rule=rule, wanted=wanted)[0].rowwise
+
+
 def cast(
     backend: Backend,
     source: Source,
@@ -152,6 +181,14 @@ def cast(
     Each of those shards has a scale of its own, as its GEMM is local. A `shared` one takes an
     all-reduce, which hangs unless every device reaches it.
     """
+    if rule.per_token:
+        (want,), whole = wanted, dataclasses.replace(rule, per_token=False)
+        done, rest = CastResult(None, None), want._replace(rowwise=False)
+        if any(rest):
+            where: PyTree = {"axes": axes, "shared": shared, "site": site}
+            (done,) = cast(backend, source, scales, rule=whole, wanted=(rest,), **where)
+        rows = _by_token(backend, source, rule, site) if want.rowwise else None
+        return (done._replace(rowwise=rows),)
     pool = ReductionAxes(axes if shared else ())
     if rule.measured_first or (pool.every and not rule.blocks):
         amaxes = MEASURE.on(backend, site)(source, scales, rule=rule, wanted=wanted)

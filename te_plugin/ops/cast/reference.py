@@ -9,13 +9,14 @@ from te_plugin.ops.cast.types import (
     Amaxes,
     CastRequest,
     CastResult,
+    Pool,
     Requests,
     Results,
     ScaleInputs,
     Scales,
     layout_of,
 )
-from te_plugin.quant import blocks, scaling
+from te_plugin.quant import blocks, guesses, scaling
 from te_plugin.quant.formats import WHOLE, Cast
 from te_plugin.quant.scaled_tensor import ScaledTensor
 from te_plugin.quant.sources import Activated, GateGradient, Source
@@ -30,6 +31,8 @@ def _matrices(source: Source) -> list[Matrix]:
 def measure(source: Source, scales: Scales, *, rule: Cast, wanted: Requests) -> tuple[Amaxes, ...]:
     """What a cast would measure. Where it has a stored scale, a kernel may give zeros."""
     del scales
+    if rule.per_token:
+        return tuple((scaling.finite_amax(x, -1), None) for x in source.values())
     if not rule.blocks:
         return tuple((scaling.finite_amax(x), None) for x in source.values())
     shapes = (source.shape[:-1], source.shape[-1:]) if rule.blocks.length == WHOLE else ((), ())
@@ -43,7 +46,21 @@ def measure(source: Source, scales: Scales, *, rule: Cast, wanted: Requests) -> 
     return tuple(map(one, _matrices(source), wanted))
 
 
-def encode(source: Source, scales: Scales, *, rule: Cast, wanted: Requests) -> Results:
+def encode(
+    source: Source, scales: Scales, *, rule: Cast, wanted: Requests, pool: Pool | None = None
+) -> Results:
+    """With `pool`, the source is a shard, and a stored scale is judged by the whole tensor."""
+
+    def by_token(x: Matrix, given: ScaleInputs, _: CastRequest) -> CastResult:
+        if (measured := given.amaxes[0]) is not None:
+            scale = guesses.token_scales(measured.ravel())
+        elif rule.sampled:
+            scale = guesses.guessed_token_scales(x)
+        else:
+            scale = guesses.token_scales(scaling.finite_amax(x, 1))
+        data = scaling.encode(x, scale[:, None], rule.dtype)
+        return CastResult(layout_of(source, rule, False, data, guesses.inverse(scale)), None)
+
     def by_blocks(x: Matrix, given: ScaleInputs, want: CastRequest) -> CastResult:
         def layout(columnwise: bool) -> ScaledTensor | None:
             if not want[columnwise]:
@@ -57,9 +74,8 @@ def encode(source: Source, scales: Scales, *, rule: Cast, wanted: Requests) -> R
     def per_tensor(x: Matrix, given: ScaleInputs, want: CastRequest) -> CastResult:
         measured = given.amaxes[0]
         amax = scaling.finite_amax(x) if measured is None else scaling.amax(measured)
-        scale = scaling.current_scale(amax, rule)
-        if given.scale is not None:
-            scale = jnp.where(given.scale == 0, scale, given.scale)
+        guess = guesses.from_sample(x, rule) if rule.sampled and measured is None else given.scale
+        scale = guesses.tensor_scale(guess, pool(amax) if pool else amax, rule)
         data, scale_inv = scaling.encode(x, scale, rule.dtype), scaling.divide(1.0, scale)
         return CastResult(
             layout_of(source, rule, False, data, scale_inv) if want.rowwise else None,
@@ -74,4 +90,5 @@ def encode(source: Source, scales: Scales, *, rule: Cast, wanted: Requests) -> R
         dgate = source.gate_gradient() if isinstance(source, GateGradient) else None
         return columns, weighted.factor_gradient() if weighted else None, dgate
 
-    return tuple(map(by_blocks if rule.blocks else per_tensor, _matrices(source), scales, wanted))
+    one = by_token if rule.per_token else by_blocks if rule.blocks else per_tensor
+    return tuple(map(one, _matrices(source), scales, wanted))

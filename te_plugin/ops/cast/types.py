@@ -1,18 +1,21 @@
 """What a cast is given beside its source, and what it returns."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
-from jaxtyping import Array, Float32, UInt32
+from jaxtyping import Array, Float32, PyTree, UInt32
 
 from te_plugin.quant import blocks
-from te_plugin.quant.formats import WHOLE, Cast
+from te_plugin.quant.formats import BY_TOKEN, WHOLE, Cast
 from te_plugin.quant.scaled_tensor import LazyTranspose, Operand, ScaledTensor
 from te_plugin.quant.sources import Source
 
 # The amax of the row-wise and of the column-wise layout: a number, or one for each vector. With no
 # blocks, the first serves both, and is an array whose maximum is the amax.
 Amaxes = tuple[Float32[Array, "..."] | None, Float32[Array, "..."] | None]
+# Gives the maxima of some amaxes over the shards of a tensor.
+Pool = Callable[[PyTree[Array]], PyTree[Array]]
 
 
 class CastRequest(NamedTuple):
@@ -25,7 +28,7 @@ class CastRequest(NamedTuple):
 
 
 class ScaleInputs(NamedTuple):
-    """A stored `scale` is used unless it is zero. A `key` makes rounding stochastic."""
+    """A stored `scale` of zero is never used. A `key` makes rounding stochastic."""
 
     scale: Float32[Array, ""] | None = None
     key: UInt32[Array, ""] | None = None
@@ -72,6 +75,7 @@ def layout_of(
     Blocks that run along the tokens need a source whose last token axis they divide, or a matrix.
     """
     *tokens, width = source.shape
+    rule = BY_TOKEN if rule.per_token else rule
     if columnwise and len(tokens) == 1:
         tokens = [matrix.shape[1]]
     free, contracted = ([width], tokens) if columnwise else (tokens, [width])

@@ -1,21 +1,25 @@
 """Our FP8 GEMM for Hopper. It always accumulates fast."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.core import ShapedArray
 from jax.typing import DTypeLike
 from jaxtyping import Array, PyTree
 
 from te_plugin.ops import ffi
-from te_plugin.ops.cast.types import Amaxes, CastResult, Results, Scales, layout_of
+from te_plugin.ops.cast import buffers
+from te_plugin.ops.cast.types import Amaxes, CastResult, Pool, Results, Scales, layout_of
 from te_plugin.ops.fused_matmul.types import ActivationSpec, Products
 from te_plugin.ops.matmul.reference import Bias, Product
 from te_plugin.ops.matmul.scale_modes import HOPPER
+from te_plugin.quant import guesses
 from te_plugin.quant.formats import E4M3, E5M2, Cast
 from te_plugin.quant.scaled_tensor import (
+    LazyTranspose,
     Operand,
     ScaledTensor,
     free_shape,
@@ -36,22 +40,28 @@ MOST_PRODUCTS = 3
 
 
 def declines(call: Call, machine: Capabilities) -> str | None:
-    if any(rule.blocks or rule.dtype not in FORMATS for rule in call.casts):
-        return "it takes FP8 with one scale for each tensor"
+    if any(
+        (rule.blocks and not rule.per_token) or rule.dtype not in FORMATS for rule in call.casts
+    ):
+        return "it takes FP8 with one scale for each tensor or token"
     if any(size % MULTIPLE or not size for x in call.operands for size in x.shape):
-        return f"its sizes are multiples of {MULTIPLE}"
+        return f"it takes at least {MULTIPLE} rows, and widths that are multiples of that"
     return HOPPER.unmet(machine)
 
 
 def described(lhs: PyTree[Operand], rhs: PyTree[Operand], *_: object) -> Call:
-    """The factors, as matrices."""
+    """The factors, as matrices. The kernel fills up the last run of an lhs's rows by itself."""
 
-    def matrix(x: ScaledTensor) -> ShapedArray:
-        aval = jax.typeof(x.data)
-        return aval.update(shape=sizes_of(x), sharding=aval.sharding.update(spec=jax.P()))
+    def each(side: PyTree[Operand], filled: bool) -> Iterator[tuple[ShapedArray, Cast]]:
+        for x in jax.tree.leaves(side, lambda x: isinstance(x, Operand)):
+            tensor, (rows, depth) = x.tensor if isinstance(x, LazyTranspose) else x, sizes_of(x)
+            rows = ffi.round_up(rows, MULTIPLE) if filled and rows > MULTIPLE else rows
+            aval = jax.typeof(tensor.data)
+            aval = aval.update(shape=(rows, depth), sharding=aval.sharding.update(spec=jax.P()))
+            yield aval, rule_of(tensor)
 
-    factors = jax.tree.leaves((lhs, rhs), lambda x: isinstance(x, ScaledTensor))
-    return Call(tuple(map(matrix, factors)), tuple(map(rule_of, factors)))
+    factors = *each(lhs, True), *each(rhs, False)
+    return Call(tuple(aval for aval, _ in factors), tuple(rule for _, rule in factors))
 
 
 def _factors(
@@ -116,42 +126,46 @@ def _activated(
     *,
     written: bool,
     casting: bool,
+    pool: Pool | None = None,
 ) -> tuple[Products, list[Mapping[str, Array]]]:
     """The products, and the buffers of each value."""
     rows, cols = (math.prod(free_shape(x)) for x in (lhs, rhs[0]))
     operands = _factors([lhs], rhs, biases)
     operands |= {f"input.{i}": x.reshape(rows, cols) for i, x in enumerate(inputs)}
     results = dict(_out(lhs, rhs, spec.dtype) if written else {})
-    names = [*(f"gradient{i}" for i in range(len(inputs))), "result"][: len(scales)]
-    for name, given, rule, want in zip(names, scales, spec.rules, spec.wanted, strict=True):
-        operands |= {f"{name}.stored_scale": given.scale, f"{name}.measured": given.amaxes[0]}
-        results[f"{name}.partial_amax"] = ffi.result(
-            (ffi.AMAX_SLOTS,), jnp.float32, given.amaxes[0] is None
-        )
-        own = {
+    for i, (given, rule, want) in enumerate(zip(scales, spec.rules, spec.wanted, strict=True)):
+        if rule.per_token:
+            results |= {
+                "data": ffi.result((rows, cols), rule.dtype),
+                "scale_inv": ffi.result((rows,), jnp.float32),
+                "overflowed": ffi.result((rows,), jnp.uint8),
+            }
+            continue
+        of_scale, own = buffers.for_scale(given, rule, casting)
+        runs = -(-rows // MULTIPLE)
+        layouts = {
             "rowwise": ffi.result((rows, cols), rule.dtype, want.rowwise),
             "columnwise": ffi.result((cols, rows), rule.dtype, want.columnwise),
             "column_sum": ffi.result((cols,), jnp.float32, want.column_sum),
-            "partial_sums": ffi.result((rows // MULTIPLE, cols), jnp.float32, want.column_sum),
-            "scale_inv": ffi.result((), jnp.float32),
-            "amax": ffi.result((), jnp.float32, given.scale is not None),
+            "partial_sums": ffi.result((runs, cols), jnp.float32, want.column_sum),
         }
-        results |= {f"{name}.{key}": like for key, like in own.items() if casting}
-    out = ffi.call(
-        "te_activated_gemm",
-        operands,
-        results,
-        None,
-        ("out.0", "out.1") if casting else (),
-        activation=spec.activation,
-        formats=",".join(rule.dtype for rule in spec.rules),
-        powers_of_two=",".join(str(rule.power_of_two).lower() for rule in spec.rules),
-    )
-    by_value: list[Mapping[str, Array]] = [
-        {key.partition(".")[2]: x for key, x in out.items() if key.startswith(f"{name}.")}
-        for name in names
-    ]
-    return _products(out, lhs, rhs), by_value
+        operands |= buffers.numbered(i, of_scale)
+        results |= buffers.numbered(i, {**own, **(layouts if casting else {})})
+    attributes: dict[str, ffi.Attribute] = {
+        "activation": spec.activation,
+        "formats": ",".join(rule.dtype for rule in spec.rules),
+        "powers_of_two": ",".join(str(rule.power_of_two).lower() for rule in spec.rules),
+        "least": np.array([*map(guesses.least_reach, spec.rules)], np.float32),
+        "passes": "all",
+    }
+    if pool:
+        out = buffers.call_pooled("te_activated_gemm", operands, results, pool, **attributes)
+    else:
+        saved = ("out.0", "out.1") if casting else ()
+        out = ffi.call("te_activated_gemm", operands, results, None, saved, **attributes)
+    if "data" in out:
+        return _products(out, lhs, rhs), [{"rowwise": out["data"], "scale_inv": out["scale_inv"]}]
+    return _products(out, lhs, rhs), [buffers.of_value(i, out) for i in range(len(scales))]
 
 
 def measured(
@@ -177,15 +191,16 @@ def cast(
     scales: Scales,
     *,
     spec: ActivationSpec,
+    pool: Pool | None = None,
 ) -> tuple[Products, Results]:
     arrays = lhs, rhs, biases, inputs, scales
-    products, values = _activated(*arrays, spec, written=not inputs, casting=True)
+    products, values = _activated(*arrays, spec, written=not inputs, casting=True, pool=pool)
     like = Plain((inputs or products)[0])
 
     def result(out: Mapping[str, Array], rule: Cast) -> CastResult:
         rowwise, columnwise = (
             layout_of(like, rule, bool(i), out[name], out["scale_inv"]) if name in out else None
-            for i, name in enumerate(("rowwise", "columnwise"))
+            for i, name in enumerate(buffers.LAYOUTS)
         )
         return CastResult(rowwise, columnwise, out.get("amax"), out.get("column_sum"))
 

@@ -9,6 +9,7 @@ from jax.typing import DTypeLike
 from jaxtyping import PyTree
 
 from te_plugin.ops import dimensions, ffi
+from te_plugin.ops.cast.op import cast_local, pooling
 from te_plugin.ops.cast.types import Amaxes, CastResult, Results, ScaleInputs, Scales
 from te_plugin.ops.dimensions import WIDTH, numbered
 from te_plugin.ops.dispatch import Device, Op
@@ -163,10 +164,17 @@ def _cast_local(
     spec: ActivationSpec,
 ) -> tuple[Products, Results]:
     dims, arrays = _dims(lhs), (materialized(device, lhs), _stored(device, rhs), biases, inputs)
-    if device.axes(dims):
+    rule = spec.rules[0]
+    if rule.per_token and device.axes([WIDTH]):
+        # A token's scale needs its whole row, and the shards must agree on it before any casts.
+        products = SIDE_BY_SIDE.alone(device.backend)(*arrays[:3], dtype=spec.dtype)
+        ((source, _),) = spec.sources(products, ())
+        return products, cast_local(device, source, scales, rule=rule, wanted=spec.wanted)
+    pool = pooling(scales, rule, device.axes(dims))
+    if device.axes(dims) and not (pool or rule.per_token):
         _, amaxes = _measured_local(device, *arrays, scales, spec=spec, written=False)
         scales = with_amaxes(scales, amaxes)
-    products, results = CAST.alone(device.backend)(*arrays, scales, spec=spec)
+    products, results = CAST.alone(device.backend)(*arrays, scales, spec=spec, **pool)
     return products, tuple(
         done._replace(
             amax=device.max(done.amax, dims), column_sum=device.sum(done.column_sum, dims[:-1])

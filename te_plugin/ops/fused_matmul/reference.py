@@ -6,7 +6,7 @@ from jax.typing import DTypeLike
 
 from te_plugin.ops.activation.op import ACTIVATE
 from te_plugin.ops.cast.op import CAST, MEASURE
-from te_plugin.ops.cast.types import Amaxes, Results, Scales
+from te_plugin.ops.cast.types import Amaxes, Pool, Results, Scales
 from te_plugin.ops.fused_matmul.types import ActivationSpec, Products
 from te_plugin.ops.matmul.op import MATMUL
 from te_plugin.ops.matmul.reference import Bias, Product
@@ -82,6 +82,7 @@ def cast(
     scales: Scales,
     *,
     spec: ActivationSpec,
+    **pool: Pool,
 ) -> tuple[Products, Results]:
     """The products unless they are a cotangent, and the cast of each value."""
     products = side_by_side(backend, lhs, rhs, biases, dtype=spec.dtype)
@@ -89,6 +90,6 @@ def cast(
         done
         for source, own in spec.sources(products, inputs)
         for done in CAST.alone(backend)(
-            source, scales[own], rule=spec.rules[own][0], wanted=spec.wanted[own]
+            source, scales[own], rule=spec.rules[own][0], wanted=spec.wanted[own], **pool
         )
     )

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
@@ -12,6 +13,7 @@ from te_plugin.ops.cast.cuda import unknown_cast
 from te_plugin.ops.grouped_matmul.types import Groups, Operand, RowBias
 from te_plugin.ops.matmul.scale_modes import HOPPER
 from te_plugin.ops.transpose.cuda import transposed
+from te_plugin.quant import guesses
 from te_plugin.quant.formats import Cast, Gemm
 from te_plugin.runtime.probes import Capabilities
 from te_plugin.runtime.registry import Call
@@ -53,7 +55,9 @@ def _rows(operand: Operand, which: Gemm, groups: Groups) -> ffi.Operands:
     data, index = _padded(operand.data, [0 if operand.turned else 1]), operand.index
     if which == "wgrad" and data.dtype.itemsize == 1 and not operand.turned:
         tiles = groups.tiles(operand.shape[0], _TILE)
-        data, index = transposed(data, len(tiles) * _TILE, tiles=tiles, index=index), None
+        by_row = operand.row_scales
+        scales = {"scale_inv": by_row, "common": jax.tree.map(guesses.common_scale, by_row)}
+        data, index = transposed(data, len(tiles) * _TILE, tiles=tiles, index=index, **scales), None
     return {"": data, "_index": index}
 
 
@@ -102,8 +106,11 @@ def _grouped_matmul(
         shape, m, depth = (groups.ends.size, depth, n), depth, rows
         if (data := operands["lhs.0"]) is not None and data.dtype.itemsize == 1:
             groups, depth = groups if lhs[0].turned else groups.aligned(_TILE), data.shape[1]
+        if (by_row := lhs[0].row_scales) is not None:
+            scales *= guesses.common_scale(by_row)
         operands["order"] = jnp.argsort(groups.starts - groups.ends).astype(jnp.int32)
     else:
+        operands["row_scales"] = lhs[0].row_scales
         tiles = operands["tiles"] = groups.tiles(rows, _TILE)
         operands["tile_count"] = jnp.sum(tiles[:, 1] < tiles[:, 2], dtype=jnp.int32)
     if bias:

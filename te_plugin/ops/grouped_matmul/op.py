@@ -26,7 +26,7 @@ def _names_of(operand: Operand, form: str) -> PyTree[str]:
     names = (form if operand.index is None else form.replace("t", GATHERED_DIM)).split()
     stored = [names[-1], *names[:-1]] if operand.turned else names
     named: dict[str, PyTree[str]] = {"data": " ".join(stored), "block_scales": " ".join(names)}
-    return dataclasses.replace(operand, **named, index="t")  # type: ignore[arg-type]
+    return dataclasses.replace(operand, **named, index="t", row_scales=names[0])  # type: ignore[arg-type]
 
 
 def _dim_names(

@@ -10,11 +10,17 @@ from jaxtyping import Array, Float, Float32
 
 from te_plugin.ops.grouped_matmul.types import Groups, Operand, RowBias
 from te_plugin.ops.segment_sum.reference import rows_at
+from te_plugin.quant import guesses
 from te_plugin.quant.formats import Gemm
 from te_plugin.sharding import meshes
 
 
-def _values(operand: Operand) -> Float32[Array, "..."]:
+def _values(operand: Operand, which: Gemm) -> Float32[Array, "..."]:
+    if (by_row := operand.row_scales) is not None:
+        data, common = operand.data, guesses.common_scale(by_row)
+        if which == "wgrad":
+            data, by_row = guesses.rescaled(data, by_row, common), jnp.full_like(by_row, common)
+        operand = Operand(operand.index, data, by_row[:, None], block=(1, data.shape[1]))
     # On a GPU, XLA would drop a rounding to bfloat16 that is widened again at once.
     values = lax.optimization_barrier(operand.data).astype(jnp.float32)
     values = jnp.moveaxis(values, 0, -1) if operand.turned else values
@@ -46,7 +52,7 @@ def grouped_matmul(
     row = jnp.arange(lhs[0].shape[0], dtype=jnp.int32)[:, None]
     wide = lhs[0].data.dtype == jnp.float32 or lhs[0].block_scales is not None
     precision = lax.Precision.HIGHEST if wide else lax.Precision.DEFAULT
-    left, right = list(map(_values, lhs)), list(map(_values, rhs))
+    left, right = ([_values(each, which) for each in side] for side in (lhs, rhs))
     added = 0.0 if bias is None else rows_at(*bias)
 
     def total(left: Sequence[Array], right: Sequence[Array]) -> Array:

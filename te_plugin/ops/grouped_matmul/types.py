@@ -66,7 +66,8 @@ class Operand:
     """Rows, or a matrix for each group. With an `index`, it stands for those rows of `data`.
 
     If `turned`, the data has its last axis first. `block_scales` is never turned, and has an entry
-    for each `block` of the last two axes.
+    for each `block` of the last two axes. `row_scales` has one for each row of `data`. A GEMM that
+    sums over the rows gives them a common scale first.
     """
 
     index: RowIndex | None
@@ -74,6 +75,7 @@ class Operand:
     block_scales: Float32[Array, "..."] | None = None
     turned: bool = static(default=False)
     block: tuple[int, int] = static(default=(1, 1))
+    row_scales: Float32[Array, " rows"] | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:

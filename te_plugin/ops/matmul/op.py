@@ -12,25 +12,39 @@ from te_plugin.ops.dispatch import Device, Op
 from te_plugin.ops.matmul import cublaslt, reference
 from te_plugin.ops.matmul.reference import Bias, Product
 from te_plugin.ops.transpose.op import TRANSPOSE, last_axis_first
+from te_plugin.quant import guesses
 from te_plugin.quant.scaled_tensor import (
     LazyTranspose,
     Operand,
     ScaledTensor,
     contracted_shape,
     free_shape,
+    rule_of,
 )
 from te_plugin.runtime.resolver import Backend
 from te_plugin.sharding.plans import SCATTERS
 from te_plugin.sharding.wrapper import CallSite, DimNames
 
 
-def materialized(device: Device, operand: Operand) -> ScaledTensor:
+def materialized(device: Device, operand: Operand, padded: bool = False) -> ScaledTensor:
+    """If `padded`, its contracted axes may become one that ends in zeros."""
     if not isinstance(operand, LazyTranspose):
         return operand
-    tensor = operand.tensor
+    tensor, transpose = operand.tensor, TRANSPOSE.alone(device.backend)
+    if rule_of(tensor).per_token:
+        scales = guesses.common_scale(tensor.scale_inv)
+        data = transpose(tensor.data, tensor.scale_inv, scales, padded=padded)
+        return ScaledTensor(data, scales, tensor.dtype, data.ndim - 1, True)
     scales = last_axis_first(tensor.scale_inv) if tensor.scale_inv.ndim else tensor.scale_inv
-    data = TRANSPOSE.alone(device.backend)(tensor.data)
-    return dataclasses.replace(tensor, data=data, scale_inv=scales, columnwise=True)
+    data = transpose(tensor.data, padded=padded)
+    return dataclasses.replace(
+        tensor, data=data, scale_inv=scales, flatten_axis=data.ndim - 1, columnwise=True
+    )
+
+
+def _is_padded_for_free(operand: Operand) -> bool:
+    """Whether it is transposed here, and has no blocks along the contraction."""
+    return isinstance(operand, LazyTranspose) and rule_of(operand.tensor).block_length == 1
 
 
 def ranks(operand: Operand) -> tuple[int, int]:
@@ -80,8 +94,9 @@ def _local(
     sent_dtype: DTypeLike,
     fast_accumulation: bool,
 ) -> Product:
-    a, b = materialized(device, lhs), materialized(device, rhs)
-    contracted, multiply = numbered("c", ranks(a)[1]), MATMUL.alone(device.backend)
+    padded = all(map(_is_padded_for_free, (lhs, rhs)))
+    a, b = materialized(device, lhs, padded), materialized(device, rhs, padded)
+    contracted, multiply = numbered("c", ranks(lhs)[1]), MATMUL.alone(device.backend)
     if not device.axes(contracted):
         return multiply(
             a, b, bias, addend, out_dtype=out_dtype, fast_accumulation=fast_accumulation

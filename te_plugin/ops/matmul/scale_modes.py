@@ -40,7 +40,12 @@ def name_of(blocks: Blocks | None) -> str:
 
 
 def applied_as(rule: Cast, machine: Capabilities) -> Blocks | None:
-    """Blackwell has no blocks of 128. A power of two for each is exactly four MXFP8 scales."""
+    """Blackwell has no blocks of 128. A power of two for each is exactly four MXFP8 scales.
+
+    Only Hopper applies a scale for each token. Elsewhere those multiply the GEMM's result.
+    """
+    if rule.per_token and HOPPER.unmet(machine):
+        return None
     of_128 = rule.blocks in (Blocks(128), Blocks(128, True))
     return _MXFP8 if of_128 and rule.power_of_two and not _BLACKWELL.unmet(machine) else rule.blocks
 

@@ -1,5 +1,6 @@
 """The LayerNorm and RMSNorm kernels."""
 
+import dataclasses
 import math
 
 import jax
@@ -9,6 +10,7 @@ from jax.typing import DTypeLike
 
 from te_plugin.ops import ffi
 from te_plugin.ops.norm.reference import Gradients, Rows, Vector
+from te_plugin.quant.formats import E4M3
 from te_plugin.quant.sources import GatedSum, Normalized
 from te_plugin.runtime.probes import Capabilities
 from te_plugin.runtime.registry import Call
@@ -36,6 +38,7 @@ def forward(
     dtype: DTypeLike,
     write: bool,
     measure: bool,
+    cast: bool = False,
 ) -> tuple[Normalized, Rows | None]:
     operands = {"gamma": gamma, "beta": beta, "residual": residual}
     if isinstance(x, GatedSum):
@@ -50,12 +53,15 @@ def forward(
             "rstd": ffi.result(x.shape[:-1], jnp.float32),
             "y": ffi.result(x.shape, x.dtype, write),
             "partial_amax": ffi.result((ffi.AMAX_SLOTS,), jnp.float32, measure),
+            "data": ffi.result(x.shape, E4M3, cast),
+            "scale_inv": ffi.result(x.shape[:-1], jnp.float32, cast),
         },
         epsilon=np.float32(epsilon),
         round_to=jnp.dtype(dtype).name,
     )
     x = out.get("total", x)
     norm = Normalized(x, out.get("mean"), out["rstd"], gamma, beta, out.get("partial_amax"), dtype)
+    norm = dataclasses.replace(norm, data=out.get("data"), scale_inv=out.get("scale_inv"))
     return norm, out.get("y")
 
 

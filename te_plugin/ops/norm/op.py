@@ -17,7 +17,8 @@ from te_plugin.ops.dimensions import (
 from te_plugin.ops.dispatch import Device, Op
 from te_plugin.ops.norm import cuda, reference
 from te_plugin.ops.norm.reference import Average, Gradients, Rows, Vector
-from te_plugin.quant import scaling
+from te_plugin.quant import guesses, scaling
+from te_plugin.quant.formats import E4M3
 from te_plugin.quant.sources import GatedSum, Normalized
 from te_plugin.sharding.wrapper import DimNames
 
@@ -57,6 +58,11 @@ def _forward_local(
         if options["measure"] and not device.backend.is_plain_jax:
             amax = jnp.full(ffi.AMAX_SLOTS, scaling.finite_amax(norm.values()[0]))
             norm = dataclasses.replace(norm, partial_amax=amax)
+        if options.get("cast") and not device.backend.is_plain_jax:
+            (values,) = norm.values()
+            scales = guesses.token_scales(device.max(scaling.finite_amax(values, -1), [WIDTH]))
+            data = scaling.encode(values, scales[..., None], E4M3)
+            norm = dataclasses.replace(norm, data=data, scale_inv=guesses.inverse(scales))
     pooled = device.max(norm.partial_amax, [*tokens_of(x), WIDTH])
     return dataclasses.replace(norm, partial_amax=pooled), y
 

@@ -32,13 +32,15 @@ def forward(
     dtype: DTypeLike,
     write: bool,
     measure: bool,
+    cast: bool = False,
     average: Average = _mean,
 ) -> tuple[Normalized, Rows | None]:
-    """The norm as a source, and as an array like x if `write`. `measure` is a hint for kernels.
+    """The norm as a source, and as an array like x if `write`.
 
-    `residual` is added to that array. Of a gated sum, the source's x is the total.
+    `residual` is added to that array. Of a gated sum, the source's x is the total. The hints
+    `measure` and `cast` ask a kernel for the source's amax, or for its cast by token.
     """
-    del measure
+    del measure, cast
     x = x.values()[0] if isinstance(x, GatedSum) else x
     wide = x.astype(jnp.float32)
     mean = average(wide) if centered else None

@@ -2,23 +2,33 @@
 
 import math
 
-from jaxtyping import Array, Int32, Shaped
+from jaxtyping import Array, Shaped
 
 from te_plugin.ops import ffi
 
-_ALIGNMENT = 16
+# The rows of an FP8 GEMM's operands are multiples of this long.
+ALIGNMENT = 16
 
 
 def transposed(
-    matrix: Shaped[Array, "rows width"], pitch: int, **picks: Int32[Array, "..."] | None
+    matrix: Shaped[Array, "rows width"], pitch: int, **options: Array | None
 ) -> Shaped[Array, "width pitch"]:
-    """With `tiles`, each one's rows go to the next 128 columns. An `index` picks those rows."""
+    """With `tiles`, each one's rows go to the next 128 columns. An `index` picks those rows.
+
+    With a `scale_inv` for each row, they all get the `common` one.
+    """
     results = {"to": ffi.result((matrix.shape[1], pitch), matrix.dtype)}
-    return ffi.call("te_transpose", {"from": matrix, **picks}, results)["to"]
+    return ffi.call("te_transpose", {"from": matrix, **options}, results)["to"]
 
 
-def last_axis_first(x: Shaped[Array, "*tokens width"]) -> Shaped[Array, " width *tokens"]:
+def last_axis_first(
+    x: Shaped[Array, "*tokens width"],
+    scale_inv: Array | None = None,
+    common: Array | None = None,
+    *,
+    padded: bool = False,
+) -> Shaped[Array, " width *tokens"]:
     *tokens, width = x.shape
-    rows = math.prod(tokens)
-    matrix = transposed(ffi.as_matrix(x, len(tokens), (1, 8)), ffi.round_up(rows, _ALIGNMENT))
-    return matrix[:width, :rows].reshape(width, *tokens)
+    rows, matrix = math.prod(tokens), ffi.as_matrix(x, len(tokens), (1, 8))
+    matrix = transposed(matrix, ffi.round_up(rows, ALIGNMENT), scale_inv=scale_inv, common=common)
+    return matrix[:width] if padded else matrix[:width, :rows].reshape(width, *tokens)
