@@ -5,6 +5,7 @@ import dataclasses
 import enum
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import TypeVar
 
 import jax
 import numpy as np
@@ -16,6 +17,25 @@ from te_plugin.ir import constants, primitives
 from te_plugin.ops.dispatch import SCOPE
 from te_plugin.runtime import control_flow, private
 from te_plugin.runtime.control_flow import Emitted, Program
+
+T = TypeVar("T")
+
+
+def reachable(
+    starts: Iterable[T], onward: Callable[[T], Iterable[T]], limit: float = math.inf
+) -> Iterator[T]:
+    """The one traversal: the starts and all that `onward` leads to, each once, nearest first.
+
+    It is lazy, and looks no further once it has met `limit` things.
+    """
+    found = list(dict.fromkeys(starts))
+    seen = set(found)
+    for each in found:
+        yield each
+        for later in onward(each) if len(found) < limit else ():
+            if later not in seen:
+                seen.add(later)
+                found.append(later)
 
 
 class Origin(enum.IntEnum):
