@@ -13,8 +13,8 @@ from jax.experimental.pallas.ops.tpu import megablox
 
 import te_plugin as te
 from te_plugin.ir.graph import Graph
-from te_plugin.ir.lookups import is_permutation
 from te_plugin.runtime.probes import posing_as
+from te_plugin.symbolic.lookups import is_permutation
 
 from differential.comparison import Identity, exact_h100
 from expert_layers import COMBINES, DISPATCHES, MLPS, by_capacity, permuted, routed, with_rules

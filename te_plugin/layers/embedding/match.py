@@ -9,7 +9,6 @@ from jaxtyping import Array
 
 from te_plugin.config import Rule as ConfigRule
 from te_plugin.ir.graph import Graph, Node, Steps, Value
-from te_plugin.ir.lookups import row_gather
 from te_plugin.ir.matches import (
     Context,
     Decision,
@@ -29,6 +28,7 @@ from te_plugin.quant.sources import FLOATS
 from te_plugin.recipe import BF16, auto, none
 from te_plugin.runtime import private
 from te_plugin.runtime.registry import REFERENCE, Call
+from te_plugin.symbolic.lookups import row_gather
 
 # One block of threads sums all the tokens of a word, so the words must not be too few for them.
 _MOST_TOKENS_A_WORD = 4096

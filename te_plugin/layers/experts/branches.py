@@ -16,12 +16,12 @@ from te_plugin.ir.graph import Node, Value
 from te_plugin.ir.groups import Arrays, Feed, Grouped
 from te_plugin.ir.layouts import Layout, joined, size_of, whole
 from te_plugin.ir.linear import BATCH, DEPTH, FEATURES, TOKENS
-from te_plugin.ir.lookups import RowGather
 from te_plugin.ir.matches import Context
 from te_plugin.ir.views import View
 from te_plugin.layers.experts.rows import bias_lookup, is_by_row, row_reader, wide_views
 from te_plugin.symbolic.activations import uncast
 from te_plugin.symbolic.expressions import Expr, index, number, symbol
+from te_plugin.symbolic.lookups import RowGather
 from te_plugin.symbolic.reader import Reader
 from te_plugin.symbolic.simplify import apply, rewritten, substituted
 

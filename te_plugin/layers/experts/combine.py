@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax.lax import GatherScatterMode
@@ -13,9 +14,8 @@ from te_plugin.fused.chain import Routing
 from te_plugin.fused.experts import weighted_biases
 from te_plugin.ir import layouts, views
 from te_plugin.ir.graph import Node, Steps, Value
-from te_plugin.ir.groups import Arrays, Grouped, RowMove
+from te_plugin.ir.groups import Arrays, RowMove
 from te_plugin.ir.layouts import Layout, NoLayoutError, joined, relaid, size_of, whole
-from te_plugin.ir.lookups import RowGather, is_permutation, row_gather, scatters_rows
 from te_plugin.ir.matches import Context, Decision, Replacement, Rule, Survey
 from te_plugin.ir.views import View
 from te_plugin.ir.weights import Weights
@@ -34,23 +34,24 @@ from te_plugin.layers.experts.rows import (
 from te_plugin.ops.arguments import as_index
 from te_plugin.ops.segment_sum.lookup import summed
 from te_plugin.symbolic import expressions
+from te_plugin.symbolic.lookups import RowGather, is_permutation, row_gather, scatters_rows
 from te_plugin.symbolic.reader import Reader
 
 _PICKS, _RESULT = "picks", "result"
 
 
-@dataclasses.dataclass(frozen=True)
-class Reduction:
+class Reduction(NamedTuple):
     """How the permuted rows, the `slots`, become the `output`: they are scaled, and then summed.
 
     The layouts are in terms of the offset into the output, and of the place in a sum.
     """
 
     output: Value
-    scaled: Scaled
     slots: Layout
     width: Layout
     summed: Layout = ()
+    scaling: Scaling = Scaling()
+    nodes: tuple[Node, ...] = ()
 
     @property
     def tokens(self) -> Layout:
@@ -77,7 +78,7 @@ class Combine(RowMove):
     @property
     def inputs(self) -> list[Value]:
         """All but the rows."""
-        vectors = *self.before.scaling.inputs, *self.after.scaled.scaling.inputs
+        vectors = *self.before.scaling.inputs, *self.after.scaling.inputs
         lookup = self.bias.node.inputs if self.bias else []
         return [self.anchor.inputs[1], *vectors, *lookup, *filter(None, [self.addend])]
 
@@ -100,9 +101,9 @@ class Combine(RowMove):
         slot = self._slot_of_each_row(arrays[self.anchor.inputs[1]])
         token = jnp.arange(size_of(after.tokens), dtype=jnp.int32)
         token = relaid(token, after.tokens, after.slots, (size_of(after.slots),))
-        token = jnp.where(kept_by(after.scaled.scaling.masks, arrays, after.slots), token, -1)
+        token = jnp.where(kept_by(after.scaling.masks, arrays, after.slots), token, -1)
         token = token.at[slot].get(mode="fill", fill_value=-1)
-        if (later := after.scaled.scaling.factor(arrays, after.slots)) is not None:
+        if (later := after.scaling.factor(arrays, after.slots)) is not None:
             later = later.at[slot].get(mode="fill", fill_value=0, unique_indices=True)
         token = jnp.where(kept_by(before.masks, arrays, rows), token, -1)
         return Routing(summed=token, factor=product(before.factor(arrays, rows), later))
@@ -170,7 +171,7 @@ def _reduction(end: Node, slots: Value) -> Reduction | None:
     if any(layouts.without(view.layout, places) for view in weights):
         return None
     scaling = Scaling((*scaling.factors, *map(expressions.array, weights)), scaling.masks)
-    return Reduction(output, Scaled(base, scaling, (end, *nodes)), places, width, summed)
+    return Reduction(output, places, width, summed, scaling, (end, *nodes))
 
 
 def _after(node: Node) -> Reduction:
@@ -183,62 +184,60 @@ def _after(node: Node) -> Reduction:
         if not views.is_pointwise(user):
             break
         value = user.outputs[0]
-    own = View(slots, whole(_RESULT, slots.size))
-    *others, width = own.dims
-    return Reduction(slots, Scaled(own), joined(*others), width)
+    *others, width = View(slots, whole(_RESULT, slots.size)).dims
+    return Reduction(slots, joined(*others), width)
 
 
 def _unbiased(
-    total: Scaled, width: int, experts: Grouped, weights: Weights
-) -> tuple[Scaled, RowGather] | None:
-    """If its base is a sum with the row of a table for each row."""
-    view, add = total.base, total.base.value.producer
-    if not add or add.name != "add" or view.value.shape[-1] != width:
+    total: View, width: int, result: Value, weights: Weights
+) -> tuple[View, RowGather] | None:
+    """If it is some rows, perhaps the experts' `result`, plus the row of a table for each."""
+
+    def unrounded(view: View) -> bool:
+        return view.value.dtype in (total.value.dtype, WIDE)
+
+    add = total.value.producer
+    if not add or add.name != "add" or total.value.shape[-1] != width:
         return None
-    operands = view.operands()
-    for base, bias in (operands, operands[::-1]):
-        *_, source = trail = list(bias.copies())
-        alike = {each.value.dtype for each in trail} <= {view.value.dtype, WIDE}
-        lookup = bias_lookup(source, view.layout, width, weights)
-        if lookup and alike and base.value.size == view.value.size:
-            own = itertools.takewhile(
-                lambda v: v.value.dtype in (view.value.dtype, WIDE), base.copies()
-            )
-            base = next((each for each in own if each.value is experts.output.value), base)
-            return Scaled(base, total.scaling, (*total.nodes, add)), lookup
+    for rows, bias in itertools.permutations(total.operands()):
+        trail = list(bias.copies())
+        lookup = bias_lookup(trail[-1], total.layout, width, weights)
+        if lookup and all(map(unrounded, trail)) and rows.value.size == total.value.size:
+            behind = itertools.takewhile(unrounded, rows.copies())
+            return next((view for view in behind if view.value is result), rows), lookup
     return None
 
 
 def _before(
-    rows: Value, after: Reduction, anchor: Node, experts: Grouped, weights: Weights
+    rows: Value, after: Reduction, result: Value, weights: Weights
 ) -> tuple[Scaled, RowGather | None]:
+    """How the rows are made of the experts' `result`."""
+
     def enters(value: Value) -> bool:
-        return len(set(value.users)) == 1 and value is not experts.output.value
+        return len(set(value.users)) == 1 and value is not result
 
     width = size_of(after.width)
     view, own = as_rows(rows, width), whole(ROWS, rows.size // width)
-    found = unscaled(view, own, {rows.dtype, after.output.dtype}, enters)
-    found = found._replace(nodes=(anchor, *found.nodes))
-    may_be_biased = found.base.layout == view.layout and enters(found.base.value)
-    return (may_be_biased and _unbiased(found, width, experts, weights)) or (found, None)
+    total, scaling, nodes = found = unscaled(view, own, {rows.dtype, after.output.dtype}, enters)
+    may_be_biased = total.layout == view.layout and enters(total.value)
+    if not may_be_biased or not (parts := _unbiased(total, width, result, weights)):
+        return found, None
+    base, bias = parts
+    return Scaled(base, scaling, (*nodes, bias.node, *filter(None, [total.value.producer]))), bias
 
 
-def match(node: Node, weights: Survey) -> Combine | None:
+def match(node: Node, survey: Survey) -> Combine | None:
     if not (row_gather(node) or scatters_rows(node)):
         return None
     rows = node.inputs[2 if scatters_rows(node) else 0]
-    if not (experts := experts_near(rows, weights, onward=False)):
+    experts = experts_near(rows, survey, onward=False)
+    if not experts or not (node.name == "scatter-add" or _moves_each_row_once(node)):
         return None
-    try:
-        if node.name != "scatter-add" and not _moves_each_row_once(node):
-            return None
-        after = _after(node)
-        before, bias = _before(rows, after, node, experts, weights)
-    except NoLayoutError:
-        return None
+    after = _after(node)
+    before, bias = _before(rows, after, experts.output.value, survey)
     return Combine(
         anchor=node,
-        nodes=[*before.nodes, *after.scaled.nodes, *([bias.node] if bias else [])],
+        nodes=[node, *before.nodes, *after.nodes],
         kind="combine",
         path=path_beside(experts, "combine"),
         experts=experts,

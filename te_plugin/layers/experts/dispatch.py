@@ -1,6 +1,7 @@
 """A gather of tokens for experts. It is right for any index, and its gradient needs no atomics."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 
 import jax.numpy as jnp
@@ -9,14 +10,14 @@ from jaxtyping import Array, Float
 from te_plugin.ir import layouts
 from te_plugin.ir.graph import Node, Steps, Value
 from te_plugin.ir.groups import Arrays, RowMove
-from te_plugin.ir.layouts import NoLayoutError, arranged, relaid, size_of
-from te_plugin.ir.lookups import Picks, RowGather, row_gather
+from te_plugin.ir.layouts import arranged, relaid, size_of
 from te_plugin.ir.matches import Context, Decision, Replacement, Rule, Survey
 from te_plugin.ir.views import View
 from te_plugin.layers.experts.routing import experts_near, path_beside
 from te_plugin.layers.experts.rows import ROWS, WIDTH, as_rows
 from te_plugin.ops.segment_sum.lookup import looked_up
 from te_plugin.ops.segment_sum.reference import rows_at
+from te_plugin.symbolic.lookups import Picks, RowGather, row_gather
 
 _APART = "its gradient is summed by token, in a fixed order"
 _UNPROVED = (
@@ -56,16 +57,13 @@ class Dispatch(RowMove):
         return arranged(arrays[self.tokens.value], self.tokens.layout, self._axes)
 
     def picks(self, arrays: Arrays) -> Picks:
-        picks, *others = (gather.picks(arrays[gather.indices]) for gather in self.gathers)
+        picks = [gather.picks(arrays[gather.indices]) for gather in self.gathers]
         tokens, rows = self._axes[0], layouts.whole(ROWS, self.gathers[-1].table.shape[0])
         if tokens != rows:
-            repeated = relaid(
-                jnp.arange(size_of(tokens), dtype=jnp.int32), tokens, rows, (size_of(rows),)
-            )
-            others.append(Picks(repeated, repeated, None))
-        for inner in others:
-            picks = _through(picks, inner)
-        return picks
+            count = jnp.arange(size_of(tokens), dtype=jnp.int32)
+            repeated = relaid(count, tokens, rows, (size_of(rows),))
+            picks.append(Picks(repeated, repeated, None))
+        return functools.reduce(_through, picks)
 
     def replacement(self, decision: Decision, context: Context) -> Replacement | None:
         if not (backend := decision.backend):
@@ -81,38 +79,37 @@ class Dispatch(RowMove):
         return Replacement(self.inputs, [self.output], compute)
 
 
-def _repeated(table: View) -> View:
-    """What the table repeats the rows of."""
-    source, width = table.compact(), layouts.whole(WIDTH, table.value.shape[1])
-    return table if layouts.without(width, source.layout) else source
-
-
-def match(node: Node, weights: Survey) -> Dispatch | None:
+def _gather_of_data(node: Node | None, survey: Survey) -> RowGather | None:
     gather = row_gather(node)
-    if not gather or not gather.has_plain_fill or weights.get(gather.table):
+    return gather if gather and gather.has_plain_fill and not survey.get(gather.table) else None
+
+
+def _back_to_tokens(gather: RowGather, survey: Survey) -> tuple[list[RowGather], View]:
+    """It and the gathers that made its table, and the rows that the last one's table repeats."""
+    width = gather.table.shape[1]
+    table = as_rows(gather.table, width)
+    tokens = table.compact()
+    if layouts.without(layouts.whole(WIDTH, width), tokens.layout):
+        tokens = table
+    inner = _gather_of_data(tokens.value.producer, survey)
+    if not inner or tokens.layout != table.layout or inner.table.shape[1] != width:
+        return [gather], tokens
+    gathers, tokens = _back_to_tokens(inner, survey)
+    return [gather, *gathers], tokens
+
+
+def match(node: Node, survey: Survey) -> Dispatch | None:
+    if not (gather := _gather_of_data(node, survey)):
         return None
-    kind, reason, experts = "dispatch", _APART, experts_near(node.outputs[0], weights, onward=True)
+    kind, reason, experts = "dispatch", _APART, experts_near(node.outputs[0], survey, onward=True)
     if not experts:
         kind, reason = "combine", _UNPROVED
-        experts = experts_near(gather.table, weights, onward=False)
+        experts = experts_near(gather.table, survey, onward=False)
     if not experts:
         return None
-    gathers = [gather]
-    try:
-        while True:
-            table = as_rows(gathers[-1].table, gather.table.shape[1])
-            tokens = _repeated(table)
-            inner = row_gather(tokens.value.producer) if tokens.layout == table.layout else None
-            if not inner or not inner.has_plain_fill or weights.get(inner.table):
-                break
-            if inner.table.shape[1] != gather.table.shape[1]:
-                break
-            gathers.append(inner)
-    except NoLayoutError:
-        return None
+    gathers, tokens = _back_to_tokens(gather, survey)
     return Dispatch(
         anchor=node,
-        nodes=[node],
         kind=kind,
         path=path_beside(experts, kind),
         experts=experts,

@@ -14,13 +14,13 @@ from te_plugin.ir.graph import Value
 from te_plugin.ir.groups import Arrays, Grouped, Mlp, RowMove
 from te_plugin.ir.layouts import relaid, size_of
 from te_plugin.ir.linear import DEPTH, FEATURES
-from te_plugin.ir.lookups import RowGather
 from te_plugin.ir.matches import Context, type_obstacle
 from te_plugin.layers.experts.branches import Branch, BranchReader, branch_of
 from te_plugin.layers.experts.combine import Combine
 from te_plugin.layers.experts.dispatch import Dispatch
 from te_plugin.layers.experts.hidden import Hidden, taken_apart, unclamped
 from te_plugin.layers.experts.rows import WIDE, Scaling, as_rows, kept_by, product, unscaled
+from te_plugin.symbolic.lookups import RowGather
 from te_plugin.symbolic.prologues import Activation
 from te_plugin.symbolic.simplify import substituted
 

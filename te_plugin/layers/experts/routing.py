@@ -1,14 +1,14 @@
 """Finds the experts that a dispatch, a combine or a norm serves."""
 
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Iterable
 
 from te_plugin.ir import views
-from te_plugin.ir.graph import Node, Value
+from te_plugin.ir.graph import Node, Value, reachable
 from te_plugin.ir.groups import Grouped
-from te_plugin.ir.lookups import row_gather
 from te_plugin.ir.matches import Survey
 from te_plugin.ir.weights import Weights
+from te_plugin.symbolic.lookups import row_gather
 
 _MAX_STEPS = 64
 # Rows go through these unmixed, on their way to or from the experts.
@@ -26,23 +26,18 @@ def _carries_rows(node: Node, weights: Weights) -> bool:
     return node.name in _CARRIERS or bool(views.step_of(node) or row_gather(node))
 
 
-def _neighbours(value: Value, onward: bool) -> Iterator[tuple[Node, list[Value]]]:
-    if onward:
-        yield from ((user, user.outputs) for user in value.users)
-    elif value.producer:
-        yield value.producer, value.producer.inputs
-
-
-def experts_near(value: Value, survey: Survey, *, onward: bool) -> Grouped | None:
+def experts_near(rows: Value, survey: Survey, *, onward: bool) -> Grouped | None:
     """The experts that these rows go to, or with `onward` false, come from."""
-    pending = [value]
-    for value in pending:
-        for node, further in _neighbours(value, onward):
-            if known := survey.find(node, Grouped):
-                return known
-            if len(pending) < _MAX_STEPS and _carries_rows(node, survey):
-                pending += [v for v in further if len(v.shape) > 1 and v not in pending]
-    return None
+
+    def beside(value: Value) -> Iterable[Node]:
+        return value.users if onward else filter(None, [value.producer])
+
+    def further(value: Value) -> Iterable[Value]:
+        carriers = (node for node in beside(value) if _carries_rows(node, survey))
+        return (v for n in carriers for v in (n.outputs if onward else n.inputs) if v.shape[1:])
+
+    met = (node for value in reachable([rows], further, _MAX_STEPS) for node in beside(value))
+    return next(filter(None, (survey.find(node, Grouped) for node in met)), None)
 
 
 def path_beside(experts: Grouped, kind: str) -> str:

@@ -13,11 +13,11 @@ from te_plugin.ir import constants, layouts, views
 from te_plugin.ir.graph import Node, Value
 from te_plugin.ir.groups import Arrays
 from te_plugin.ir.layouts import Layout, joined, size_of
-from te_plugin.ir.lookups import RowGather, row_gather
 from te_plugin.ir.views import View
 from te_plugin.ir.weights import Weights
 from te_plugin.symbolic import evaluate
 from te_plugin.symbolic.expressions import Expr, number
+from te_plugin.symbolic.lookups import RowGather, row_gather
 from te_plugin.symbolic.ranges import is_float
 from te_plugin.symbolic.reader import Reader
 from te_plugin.symbolic.simplify import apply

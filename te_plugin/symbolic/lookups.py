@@ -1,9 +1,7 @@
 """Gathers and scatters of whole rows, and what their indices are known to be."""
 
-import itertools
 import math
 import weakref
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -11,12 +9,18 @@ from jax import lax
 from jax.lax import GatherScatterMode
 from jaxtyping import Array, Bool, Float, Int32
 
-from te_plugin.ir import views
+from te_plugin.ir import layouts, views
 from te_plugin.ir.custom_passes import both_passes
-from te_plugin.ir.graph import Node, Value
+from te_plugin.ir.graph import Node, Value, reachable
+from te_plugin.ir.views import View
 from te_plugin.ops.arguments import as_index
 from te_plugin.quant.sources import FLOATS
+from te_plugin.symbolic.expressions import Expr, index, number
+from te_plugin.symbolic.ranges import Range, is_integer
+from te_plugin.symbolic.reader import Reader
+from te_plugin.symbolic.simplify import apply
 
+_PLACE = "place"
 _MODES = GatherScatterMode.CLIP, GatherScatterMode.FILL_OR_DROP, GatherScatterMode.PROMISE_IN_BOUNDS
 # Several rules ask about one custom_vjp, and each answer takes a trace.
 _proved = weakref.WeakKeyDictionary[Node, bool]()
@@ -111,76 +115,66 @@ def scatters_rows(node: Node) -> bool:
     return whole and by_row and addressed and plain and table.dtype in FLOATS
 
 
-def _unwrapped(select: Node) -> Value | None:
-    """x, if this is where(x < 0, anything, x): how indexing counts from the end."""
-    if select.name != "select_n" or len(select.inputs) != 3:
-        return None
-    test, x = select.inputs[0].producer, select.inputs[1]
-    wraps = test and test.name == "lt" and test.inputs[0] is x and test.inputs[1].number == 0
-    return x if wraps else None
+def _counts_from_the_end(expr: Expr) -> bool:
+    """Whether it is where(x < 0, anything, x), as indexing writes."""
+    if expr.op != "select_n" or len(expr.args) != 3:
+        return False
+    return expr.args[0] is apply("lt", expr.args[1], number(0, expr.dtype))
 
 
-def _same_integers(value: Value, limit: int) -> Iterator[Value]:
-    """Itself, and the values behind it that hold the same integers if those are in range(limit)."""
-    while jnp.issubdtype(value.dtype, jnp.integer) and jnp.iinfo(value.dtype).max >= limit - 1:
-        yield value
-        if (node := value.producer) is None:
-            earlier = value.outer
-        elif node.name in ("convert_element_type", "rev", "stop_gradient"):
-            earlier = node.inputs[0]
+def _source(indices: Value) -> Expr:
+    """What they are equal to, place by place, if that holds only integers in range(size)."""
+    reader = Reader(enters=lambda view: view.value.dtype.kind in "biu")
+    expr = reader.read(View(indices, layouts.whole(_PLACE, indices.size)))
+    while Range.of_type(expr.dtype).high >= indices.size - 1:
+        if expr.op == "convert_element_type" and is_integer(expr.args[0].dtype):
+            expr = expr.args[0]
+        elif _counts_from_the_end(expr):
+            expr = expr.args[1]
+        elif expr.view and (outer := expr.view.value.outer):
+            expr = reader.read(View(outer, expr.view.layout))
         else:
-            earlier = step.operand if (step := views.step_of(node)) else _unwrapped(node)
-        if earlier is None or earlier.size != value.size:
-            return
-        value = earlier
-
-
-def is_permutation(index: Value) -> bool:
-    """Whether it is proved to hold each of range(size) once, in whatever order and shape."""
-    sources, size = list(_same_integers(index, index.size)), index.size
-    if not sources or (node := sources[-1].producer) is None:
-        return False
-    if node.name == "iota":
-        return sources[-1].shape[node.params["dimension"]] == size
-    if node.name == "sort":
-        return is_permutation(node.inputs[node.outputs.index(sources[-1])])
-    if node.name not in ("gather", "scatter"):
-        return False
-    # A permutation of a vector's entries, each of which is read or written once.
-    vector, places = node.inputs[:2]
-    one_each = vector.shape == (size,) and places.size == size and places.shape[-1] == 1
-    entries = vector if node.name == "gather" else node.inputs[2]
-    return one_each and entries.size == size and is_permutation(places) and is_permutation(entries)
-
-
-def _same_vectors(index: Value) -> list[Value]:
-    """Those of `_same_integers` that also have them in the same order."""
-    found = []
-    for value in itertools.takewhile(
-        lambda v: v.size in v.shape, _same_integers(index, index.size)
-    ):
-        found.append(value)
-        if value.producer and value.producer.name == "rev":
             break
-    return found
+    return expr
 
 
-def _inverts(index: Value, permutation: Value) -> bool:
-    """Whether it is the argsort of the permutation, or a count that is scattered by it."""
-    sources = _same_vectors(index)
-    if not sources or not (node := sources[-1].producer) or len(sources[-1].shape) != 1:
+def is_permutation(indices: Value) -> bool:
+    """Whether they are proved to hold each of range(size) once, in whatever order and shape."""
+    source, size = _source(indices), indices.size
+    if layouts.size_of(source.axes) != size:
         return False
-    if node.name == "sort" and node.outputs[1:] == sources[-1:]:
+    if not source.view or not (node := source.view.value.producer):
+        return source is index(source.axes, source.dtype)
+    if step := views.step_of(node):
+        # No layout could follow it, and none needs to.
+        parts = [step.operand]
+    elif node.name in ("rev", "sort"):
+        parts = [node.inputs[node.outputs.index(source.view.value)]]
+    elif node.name in ("gather", "scatter") and not node.params.get("update_jaxpr"):
+        # Each of a vector's entries is read or written once.
+        vector, places, *updates = node.inputs
+        if vector.shape != (size,) or places.shape[-1] != 1:
+            return False
+        parts = [places, *(updates or [vector])]
+    else:
+        return False
+    return all(part.size == size and is_permutation(part) for part in parts)
+
+
+def _inverts(indices: Value, permutation: Value) -> bool:
+    """Whether they are the argsort of the permutation, or a count that is scattered by it."""
+    view, in_order = _source(indices).view, layouts.whole(_PLACE, indices.size)
+    if not view or view.layout != in_order or not (node := view.value.producer):
+        return False
+    if node.name == "sort" and node.outputs[1:] == [view.value]:
         places, entries = node.inputs
-    elif node.name == "scatter" and node.inputs[1].shape == (index.size, 1):
+    elif node.name == "scatter" and node.inputs[1].shape == (indices.size, 1):
         places, entries = node.inputs[1:]
     else:
         return False
-    counts = any(
-        v.producer and v.producer.name == "iota" and len(v.shape) == 1
-        for v in _same_vectors(entries)
-    )
-    return counts and entries.shape == (index.size,) and permutation in _same_vectors(places)
+    count, is_a_vector = _source(entries), view.value.shape == (indices.size,)
+    counts = is_a_vector and count is index(in_order, count.dtype)
+    return counts and _source(places) is _source(permutation)
 
 
 def _index_into(table: Value, rows: Value) -> Value | None:
@@ -189,31 +183,36 @@ def _index_into(table: Value, rows: Value) -> Value | None:
         rows = node.bodies[0].sink.inputs[0]
     if not (gather := row_gather(node)) or gather.indices.shape != (table.shape[0], 1):
         return None
-    source: Value | None = gather.table
-    while source and source is not table:
-        source = source.outer
-    return gather.indices if source else None
+    outward = reachable([gather.table], lambda value: filter(None, [value.outer]))
+    return gather.indices if table in outward else None
+
+
+def _takes(table: Value, order: Value, rows: Value) -> bool:
+    """Whether `rows` are table[order], if the order is a permutation."""
+    indices = _index_into(table, rows)
+    return indices is not None and _source(indices) is _source(order)
 
 
 def _has_the_rules_of_a_gather(node: Node) -> bool:
     if not (passes := both_passes(node, 0)) or any(n.has_effects for n in passes.all_nodes()):
         return False
     (table, order, cotangent), (rows, gradient) = passes.inputs, passes.sink.inputs
-    forward, backward = _index_into(table, rows), _index_into(cotangent, gradient)
-    return bool(
-        forward and backward and order in _same_vectors(forward) and _inverts(backward, order)
-    )
+    backward = _index_into(cotangent, gradient)
+    return _takes(table, order, rows) and backward is not None and _inverts(backward, order)
 
 
 def _permutes_rows(node: Node) -> bool:
     """Whether a custom_vjp is x[order] for a permutation, with dy[its inverse] as the gradient."""
-    if (len(node.inputs), len(node.outputs)) != (2, 1) or node.has_effects:
+    if (
+        (len(node.inputs), len(node.outputs)) != (2, 1)
+        or node.has_effects
+        or node.inputs[0].size == 0
+    ):
         return False
     (table, order), rows = node.inputs, node.outputs[0]
     if len(table.shape) != 2 or order.shape != table.shape[:1] or rows.shape != table.shape:
         return False
     if node not in _proved:
-        index = _index_into(table, rows)
-        permutes = index and order in _same_vectors(index) and is_permutation(order)
-        _proved[node] = bool(permutes) and _has_the_rules_of_a_gather(node)
+        permutes = _takes(table, order, rows) and is_permutation(order)
+        _proved[node] = permutes and _has_the_rules_of_a_gather(node)
     return _proved[node]
