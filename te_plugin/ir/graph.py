@@ -90,6 +90,10 @@ class Value:
     def only_user(self) -> "Node | None":
         return self.users[0] if len(self.users) == 1 else None
 
+    def made_by(self, *names: str) -> "Node | None":
+        """Its producer, if that has one of these names."""
+        return self.producer if self.producer and self.producer.name in names else None
+
 
 # The current step of each enclosing scan.
 Steps = Mapping["Node", Array | None]
@@ -266,6 +270,11 @@ class Graph:
     @property
     def changed(self) -> bool:
         return self._edited or any(body.changed for node in self.nodes for body in node.bodies)
+
+    @property
+    def is_in_a_scan(self) -> bool:
+        graph, node = self._caller or (None, None)
+        return bool(graph and node and (node.name == "scan" or graph.is_in_a_scan))
 
     def prune(self) -> None:
         """Drops the nodes that nothing needs, and lists every value's users afresh."""

@@ -59,7 +59,7 @@ class Context:
 
     settings: Settings
     owner: Hashable
-    weights: Weights
+    weights: "Survey"
     roles: Roles = Roles()
     is_loss: bool = False
 

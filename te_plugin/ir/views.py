@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from te_plugin.ir import layouts
-from te_plugin.ir.graph import Node, Value
+from te_plugin.ir.graph import Node, Value, reachable
 from te_plugin.ir.layouts import Layout, NoLayoutError, by_dim, joined
 from te_plugin.quant.sources import FLOATS
 from te_plugin.sharding.meshes import defers_a_sum
@@ -168,8 +168,7 @@ class View:
         """
         best = last = self
         for view in self.trail():
-            node = last.value.producer
-            if view is not self and node and node.name in ANNOTATIONS:
+            if view is not self and last.value.made_by(*ANNOTATIONS):
                 break
             before, after = view.value, last.value
             if before.dtype != after.dtype and before.dtype.itemsize >= after.dtype.itemsize:
@@ -231,6 +230,15 @@ class View:
         factor = self.factor / step.factor
         return View(user.outputs[0], layout, factor) if is_tame(factor) else None
 
+    def onward(self, accepts: Callable[["View"], bool]) -> list["View"]:
+        """Itself, and each acceptable step ahead that is all that reads the one before."""
+        trail = [self]
+        while (user := trail[-1].value.only_user) and (later := trail[-1].ahead(user)):
+            if not accepts(later):
+                break
+            trail.append(later)
+        return trail
+
     def result_of(self, user: Node, theirs: Layout = ()) -> "View":
         """That of an elementwise op or a dot_general. `theirs` has the other operand's own axes."""
         result = user.outputs[0]
@@ -254,12 +262,8 @@ def nodes_of(trail: Sequence[View]) -> list[Node]:
 def only_feeds(value: Value, reads: Collection[Node] | Callable[[Node], bool]) -> bool:
     """Whether every use of `value`, perhaps through views, ends in a node that `reads` accepts."""
     accepts = reads if callable(reads) else reads.__contains__
-    pending = [value]
-    for each in pending:
-        for user in dict.fromkeys(each.users):
-            if accepts(user):
-                continue
-            if step_of(user) is None:
-                return False
-            pending.append(user.outputs[0])
-    return True
+
+    def others(values: Sequence[Value]) -> Iterator[Node]:
+        return (user for each in values for user in each.users if not accepts(user))
+
+    return all(map(step_of, reachable(others([value]), lambda view: others(view.outputs))))

@@ -10,7 +10,7 @@ from te_plugin.layers.attention.softmax import RULE as SOFTMAX
 from te_plugin.layers.embedding.match import RULE as EMBEDDING
 from te_plugin.layers.experts.combine import RULE as COMBINE
 from te_plugin.layers.experts.dispatch import RULE as DISPATCH
-from te_plugin.layers.experts.rule import RULE as EXPERTS
+from te_plugin.layers.experts.match import RULE as EXPERTS
 from te_plugin.layers.linear.match import RULE as LINEAR
 from te_plugin.layers.loss.match import RULE as LOSS
 from te_plugin.layers.norm.match import RULE as NORM

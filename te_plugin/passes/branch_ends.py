@@ -4,7 +4,7 @@ Layouts are in terms of that projection's axes.
 """
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,7 +18,7 @@ from te_plugin.ir.linear import FEATURES, Linear
 from te_plugin.ir.views import View
 from te_plugin.ir.weights import Weights, stored_vector
 from te_plugin.passes import examples
-from te_plugin.passes.epilogue import Residual
+from te_plugin.passes.epilogue import Residual, sum_with
 from te_plugin.quant.sources import FLOATS
 from te_plugin.symbolic.prologues import Norm
 
@@ -26,7 +26,7 @@ _WIDE = np.dtype(np.float32)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class BranchEnd:
+class _End:
     """The residual's total is its addend, plus something made of `branch`.
 
     `trail` leads from the projection's output to the branch. `nodes` are all that follow it.
@@ -41,18 +41,6 @@ class BranchEnd:
     def branch(self) -> View:
         return self.trail[-1]
 
-    @property
-    def label(self) -> str:
-        raise NotImplementedError
-
-    @property
-    def vectors(self) -> list[View]:
-        raise NotImplementedError
-
-    def evaluated(self, arrays: Sequence[Array]) -> EndVectors[Array]:
-        """As the kernels take them, given an array for each of `vectors`."""
-        raise NotImplementedError
-
     def is_private(self) -> bool:
         """Whether nothing else reads the branch, or anything between it and the total."""
         inner = {self.branch.value, *(node.outputs[0] for node in self.nodes)}
@@ -61,7 +49,7 @@ class BranchEnd:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Gate(BranchEnd):
+class Gate(_End):
     """addend + gate * branch. A chain that computes it gives the branch as `detached`.
 
     That value has no gradient, so the stock code must never read it.
@@ -69,16 +57,14 @@ class Gate(BranchEnd):
 
     gate: View
     detached: Value
-
-    @property
-    def label(self) -> str:
-        return "gate"
+    label = "gate"
 
     @property
     def vectors(self) -> list[View]:
         return [self.gate]
 
     def evaluated(self, arrays: Sequence[Array]) -> EndVectors[Array]:
+        """As the kernels take them, given an array for each of `vectors`."""
         return EndVectors(gate=self.arranged(arrays[0], self.linear, FEATURES))
 
     def arranged(self, gate: Array, linear: Linear, width: str) -> Array:
@@ -90,7 +76,7 @@ class Gate(BranchEnd):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class PostNorm(BranchEnd):
+class PostNorm(_End):
     """addend + norm(branch). The norm's output has the layout `frame`."""
 
     norm: Norm
@@ -98,7 +84,7 @@ class PostNorm(BranchEnd):
 
     @property
     def label(self) -> str:
-        return self.norm.path or self.norm.kind
+        return self.norm.label
 
     @property
     def vectors(self) -> list[View]:
@@ -110,36 +96,24 @@ class PostNorm(BranchEnd):
         return EndVectors(gamma=gamma, beta=beta)
 
 
-def _onward(view: View, accepts: Callable[[View], bool]) -> list[View]:
-    """The view, and each acceptable one that is all that reads the one before."""
-    trail = [view]
-    while user := trail[-1].value.only_user:
-        later = trail[-1].ahead(user)
-        if not later or not accepts(later):
-            break
-        trail.append(later)
-    return trail
+BranchEnd = Gate | PostNorm
 
 
-def _made_by(trail: Sequence[View]) -> list[Node]:
-    """The nodes that lead from the first view to the last."""
-    return views.nodes_of(trail[::-1])
+def _path(value: Value, total: Value) -> list[Node]:
+    """The nodes that lead to the total, each of which is all that reads the one before."""
+    return [] if value is total else [user := value.users[0], *_path(user.outputs[0], total)]
 
 
-def _sum_with(term: View, dtype: np.dtype) -> tuple[Residual, list[Node]] | None:
+def _residual(term: View, dtype: np.dtype) -> Residual | None:
     """The sum that `term` goes into, in `dtype` if it is only widened to be added."""
-    add = term.value.only_user
-    if not add or add.name != "add" or add.outputs[0].size != term.value.size:
+    found = sum_with(term)
+    if not found or found.addend.compact().value.size != term.value.size:
         return None
-    total = term.result_of(add)
-    addend = total.operands()[add.inputs[0] is term.value]
-    if addend.compact().value.size != term.value.size:
-        return None
-    rounding, narrow = total.value.only_user, addend.narrowest()
+    rounding, narrow = found.total.value.only_user, found.addend.narrowest()
     rounds = rounding and rounding.name == "convert_element_type"
     if rounding and rounds and rounding.outputs[0].dtype == narrow.value.dtype == dtype:
-        return Residual(narrow, total.result_of(rounding), rounding), [add, rounding]
-    return Residual(addend, total, add), [add]
+        return Residual(narrow, found.total.result_of(rounding), rounding)
+    return found
 
 
 def _gate_after(linear: Linear, trail: Sequence[View], weights: Weights) -> Gate | None:
@@ -148,8 +122,8 @@ def _gate_after(linear: Linear, trail: Sequence[View], weights: Weights) -> Gate
     def unrounded(view: View) -> bool:
         return view.value.dtype in (branch.dtype, _WIDE)
 
-    before = _onward(trail[-1], unrounded)
-    term, mul = before[-1], before[-1].value.only_user
+    term = trail[-1].onward(unrounded)[-1]
+    mul = term.value.only_user
     if not mul or mul.name not in ("mul", "dot_general") or views.contracts(mul):
         return None
     if mul.outputs[0].size != branch.size or views.step_of(mul):
@@ -158,13 +132,13 @@ def _gate_after(linear: Linear, trail: Sequence[View], weights: Weights) -> Gate
     gate = stored_vector(product.operands()[mul.inputs[0] is term.value], weights)
     if gate.value.size == branch.size or gate.value.dtype not in FLOATS or not unrounded(product):
         return None
-    after = _onward(product, unrounded)
-    if not (found := _sum_with(after[-1], branch.dtype)):
+    summand = product.onward(unrounded)[-1]
+    if not (residual := _residual(summand, branch.dtype)):
         return None
     # A view's factor is what its value would have to be multiplied by to give the first one.
-    gate = dataclasses.replace(gate, factor=1 / (term.factor * after[-1].factor))
-    nodes = frozenset([*_made_by(before), mul, *_made_by(after), *found[1]])
-    return Gate(linear, trail, found[0], nodes, gate, Value(branch.aval))
+    gate = dataclasses.replace(gate, factor=1 / (term.factor * summand.factor))
+    nodes = frozenset(_path(branch, residual.total.value))
+    return Gate(linear, trail, residual, nodes, gate, Value(branch.aval))
 
 
 def _norm_after(linear: Linear, trail: Sequence[View], norm: Norm) -> PostNorm | None:
@@ -176,14 +150,13 @@ def _norm_after(linear: Linear, trail: Sequence[View], norm: Norm) -> PostNorm |
     # The norm's layouts can be translated if its output is stored in the order of its input.
     before = [view for view in norm.x.copies() if view.value.position >= branch.value.position]
     in_order = View(branch.value, layouts.whole(norm.columns[0].name, branch.value.size))
-    if before[-1:] != [in_order] or not all(map(unchanged, before)):
-        return None
     output = View(norm.output, branch.layout)
-    after = _onward(output, unchanged)
-    if not unchanged(output) or not (found := _sum_with(after[-1], branch.value.dtype)):
+    if before[-1:] != [in_order] or not all(map(unchanged, (*before, output))):
         return None
-    nodes = frozenset([*views.nodes_of(before), *norm.nodes, *_made_by(after), *found[1]])
-    return PostNorm(linear, trail, found[0], nodes, norm, branch.layout)
+    if not (residual := _residual(output.onward(unchanged)[-1], branch.value.dtype)):
+        return None
+    nodes = *views.nodes_of(before), *norm.nodes, *_path(norm.output, residual.total.value)
+    return PostNorm(linear, trail, residual, frozenset(nodes), norm, branch.layout)
 
 
 def by_input(norms: Iterable[Norm]) -> dict[Value, Norm]:
@@ -200,7 +173,7 @@ def find(
         ours, theirs = ((v.value.dtype, v.value.aval.manual_axis_type) for v in (view, output))
         return view.factor == 1 and ours == theirs
 
-    trail = _onward(output, alike)
+    trail = output.onward(alike)
     try:
         if end := _gate_after(linear, trail, weights):
             return end

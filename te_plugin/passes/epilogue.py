@@ -1,5 +1,6 @@
 """What follows a matmul, and can go into its GEMM: a bias, a rounding and a residual."""
 
+import contextlib
 import dataclasses
 from typing import NamedTuple
 
@@ -35,6 +36,15 @@ class Epilogue:
         return self.trail[-1]
 
 
+def sum_with(term: View) -> Residual | None:
+    """The sum that is all that reads `term`, unless it repeats that."""
+    add = term.value.only_user
+    if not add or add.name != "add" or add.outputs[0].size != term.value.size:
+        return None
+    total = term.result_of(add)
+    return Residual(total.operands()[add.inputs[0] is term.value], total, add)
+
+
 def _is_bias(addend: View, linear: Linear) -> bool:
     """With a single token, data is a residual, which keeps its precision."""
     if addend.value.dtype not in FLOATS or not addend.layout:
@@ -45,34 +55,24 @@ def _is_bias(addend: View, linear: Linear) -> bool:
 
 def epilogue_of(linear: Linear, weights: Weights, taken: set[Node]) -> Epilogue:
     """`taken` has the sums that are some matmul's bias already, and gains this one's."""
-    trail = [linear.output]
-    found = Epilogue(tuple(trail))
+    found, trail = Epilogue((linear.output,)), [linear.output]
     if linear.contraction.batch:
         return found
-    while (user := trail[-1].value.only_user) and user.name != "pvary" and user not in taken:
-        view = trail[-1]
-        if later := view.ahead(user):
-            rounds = later.value.dtype != view.value.dtype
-            if later.factor != 1 or (rounds and view.value.dtype != jnp.float32):
+    with contextlib.suppress(NoLayoutError):
+        while (user := (view := trail[-1]).value.only_user) and user.name != "pvary":
+            if later := view.ahead(user):
+                rounds = later.value.dtype != view.value.dtype
+                if later.factor != 1 or (rounds and view.value.dtype != jnp.float32):
+                    break
+                trail.append(later)
+                found = Epilogue((*trail,), found.bias) if rounds else found
+            elif user in taken or not (added := sum_with(view)):
                 break
-            trail.append(later)
-            found = dataclasses.replace(found, trail=tuple(trail)) if rounds else found
-            continue
-        if user.name != "add" or user.outputs[0].size != view.value.size:
-            break
-        total = view.result_of(user)
-        try:
-            addend = total.operands()[user.inputs[0] is view.value]
-            vector = stored_vector(addend, weights)
-            is_bias = not found.bias and _is_bias(vector, linear)
-        except NoLayoutError:
-            break
-        if not is_bias:
-            whole = addend.value.size == view.value.size
-            return dataclasses.replace(
-                found, residual=Residual(addend, total, user) if whole else None
-            )
-        taken.add(user)
-        trail.append(total)
-        found = Epilogue(tuple(trail), vector)
+            elif not found.bias and _is_bias(bias := stored_vector(added.addend, weights), linear):
+                taken.add(user)
+                trail.append(added.total)
+                found = Epilogue((*trail,), bias)
+            else:
+                whole = added.addend.value.size == view.value.size
+                return dataclasses.replace(found, residual=added if whole else None)
     return found

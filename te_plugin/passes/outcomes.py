@@ -9,15 +9,9 @@ from te_plugin.ir.matches import Decision, Match, Outcome
 from te_plugin.passes.branch_ends import PostNorm
 from te_plugin.passes.fuse import StagePlan
 from te_plugin.passes.splice import Splice
-from te_plugin.symbolic.prologues import Activation, Norm
+from te_plugin.symbolic.prologues import Norm
 
 _ENTANGLED = "another fused layer computes or needs a part of its sum"
-
-
-def _label(stage: StagePlan) -> str:
-    prologue = stage.prologue
-    assert prologue is not None
-    return prologue.label if isinstance(prologue, Activation) else prologue.path or prologue.kind
 
 
 def _members(splice: Splice) -> Iterator[tuple[Match | None, str]]:
@@ -32,7 +26,7 @@ def _members(splice: Splice) -> Iterator[tuple[Match | None, str]]:
         yield splice.mlp.dispatch, "dispatch"
     for stage in splice.stages:
         if stage.prologue:
-            yield from labelled(stage.prologue, _label(stage))
+            yield from labelled(stage.prologue, stage.prologue.label)
         for linear in stage.linears:
             yield linear, linear.path
             if end := splice.ends.get(linear):

@@ -42,6 +42,10 @@ class Norm(Match):
     vectors: Mapping[View, View]
 
     @property
+    def label(self) -> str:
+        return self.path or self.kind
+
+    @property
     def modulated(self) -> bool:
         return any(layouts.without(each.layout, self.columns) for each in self.vectors.values())
 

@@ -173,8 +173,8 @@ class BranchReader:
         return Branch(experts).symbol if experts and same else None
 
     def _sliced(self, view: View, leaf: Expr) -> Expr | None:
-        node, rows = view.value.producer, size_of(self._rows)
-        if not node or node.name not in ("slice", "split") or is_by_row(leaf, self._rows):
+        node, rows = view.value.made_by("slice", "split"), size_of(self._rows)
+        if not node or is_by_row(leaf, self._rows):
             return None
         if not (columns := _columns(view.value, node, rows)):
             return None

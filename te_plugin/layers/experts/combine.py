@@ -196,8 +196,7 @@ def _unbiased(
     def unrounded(view: View) -> bool:
         return view.value.dtype in (total.value.dtype, WIDE)
 
-    add = total.value.producer
-    if not add or add.name != "add" or total.value.shape[-1] != width:
+    if not total.value.made_by("add") or total.value.shape[-1] != width:
         return None
     for rows, bias in itertools.permutations(total.operands()):
         trail = list(bias.copies())

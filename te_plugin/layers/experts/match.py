@@ -11,10 +11,11 @@ from te_plugin.ir.graph import Node, Value
 from te_plugin.ir.groups import Grouped, Mlp, RowMove
 from te_plugin.ir.layouts import Layout, joined
 from te_plugin.ir.linear import DEPTH, FEATURES, flops_of, linear_of
-from te_plugin.ir.matches import Context, Decision, Match, Refusal, leave
+from te_plugin.ir.matches import Context, Decision, Match, Refusal, Rule, leave
 from te_plugin.ir.views import View
 from te_plugin.ir.weights import Weight, Weights
 from te_plugin.layers.experts.mlp import mlp_ending_in
+from te_plugin.layers.experts.norms import review
 from te_plugin.ops.grouped_matmul.op import GROUPED_MATMUL
 from te_plugin.ops.matmul.contraction import Contraction, Side
 from te_plugin.passes import policy
@@ -181,3 +182,6 @@ def match(node: Node, weights: Weights) -> Match | None:
     if len(node.inputs) < 3 or not (weight := weights.get(node.inputs[1])):
         return None
     return (_library_call if node.name == "custom_vjp_call" else _ragged_dot)(node, weight)
+
+
+RULE = Rule({"custom_vjp_call", "dot_general", "ragged_dot_general"}, match, Grouped, review)

@@ -92,7 +92,7 @@ def _annotated(branch: Branch, linear: bool, reader: BranchReader, hidden: Hidde
     """With the annotations of its projection's result, up to the activation."""
     trail = []
     for view, expr in reader.read.items():
-        if view.value.producer and view.value.producer.name in views.ANNOTATIONS:
+        if view.value.made_by(*views.ANNOTATIONS):
             of = branch_of(unclamped(substituted(reader.in_branches(expr), hidden.kept), linear))
             ours = of and of.linear is branch.linear and of.columns in (None, branch.columns)
             trail += [view] if ours else []

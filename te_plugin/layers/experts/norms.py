@@ -6,19 +6,19 @@ The experts may also be in another graph, such as a shard_map's body.
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import jax.numpy as jnp
 from jaxtyping import Array
 
 from te_plugin.ir import layouts, views
-from te_plugin.ir.graph import Graph, Steps, Value
+from te_plugin.ir.graph import Graph, Steps, Value, reachable
 from te_plugin.ir.groups import Grouped
 from te_plugin.ir.layouts import Layout, NoLayoutError, arranged, relaid
 from te_plugin.ir.matches import (
     Context,
+    Decision,
     Found,
-    Match,
     Outcome,
     Outcomes,
     Replacement,
@@ -36,21 +36,16 @@ from te_plugin.symbolic.prologues import Norm
 _ON_THE_WAY = frozenset({"convert_element_type", "reshape", "transpose"})
 
 
-def _experts_after(value: Value, weights: Survey) -> Grouped | None:
-    pending = [value]
-    for value in pending:
-        if experts := experts_near(value, weights, onward=True):
-            return experts
+def _experts_after(norm: Norm, survey: Survey) -> Grouped | None:
+    def copies(value: Value) -> Iterator[Value]:
         for user in value.users:
-            pending += user.outputs if views.step_of(user) else []
-            pending += [x for body in user.bodies for x in _inputs_from(value, body)]
-    return None
+            yield from user.outputs if views.step_of(user) else ()
+            for body in user.bodies:
+                pairs = zip(body.inputs, body.operands, strict=True)
+                yield from (inner for inner, outer in pairs if outer is value)
 
-
-def _inputs_from(value: Value, body: Graph) -> list[Value]:
-    return [
-        inner for inner, outer in zip(body.inputs, body.operands, strict=True) if outer is value
-    ]
+    near = (experts_near(rows, survey, onward=True) for rows in reachable([norm.output], copies))
+    return next(filter(None, near), None)
 
 
 def _ends_in(view: View, axes: Layout) -> bool:
@@ -60,94 +55,82 @@ def _ends_in(view: View, axes: Layout) -> bool:
         return False
 
 
-@dataclasses.dataclass(frozen=True)
-class FeedingNorm:
-    """A norm of `graph` whose rows go to `experts`."""
+def _inputs(norm: Norm) -> list[Value]:
+    return [view.value for view in (norm.x, *norm.vectors.values())]
 
-    graph: Graph
-    norm: Norm
-    experts: Match
 
-    @property
-    def _inputs(self) -> list[Value]:
-        return [self.norm.x.value, *(view.value for view in self.norm.vectors.values())]
+def _result(norm: Norm) -> View:
+    """The norm's output, or that in its input's dtype if nothing reads it before."""
+    own = View(norm.output, layouts.whole(X, norm.output.size))
+    trail = own.onward(lambda view: view.value.made_by(*_ON_THE_WAY) is not None)
+    narrow = next((view for view in trail if view.value.dtype != jnp.float32), own)
+    return narrow if narrow.value.dtype == norm.x.value.dtype else own
 
-    @property
-    def _result(self) -> View:
-        """The norm's output, or that in its input's dtype if nothing reads it before."""
-        x, output = self.norm.x.value, self.norm.output
-        view = own = View(output, layouts.whole(X, output.size))
-        while view.value.dtype == jnp.float32 != x.dtype:
-            user = view.value.only_user
-            if not user or user.name not in _ON_THE_WAY or not (later := view.ahead(user)):
-                break
-            view = later
-        return view if view.value.dtype == x.dtype else own
 
-    def _refusal(self, backend: Backend, context: Context) -> str | None:
-        norm = self.norm
-        if exemption := norm.exemption(context):
-            return exemption
-        if not _ends_in(norm.x, norm.columns):
-            return "it is not over the last axis"
-        if any(layouts.without(view.layout, norm.columns) for view in norm.vectors.values()):
-            return "its gain or its shift differs from row to row"
-        makers = filter(None, (value.producer for value in (norm.output, *self._inputs)))
-        if not all(map(self.graph.holds, makers)):
-            return "another layer has taken a part of it"
-        return norm.kernel_refusal(backend)
+def _refusal(norm: Norm, graph: Graph, backend: Backend, context: Context) -> str | None:
+    if exemption := norm.exemption(context):
+        return exemption
+    if not _ends_in(norm.x, norm.columns):
+        return "it is not over the last axis"
+    if norm.modulated:
+        return "its gain or its shift differs from row to row"
+    makers = filter(None, (value.producer for value in (norm.output, *_inputs(norm))))
+    if not all(map(graph.holds, makers)):
+        return "another layer has taken a part of it"
+    return norm.kernel_refusal(backend)
 
-    def _install(self, backend: Backend) -> bool:
-        """Whether the backward kernel also adds the residual stream's gradient."""
-        norm, result = self.norm, self._result
-        x, y = norm.x.value, result.value
-        dtype = x.dtype if x.dtype == y.dtype else jnp.dtype(jnp.float32)
-        same_type = (x.dtype, x.aval.manual_axis_type) == (dtype, y.aval.manual_axis_type)
-        sums, passed = later_sums(self.graph, x, y) if same_type else [], Value(x.aval)
-        layer = functools.partial(normalized, backend, norm.centered, norm.epsilon, bool(sums))
 
-        def compute(given: Sequence[Array], _: Steps) -> list[Array]:
-            vectors = {
-                atom: jnp.broadcast_to(arranged(vector, view.layout, [norm.columns]), x.shape[-1])
-                for (atom, view), vector in zip(norm.vectors.items(), given[1:], strict=True)
-            }
-            rows, *rest = layer(given[0].astype(dtype), *norm.gamma_and_beta(vectors, x.shape[-1]))
-            return [relaid(rows, norm.x.layout, result.layout, y.shape).astype(y.dtype), *rest]
+def _install(norm: Norm, graph: Graph, backend: Backend) -> bool:
+    """Whether the backward kernel also adds the residual stream's gradient."""
+    result = _result(norm)
+    x, y = norm.x.value, result.value
+    dtype = x.dtype if x.dtype == y.dtype else jnp.dtype(jnp.float32)
+    same_type = (x.dtype, x.aval.manual_axis_type) == (dtype, y.aval.manual_axis_type)
+    sums, passed = later_sums(graph, x, y) if same_type else [], Value(x.aval)
+    layer = functools.partial(normalized, backend, norm.centered, norm.epsilon, bool(sums))
 
-        outputs = [y, passed] if sums else [y]
-        Replacement(self._inputs, outputs, compute).install(self.graph, norm.anchor)
-        self.graph.reroute(x, passed, sums)
-        return bool(sums)
+    def compute(given: Sequence[Array], _: Steps) -> list[Array]:
+        vectors = {
+            atom: jnp.broadcast_to(arranged(vector, view.layout, [norm.columns]), x.shape[-1])
+            for (atom, view), vector in zip(norm.vectors.items(), given[1:], strict=True)
+        }
+        rows, *rest = layer(given[0].astype(dtype), *norm.gamma_and_beta(vectors, x.shape[-1]))
+        return [relaid(rows, norm.x.layout, result.layout, y.shape).astype(y.dtype), *rest]
 
-    def settle(self, outcomes: Mapping[Match, Outcome], context: Context) -> Outcome:
-        """Once all else is rewritten. A shared expert's chain may have taken the norm by then."""
-        own, decision = outcomes[self.norm], outcomes[self.experts].decision
-        quantized = decision.grouped and decision.recipe.casts is not None
-        if own.decision.backend or not (quantized and decision.backend):
-            return own
-        if refusal := self._refusal(decision.backend, context):
-            return Outcome(leave(f"not taken with its experts, as {refusal}"))
-        reason = "on the norm kernels, ahead of its experts"
-        if self._install(decision.backend):
-            reason += "; the residual's gradient is added in the backward one"
-        return Outcome(dataclasses.replace(decision, reason=reason))
+    Replacement(_inputs(norm), [y, passed] if sums else [y], compute).install(graph, norm.anchor)
+    graph.reroute(x, passed, sums)
+    return bool(sums)
+
+
+def _taken_with(experts: Decision, norm: Norm, graph: Graph, context: Context) -> Decision:
+    assert experts.backend is not None
+    if refusal := _refusal(norm, graph, experts.backend, context):
+        return leave(f"not taken with its experts, as {refusal}")
+    reason = "on the norm kernels, ahead of its experts"
+    if _install(norm, graph, experts.backend):
+        reason += "; the residual's gradient is added in the backward one"
+    return dataclasses.replace(experts, reason=reason)
 
 
 def review(found: Found, context: Context) -> Callable[[Outcomes], None]:
-    """The norms are looked for before any graph is rewritten."""
-    survey, matches = context.weights, {match: graph for graph, own in found for match in own}
-    assert isinstance(survey, Survey)
-    wanted = any(isinstance(match, Grouped) for match in matches)
-    norms = [
-        FeedingNorm(graph, norm, experts)
-        for norm, graph in matches.items()
+    """The norms are looked for before any graph is rewritten, and are taken after all are."""
+    graphs = {match: graph for graph, matches in found for match in matches}
+    wanted = any(isinstance(match, Grouped) for match in graphs)
+    fed = {
+        norm: experts
+        for norm in graphs
         if isinstance(norm, Norm) and wanted
-        if (experts := _experts_after(norm.output, survey)) and experts in matches
-    ]
+        if (experts := _experts_after(norm, context.weights)) and experts in graphs
+    }
 
     def settle(outcomes: Outcomes) -> None:
-        outcomes.update({each.norm: each.settle(outcomes, context) for each in norms})
-        for graph in {each.graph for each in norms}:
+        for norm, experts in fed.items():
+            decision = outcomes[experts].decision
+            quantized = decision.backend and decision.grouped and decision.recipe.casts
+            # A shared expert's chain may have taken the norm by now.
+            if quantized and not outcomes[norm].decision.backend:
+                outcomes[norm] = Outcome(_taken_with(decision, norm, graphs[norm], context))
+        for graph in {graphs[norm] for norm in fed}:
             graph.prune()
 
     return settle

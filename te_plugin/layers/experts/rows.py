@@ -46,8 +46,8 @@ def row_reader(
             return view.value.outer is None
         if layouts.without(view.layout, rows):
             return enters(view)
-        cast = views.behind(view.value).producer
-        return bool(cast and cast.name == "convert_element_type" and cast.inputs[0].dtype == bool)
+        cast = views.behind(view.value).made_by("convert_element_type")
+        return cast is not None and cast.inputs[0].dtype == bool
 
     def kept(expr: Expr) -> bool:
         return (not expr.args or expr.op in constants.OPS) if is_by_row(expr, rows) else keeps(expr)
