@@ -86,6 +86,31 @@ def test_the_logits_are_computed_once_if_the_loss_is_a_weighted_sum(name):
     assert sweeps(model(loss)) == (1 if known else 2)
 
 
+# What follows the tokens' weighted losses, and whether it is linear in them.
+TAILS = {
+    "a dot": (lambda each, y, w: jnp.vdot(each, w), True),
+    "cuts": (lambda each, y, w: each[:, 1:].sum() + each[0, y[0, 0] % TOKENS], True),
+    "no tokens": (lambda each, y, w: (each[:, :0] * w[:, :0]).sum() + each.sum(), True),
+    "three cases": (lambda each, y, w: jax.lax.select_n(y % 3, each, w, each * w).sum(), True),
+    "a quotient": (lambda each, y, w: (each / (1 + w) - each).sum(), True),
+    "a constant part": (lambda each, y, w: (2 * each - jax.lax.stop_gradient(each)).sum(), True),
+    "a constant factor": (lambda each, y, w: (each * jax.lax.stop_gradient(each)).sum(), False),
+    "a dot with itself": (lambda each, y, w: jnp.vdot(each, each), False),
+    "a divisor": (lambda each, y, w: (w / (1 + each)).sum(), False),
+    "a threshold": (lambda each, y, w: jnp.where(each > 3, each, 0).sum(), False),
+    "a pole that is not picked": (lambda each, y, w: jnp.where(False, 1 / each, each).sum(), False),
+}
+
+
+@pytest.mark.parametrize("name", TAILS)
+@pytest.mark.sampled
+def test_only_a_linear_tail_has_its_cotangents_known(name):
+    tail, known = TAILS[name]
+    stock = model(lambda z, y, w: tail(by_index(z, y) * (1 + w), y, w))
+    assert sweeps(stock) == (1 if known else 2)
+    assert_like_stock(stock, *ARGS)
+
+
 @pytest.mark.parametrize("name", LEFT)
 def test_what_cannot_be_proved_is_left_with_its_reason(name):
     loss, reason = LEFT[name]

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from te_plugin.ir.custom_passes import both_passes
 from te_plugin.ir.graph import Graph, Node
-from te_plugin.ir.layouts import size_of
+from te_plugin.ir.layouts import NoLayoutError, size_of, without
 from te_plugin.ir.views import View
 from te_plugin.layers.loss.gradients import DEGREES, SOFTMAX, Polynomials
 from te_plugin.layers.loss.statistics import LOGSUMEXP, MEAN, PICKED, Loss, is_trained, losses
@@ -26,9 +26,12 @@ def _gradient(formula: Formula, loss: Loss) -> Formula:
     return by_softmax + formula.derivative(PICKED) * atom(loss.hot) + everywhere
 
 
-def results_of(region: "Region", node: Node, logits: View, results: list[View]) -> list[Expr]:
+def results_of(region: "Region", node: Node, logits: View) -> list[tuple[View, Expr]]:
     """A result whose cotangent the rule ignores, such as a z-loss for the log, gets no gradient."""
-    side = node.inputs.index(logits.value)
+    side, tokens = node.inputs.index(logits.value), without(logits.layout, region.words)
+    if any(value.size != size_of(tokens) for value in node.outputs):
+        raise NoLayoutError
+    results = [View(value, tokens) for value in node.outputs]
     # No other operand may have a gradient, so that the rule's other results do not matter.
     for value in (*node.inputs[:side], *node.inputs[side + 1 :]):
         if value.number is None and value.dtype.kind not in "biu":
@@ -65,7 +68,7 @@ def results_of(region: "Region", node: Node, logits: View, results: list[View]) 
         agrees = own == ZERO or (own * slope).is_close(_gradient(forward[i], loss), TOLERANCE)
         if not agrees or not forward[len(values) + i].is_close(forward[i], TOLERANCE):
             raise NoFormulaError
-        found.append(apply("stop_gradient", result) if own == ZERO else result)
+        found.append((results[i], apply("stop_gradient", result) if own == ZERO else result))
     if rule != ZERO:
         raise NoFormulaError
     return found

@@ -14,11 +14,8 @@ from te_plugin.ir.graph import Graph, Node
 from te_plugin.ir.layouts import size_of
 from te_plugin.ir.linear import Linear
 from te_plugin.ir.matches import Context, Decision, Match, Outcome, leave
-from te_plugin.ir.views import View
-from te_plugin.layers.loss.chunks import ChunkWork
 from te_plugin.layers.loss.lower import FusedLoss
-from te_plugin.layers.loss.region import Region, Result
-from te_plugin.layers.loss.statistics import ARGMAX, F32, MEAN, Loss
+from te_plugin.layers.loss.statistics import ARGMAX, F32, MEAN
 from te_plugin.ops.cross_entropy.chunks import FEW_LOGITS
 from te_plugin.ops.cross_entropy.op import SWEEP
 from te_plugin.ops.cross_entropy.types import HeadSpec
@@ -30,16 +27,10 @@ from te_plugin.symbolic.prologues import Norm
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
-class CrossEntropy(Match):
+class CrossEntropy(FusedLoss):
     """`returned` logits stay in the graph, and XLA drops them unless the caller uses them."""
 
     path: str
-    linear: Linear
-    bias: View | None
-    region: Region
-    loss: Loss
-    results: list[Result]
-    work: ChunkWork
     adapters: list[Linear]
     returned: bool
 
@@ -116,8 +107,7 @@ class CrossEntropy(Match):
         )
         quantizer = Quantizer(decision.recipe, decision.backend, settings.fallback == "error")
         head = Head(spec, quantizer, linear.weight.scale_path(settings.name, context.owner))
-        found = self.region, self.loss, self.results, self.work
-        FusedLoss(head, linear, self.bias, *found, self._marked(context)).install(graph)
+        self.install_sweep(graph, head, self._marked(context))
 
     def finish(self, graph: Graph, outcomes: dict[Match, Outcome], context: Context) -> None:
         if not outcomes[self].decision.backend:

@@ -3,7 +3,9 @@
 import contextlib
 import functools
 import math
+from collections.abc import Collection, Iterable, Iterator
 
+from te_plugin.ir.graph import Value, reachable
 from te_plugin.layers.loss.statistics import (
     FALSE,
     LOGSUMEXP,
@@ -23,6 +25,16 @@ SOFTMAX = "softmax"
 # The statistics that the sweep has a gradient for, and how much of an affine term each takes up.
 DEGREES = {LOGSUMEXP: 0.5, PICKED: 1.0, MEAN: 1.0}
 _POLYNOMIAL = frozenset({"add", "convert_element_type", "mul", "neg", "select_n", "sub", "symbol"})
+
+
+def differentiated_by(starts: Iterable[Value], ends: Collection[Value] = ()) -> Iterator[Value]:
+    """The values whose gradient comes back to one of `starts`, and through none of `ends`."""
+
+    def onward(value: Value) -> Iterator[Value]:
+        later = (v for user in value.users if user.name != "stop_gradient" for v in user.outputs)
+        return (v for v in later if v.dtype.kind not in "biu" and v not in ends)
+
+    return reachable(starts, onward)
 
 
 class Polynomials:

@@ -14,23 +14,16 @@ from te_plugin.ir import layouts
 from te_plugin.ir.graph import Graph, Steps, Value
 from te_plugin.ir.layouts import arranged, by_dim, relaid, size_of
 from te_plugin.ir.linear import DEPTH, FEATURES, Linear
-from te_plugin.ir.matches import in_types_of, install
+from te_plugin.ir.matches import Match, in_types_of, install
 from te_plugin.ir.views import View
 from te_plugin.layers.loss import tail as tails
 from te_plugin.layers.loss.chunks import ChunkWork, value_of
 from te_plugin.layers.loss.frames import Frame
 from te_plugin.layers.loss.gradients import Polynomials
 from te_plugin.layers.loss.region import Region, Result
-from te_plugin.layers.loss.statistics import (
-    PEAK,
-    PICKED,
-    Loss,
-    has_label,
-    is_trained,
-)
+from te_plugin.layers.loss.statistics import PEAK, PICKED, Loss, has_label
 from te_plugin.ops.arguments import as_index
-from te_plugin.ops.cross_entropy.types import PICKS_THE_PEAK, HeadArrays, Statistics
-from te_plugin.quant.sources import FLOATS
+from te_plugin.ops.cross_entropy.types import PICKS_THE_PEAK, Cotangents, HeadArrays, Statistics
 from te_plugin.runtime.markers import with_gradient_of
 from te_plugin.sharding import meshes
 from te_plugin.symbolic.evaluate import in_jax
@@ -38,13 +31,6 @@ from te_plugin.symbolic.expressions import Expr
 from te_plugin.symbolic.simplify import apply, substituted
 
 Arrays = dict[Value, Array]
-
-
-def _zeros_like(value: Value) -> Array:
-    zeros, aval = jnp.zeros(value.shape, value.dtype), value.aval
-    if aval.sharding.mesh.explicit_axes:
-        zeros = jax.sharding.reshard(zeros, aval.sharding)
-    return meshes.vary(zeros, aval.manual_axis_type.varying)
 
 
 def _for_each_token(
@@ -60,18 +46,16 @@ def _for_each_token(
     return jnp.broadcast_to(in_jax(expr, dims, {}, given), frame.shape)
 
 
-@dataclasses.dataclass(frozen=True)
-class FusedLoss:
-    """`marked` is applied to what gets the gradient: the log-sum-exp, or the carrier."""
+@dataclasses.dataclass(eq=False, kw_only=True)
+class FusedLoss(Match):
+    """What has been proved of a head and its loss, and how that is computed."""
 
-    head: Head
     linear: Linear
     bias: View | None
     region: Region
     loss: Loss
     results: list[Result]
     work: ChunkWork
-    marked: Callable[[Array], Array]
 
     @functools.cached_property
     def _picking_the_peak(self) -> list[Result]:
@@ -103,7 +87,7 @@ class FusedLoss:
         assert self.loss.hot
         label = self.loss.hot.args[1]
         frame = self.region.tokens.of(label.axes)
-        index = as_index(_for_each_token(label, frame, arrays), self.head.spec.words)
+        index = as_index(_for_each_token(label, frame, arrays), size_of(self.region.words))
         index = jnp.where(index < 0, PICKS_THE_PEAK, index) if self._picking_the_peak else index
         return frame.padded(index, -1)
 
@@ -125,86 +109,62 @@ class FusedLoss:
         kept = layouts.without(frame.layout, summed)
         return relaid(y, kept, view.layout, view.value.shape).astype(view.value.dtype)
 
-    def _compute(
-        self,
-        fed: Sequence[Result],
-        steps: Steps,
-        operands: Sequence[Array],
-        kernel: Array,
-        cotangents: Sequence[Array],
-    ) -> list[Array]:
-        """The results. With their `cotangents`, also those `fed` to a tail, and the carrier."""
-        arrays = dict(zip(self.operands, operands, strict=True))
-        labels = self._labels(arrays)
-        labels = meshes.vary(labels, meshes.varying_axes(*operands, kernel, *cotangents))
-
-        def values(results: Sequence[Result], found: Statistics) -> list[Array]:
-            return [self._value(result, found, arrays) for result in results]
+    def _expected(
+        self, fed: Sequence[Result], cotangents: Sequence[Array], labels: Array, arrays: Arrays
+    ) -> Cotangents:
+        """Those of the statistics, given those of some results."""
 
         def total(found: Statistics) -> Array:
             # What is logged has no gradient, and changes none.
             fields = (field for field, _ in self.loss.logged)
             logged = tuple(found.argmax if field == "argmax" else found.peak for field in fields)
-            pairs = zip(values(fed, found._replace(logged=logged)), cotangents, strict=True)
+            values = [self._value(each, found._replace(logged=logged), arrays) for each in fed]
+            pairs = zip(values, cotangents, strict=True)
             return sum((y * ct).sum(dtype=jnp.float32) for y, ct in pairs)  # type: ignore[return-value]
 
-        expected = expected_cotangents(total, labels) if fed else None
-        layer = self.linear.weight.layer(steps)
-        found, carrier = self.head(self._head_arrays(arrays, kernel), labels, layer, expected)
-        found = found._replace(logsumexp=self.marked(found.logsumexp))
-        return [
-            *values(self.results, found),
-            *values(fed, lax.stop_gradient(found)),
-            self.marked(carrier),
-        ]
+        return expected_cotangents(total, labels)
 
-    def _tail(self, graph: Graph) -> tails.Tail | None:
-        is_affine = Polynomials(self.loss).is_affine
-        affine = {
-            each.view.value: each.expr.dtype in FLOATS and not each.maxima and is_affine(each.expr)
-            for each in self.results
-        }
-        trained = {each.view.value for each in self.results if is_trained(each.expr)}
-        tail = tails.find(graph, affine, trained) if self.head.can_expect else None
-        if not tail or not tail.results:
-            return None
-        same = tail.total.aval.manual_axis_type == tail.results[0].aval.manual_axis_type
-        return tail if same else None
+    def install_sweep(self, graph: Graph, head: Head, marked: Callable[[Array], Array]) -> None:
+        """`marked` is applied to what gets the gradient: the log-sum-exp, or the carrier.
 
-    def install(self, graph: Graph) -> None:
-        tail, results = self._tail(graph), [each.view.value for each in self.results]
-        by_value = dict(zip(results, self.results, strict=True))
+        A tail is fed its results again, with no gradient for the logits. The carrier has that.
+        """
+        # A scan would keep the kernel's gradient of every step.
+        early = head.can_expect and not graph.is_in_a_scan
+        tail = tails.find(graph, self.results, Polynomials(self.loss)) if early else None
+        results, fed = [each.value for each in self.results], tail.results if tail else []
+        like = [*results, *(each.value for each in fed)]
         # A total that is a result itself has only to change its gradient.
         outputs = list(dict.fromkeys([*results, *([tail.total] if tail else [])]))
+
+        def compute(
+            layer: Array | None, operands: list[Array], kernel: Array, cotangents: list[Array]
+        ) -> list[Array]:
+            arrays = dict(zip(self.operands, operands, strict=True))
+            axes = meshes.varying_axes(*operands, kernel, *cotangents)
+            labels = meshes.vary(self._labels(arrays), axes)
+            expected = self._expected(fed, cotangents, labels, arrays) if fed else None
+            found, carrier = head(self._head_arrays(arrays, kernel), labels, layer, expected)
+            found = found._replace(logsumexp=marked(found.logsumexp))
+            values = [self._value(each, found, arrays) for each in self.results]
+            fixed = lax.stop_gradient(found)
+            return [*values, *(self._value(each, fixed, arrays) for each in fed), marked(carrier)]
 
         def run(args: Sequence[Array], steps: Steps) -> list[Array]:
             stored, *rest = args
             operands, inputs = rest[: len(self.operands)], rest[len(self.operands) :]
-            # A scan would keep the kernel's gradient of every step.
-            early = tail if tail and not any(node.name == "scan" for node in steps) else None
-            fed, cotangents = early.results if early else [], []
-            if early:
-                fixed = lax.stop_gradient(inputs)
-                zeros = list(map(_zeros_like, fed))
-                cotangents = jax.grad(lambda ys: early.run(ys, fixed, steps).sum())(zeros)
-
-            def compute(indices: Sequence[Array | None], *arrays: Array) -> list[Array]:
-                own = dict(zip(steps, indices, strict=True))
-                return self._compute([by_value[value] for value in fed], own, *arrays)  # type: ignore[arg-type]
-
-            like = [*results, *fed]
+            cotangents = tail.cotangents(inputs, steps) if tail else []
+            layer, kernel = self.linear.weight.layer(steps), self.linear.kernel.read(stored)
             *found, carrier = meshes.with_auto_axes(
                 compute,
-                [list(steps.values()), operands, self.linear.kernel.read(stored), cotangents],
+                [layer, operands, kernel, cotangents],
                 lambda: [*(value.aval.sharding.spec for value in like), jax.P()],
             )
             found = in_types_of(found, like)
             known = dict(zip(results, found, strict=False))
-            if early:
-                total = early.run(found[len(results) :], inputs, steps)
-                known[early.total] = total + carrier.astype(total.dtype)
-            elif tail:
-                known[tail.total] = tail.run([known[v] for v in tail.results], inputs, steps)
+            if tail:
+                total = tail.run(found[len(results) :], inputs, steps)
+                known[tail.total] = total + carrier.astype(total.dtype)
             return [known[value] for value in outputs]
 
         inputs = [self.linear.kernel.value, *self.operands, *(tail.inputs if tail else ())]

@@ -2,10 +2,10 @@
 
 import dataclasses
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from te_plugin.ir import layouts, views
-from te_plugin.ir.graph import Graph, Node, Value
+from te_plugin.ir.graph import Graph, Node, Value, reachable
 from te_plugin.ir.layouts import joined, whole
 from te_plugin.ir.linear import FEATURES, Linear, flops_of
 from te_plugin.ir.matches import (
@@ -25,7 +25,7 @@ from te_plugin.ir.weights import Weights, stored_vector
 from te_plugin.layers.loss.chunks import ChunkWork
 from te_plugin.layers.loss.decide import CrossEntropy
 from te_plugin.layers.loss.frames import Frame, has_words
-from te_plugin.layers.loss.gradients import Polynomials
+from te_plugin.layers.loss.gradients import Polynomials, differentiated_by
 from te_plugin.layers.loss.region import Region, Result, uncut
 from te_plugin.layers.loss.statistics import Loss, differentiated, statistics_in
 from te_plugin.quant.sources import FLOATS
@@ -71,15 +71,16 @@ def _head_behind(anchor: Node) -> Node | None:
 
     It is the nearest, unless that is so much shallower than another that it is its adapter.
     """
-    pending, seen, head = [anchor], {anchor}, None
-    for node in pending:
+
+    def makers(node: Node) -> list[Node]:
+        passes = node is anchor or views.is_pointwise(node) or node.name in _ON_THE_WAY
+        size = max(value.size for value in (*node.inputs, *node.outputs)) if passes else None
+        return [value.producer for value in node.inputs if value.producer and value.size == size]
+
+    head = None
+    for node in reachable([anchor], makers, _MAX_STEPS):
         if views.contracts(node) or node.name == _SWAPPED_RESULT:
             head = node if not head or _depth(node) >= 2 * _depth(head) else head
-        elif node is anchor or views.is_pointwise(node) or node.name in _ON_THE_WAY:
-            size = max(value.size for value in (*node.inputs, *node.outputs))
-            makers = [v.producer for v in node.inputs if v.producer and v.size == size]
-            pending += [maker for maker in makers if maker not in seen and len(seen) < _MAX_STEPS]
-            seen.update(makers)
     return head
 
 
@@ -115,44 +116,33 @@ def _outside(result: Value, anchor: Node) -> Refusal | None:
     )
 
 
-def _needs_a_gradient(value: Value) -> bool:
-    """Whether it reaches an output of its graph as a float, and through no stop_gradient."""
-    pending, seen = [value], {value}
-    for each in pending:
-        for user in (user for user in each.users if user.name != "stop_gradient"):
-            if user.name == _SINK:
-                return True
-            pending += [v for v in user.outputs if v not in seen and v.dtype.kind not in "biu"]
-            seen.update(user.outputs)
-    return False
-
-
-def _lost_gradient(region: Region, loss: Loss, result: Result) -> str | None:
+def _lost_gradient(region: Region, loss: Loss, result: Result) -> Iterator[str]:
     """The sweep has none for the largest logit, or for a statistic that is logged."""
     names = (each.detail.name for each in differentiated(result.expr) & statistics_in(result.expr))
     logged = [loss.logged[name.logged] for name in names if name.logged is not None]
     peak = not result.has_own_rule and Polynomials(loss).needs_the_peak(result.expr)
-    if not (logged or peak) or not _needs_a_gradient(result.view.value):
-        return None
+    users = (user for value in differentiated_by([result.value]) for user in value.users)
+    if not (logged or peak) or all(user.name != _SINK for user in users):
+        return
     if any(field == "picked" and region.products in wide.leaves for field, wide in logged):
-        return (
+        yield (
             "it reads the logits both before and after their soft cap, mask or temperature; "
             "use the final ones"
         )
     if any(field != "peak" for field, _ in logged):
-        return (
+        yield (
             "its logits also go into a sum over the words that has a gradient, as an entropy's "
             "does; put it under stop_gradient if it is only logged"
         )
-    return "the largest logit has a gradient; put it under stop_gradient if it needs none"
+    yield "the largest logit has a gradient; put it under stop_gradient if it needs none"
 
 
-def _not_in_chunks(region: Region, loss: Loss, results: list[Result]) -> str | None:
+def _not_in_chunks(region: Region, loss: Loss, results: list[Result]) -> Iterator[str]:
     """Why a chunk could not compute it as stock does."""
     wide = [loss.unit, *(expr for _, expr in loss.logged)]
     frames = [*((region.tokens, expr) for expr in wide), *((r.frame, r.expr) for r in results)]
     if not all(frame.has(expr.axes) for frame, expr in frames):
-        return (
+        yield (
             "its logits are adjusted for each token after a slice of the tokens, or weighted "
             "before one; adjust them, then slice them, and then weight them"
         )
@@ -163,35 +153,32 @@ def _not_in_chunks(region: Region, loss: Loss, results: list[Result]) -> str | N
     # The kernel's statistics may differ from XLA's logits in their last bit.
     parts = (part for expr in wide[1:] for part in expr.parts() if part.op in COMPARISONS)
     if any(has_words(part.axes) and all(map(of_logits, part.args)) for part in parts):
-        return "its logits also go into a comparison with each other, as for a rank; move that out"
+        yield "its logits also go into a comparison with each other, as for a rank; move that out"
     uses = (part.op for _, expr in frames for part in expr.parts() if part.op in REDUCTIONS)
-    return next(map(_NEEDED_WHOLE.format, uses), None)
+    yield from map(_NEEDED_WHOLE.format, uses)
 
 
-def _obstacle(linear: Linear, region: Region, loss: Loss, results: list[Result]) -> str | None:
-    strangers = [node for node in region.strangers if node.name != _SINK]
-    if any(node.name == "custom_vjp_call" for node in strangers):
-        return _UNPROVED_RULE
+def _obstacles(linear: Linear, region: Region, loss: Loss, results: list[Result]) -> Iterator[str]:
+    """Only the first may be asked for: each test relies on those before it."""
+    strangers = [node.name for node in region.strangers if node.name != _SINK]
+    if "custom_vjp_call" in strangers:
+        yield _UNPROVED_RULE
     if not loss.hot:
-        return (
+        yield (
             "its targets are not known to be one-hot; pass integer labels, and call one_hot "
             "inside the swapped function"
         )
-    if strangers:
-        return _NEEDED_WHOLE.format(strangers[0].name)
-    if obstacle := _not_in_chunks(region, loss, results):
-        return obstacle
-    if obstacle := next(filter(None, (_lost_gradient(region, loss, r) for r in results)), None):
-        return obstacle
-    if obstacle := type_obstacle(region.nodes):
-        return obstacle
+    yield from map(_NEEDED_WHOLE.format, strangers)
+    yield from _not_in_chunks(region, loss, results)
+    for result in results:
+        yield from _lost_gradient(region, loss, result)
+    yield from filter(None, [type_obstacle(region.nodes)])
     exprs = loss.hot, loss.unit, *(expr for _, expr in loss.logged), *loss.exprs
-    leaves = (uncut(leaf).view for each in exprs for leaf in each.leaves)
+    leaves = (uncut(leaf).view for each in exprs if each for leaf in each.leaves)
     read = [linear.output, region.root, *filter(None, leaves)]
     axes = frozenset().union(*(view.value.aval.manual_axis_type.varying for view in read))
-    if any(each.view.value.aval.manual_axis_type.varying != axes for each in results):
-        return "its labels are split along a mesh axis that its logits are not; split both alike"
-    return None
+    if any(each.value.aval.manual_axis_type.varying != axes for each in results):
+        yield "its labels are split along a mesh axis that its logits are not; split both alike"
 
 
 def _has_unread_targets(region: Region) -> bool:
@@ -225,7 +212,7 @@ def match(anchor: Node, weights: Survey) -> Match | None:
     for loss, results in region.losses() if unread or region.may_have_labels else ():
         if not (loss.hot or unread):
             continue
-        if obstacle := _obstacle(linear, region, loss, results):
+        if obstacle := next(_obstacles(linear, region, loss, results), None):
             obstacles.append(obstacle)
             continue
         work = ChunkWork(region, loss)
@@ -258,12 +245,12 @@ def match(anchor: Node, weights: Survey) -> Match | None:
 def _heads_without_a_loss(graph: Graph, matches: Sequence[Match], weights: Weights) -> set[Match]:
     """The projections that the graph returns, and that have a feature for each row of a table."""
 
+    def onward(value: Value) -> list[Value]:
+        return [user.outputs[0] for user in value.users if views.is_pointwise(user)]
+
     def is_returned(result: Value) -> bool:
-        pending = [result]
-        for value in pending:
-            onward = (user for user in value.users if views.is_pointwise(user))
-            pending += [user.outputs[0] for user in onward if len(pending) < _MAX_STEPS]
-        return isinstance(result.size, int) and any(graph.sink in v.users for v in pending)
+        later = reachable([result], onward, _MAX_STEPS)
+        return isinstance(result.size, int) and any(graph.sink in value.users for value in later)
 
     if any(each.kind == KIND for each in matches):
         return set()

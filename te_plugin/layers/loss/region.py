@@ -1,19 +1,18 @@
 """Follows a head's logits forward, and finds the values that are left when they are gone."""
 
 import contextlib
-import heapq
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from te_plugin.ir import layouts, views
-from te_plugin.ir.graph import Graph, Node, Value
+from te_plugin.ir.graph import Graph, Node, Value, reachable
 from te_plugin.ir.layouts import Layout, NoLayoutError, joined
 from te_plugin.ir.linear import FEATURES
 from te_plugin.ir.views import View
 from te_plugin.layers.loss import custom_rules, labels
 from te_plugin.layers.loss.frames import Frame, has_tokens, has_words
-from te_plugin.layers.loss.statistics import Loss, converted, losses
+from te_plugin.layers.loss.statistics import Loss, converted, losses, reduces
 from te_plugin.quant.sources import FLOATS
 from te_plugin.symbolic.expressions import REDUCTIONS, Expr, array, symbol
 from te_plugin.symbolic.formulas import NoFormulaError
@@ -38,8 +37,17 @@ class Result(NamedTuple):
     maxima: bool = False
 
     @property
+    def value(self) -> Value:
+        return self.view.value
+
+    @property
     def summed(self) -> Layout:
         return layouts.without(self.frame.layout, self.view.layout)
+
+    @property
+    def is_final(self) -> bool:
+        """Whether it is more than its expression says, so that nothing can be read through it."""
+        return bool(self.summed) or self.has_own_rule
 
 
 def uncut(leaf: Expr) -> Expr:
@@ -49,12 +57,8 @@ def uncut(leaf: Expr) -> Expr:
 
 def factors_of(view: View) -> tuple[View, View, Layout] | None:
     """The two sides of a matmul of tokens by words, such as an adapter's, and what it contracts."""
-    dot = view.value.producer
-    if (
-        not dot
-        or not views.contracts(dot)
-        or not (has_words(view.layout) and has_tokens(view.layout))
-    ):
+    dot, wide = view.value.producer, has_words(view.layout) and has_tokens(view.layout)
+    if not (wide and dot and views.contracts(dot)):
         return None
     sizes = (dot.inputs[0].shape[d] for d in dot.params["dimension_numbers"][0][0])
     rank = layouts.whole("rank", math.prod(sizes))
@@ -65,7 +69,7 @@ def factors_of(view: View) -> tuple[View, View, Layout] | None:
 
 
 class Region:
-    """`results` are what the rest of the graph reads. `strangers` read logits in some other way.
+    """`nodes` are read as expressions. `strangers` read logits in some other way.
 
     `root` is the head's result, and `all_words` its axis of features. The vocabulary is `words`,
     which may be a slice of those from `first_word` on. `products` stands for that part of the root.
@@ -73,7 +77,8 @@ class Region:
     """
 
     def __init__(self, root: View, words: Layout, tokens: Frame) -> None:
-        self.root, self.tokens, self.products = root, tokens, array(root)
+        self.root, self.tokens = root, tokens
+        self.products = self._all_products = array(root)
         self.all_words, self.words, self.first_word = words, words, 0
         self.reader = Reader(words, enters=self._enters)
         self.nodes, self.strangers = set[Node](), list[Node]()
@@ -81,18 +86,14 @@ class Region:
         self.has_softmax_under_a_rule = False
         self._depends = {root.value: True}
         self._found = {root.value: Result(root, tokens, self.products)}
-        pending = [(user.position, id(user), user) for user in dict.fromkeys(root.value.users)]
-        heapq.heapify(pending)
-        seen = {user for *_, user in pending}
+        pending = set(root.value.users)
         while pending:
-            for result in self._visit(heapq.heappop(pending)[2]):
-                self._found[result.view.value] = result
-                if result.summed or result.has_own_rule:
-                    continue
-                self.reader.given[result.view] = result.expr
-                for user in set(result.view.value.users) - seen:
-                    seen.add(user)
-                    heapq.heappush(pending, (user.position, id(user), user))
+            pending.remove(first := min(pending, key=lambda node: node.position))
+            for result in self._visit(first):
+                self._found[result.value] = result
+                if not result.is_final:
+                    self.reader.given[result.view] = result.expr
+                    pending.update(result.value.users)
         self.nodes -= set(self.strangers)
         self._ends = [each for value, each in self._found.items() if self._is_read(value)]
 
@@ -109,16 +110,16 @@ class Region:
 
     def depends(self, value: Value) -> bool:
         """Whether it is computed from the products, or lies in a body and so cannot be had."""
-        pending, start = [value], self.root.value.position
-        while pending:
-            last = pending[-1]
-            inputs = last.producer.inputs if last.producer and last.position > start else ()
-            unknown = [] if last in self._depends else [v for v in inputs if v not in self._depends]
-            if unknown:
-                pending += unknown
-            else:
-                self._depends.setdefault(pending.pop(), any(map(self._depends.get, inputs)))
+        if value not in self._depends:
+            unknown = reachable([value], lambda v: set(self._operands(v)).difference(self._depends))
+            for each in sorted(unknown, key=lambda v: v.position):
+                self._depends[each] = any(map(self._depends.get, self._operands(each)))
         return self._depends[value]
+
+    def _operands(self, value: Value) -> list[Value]:
+        """Nothing before the head can depend on it."""
+        later = value.position > self.root.value.position
+        return value.producer.inputs if later and value.producer else []
 
     def _enters(self, view: View) -> bool:
         """Besides what is made of the logits, it reads indices, and what has an axis of words."""
@@ -144,52 +145,56 @@ class Region:
         return expr
 
     def _can_compute(self, part: Expr) -> bool:
-        if part.view and part is not array(self.root):
+        if part.view and part is not self._all_products:
             wide = has_words(part.axes) and has_tokens(part.axes) and not factors_of(part.view)
             return not wide and not self.depends(part.view.value)
         # Rounding to any other type is meant, as in simulated quantization.
-        of_logits = not part.leaves.isdisjoint((self.products, array(self.root)))
+        of_logits = not part.leaves.isdisjoint((self.products, self._all_products))
         odd = is_float(part.dtype) and part.dtype not in FLOATS and of_logits
         whole = part.op in REDUCTIONS and not is_float(part.args[0].dtype)
         return not (odd or whole or part.op == "custom_jvp")
 
     def _is_read(self, value: Value) -> bool:
         """By what stays in the graph. A node that was only looked through stays if it is read."""
-        pending, seen = [value], {value}
-        for each in pending:
-            if not self.nodes.issuperset(each.users):
-                return True
-            later = {v for user in each.users for v in user.outputs if v not in self._found} - seen
-            seen |= later
-            pending += later
-        return False
+
+        def onward(each: Value) -> Iterator[Value]:
+            return (v for user in each.users for v in user.outputs if v not in self._found)
+
+        return not all(self.nodes.issuperset(each.users) for each in reachable([value], onward))
 
     def _visit(self, node: Node) -> list[Result]:
         given = [self._found[value] for value in node.inputs if value in self._found]
-        largest = max(given, key=lambda each: each.view.value.size)
+        largest = max(given, key=lambda each: each.value.size)
         wide, self._read = has_words(largest.view.layout), {node}
-        whole = not any(each.summed or each.has_own_rule for each in given)
+        whole = not any(each.is_final for each in given)
         # Where a token's statistics meet other arrays, the stock code takes over.
         alone = all(value in self._found or value.number is not None for value in node.inputs)
         with contextlib.suppress(NoFormulaError, NoLayoutError):
             if node.outputs and whole and (wide or alone or node.name == "select_n"):
-                results = self._results(node, largest, wide)
+                results = self._of_logits(node, largest) if wide else self._pointwise(node, largest)
                 self.nodes |= self._read
                 return results
         self.strangers += [node] * wide
         return []
 
-    def _results(self, node: Node, given: Result, wide: bool) -> list[Result]:
+    def _pointwise(self, node: Node, given: Result) -> list[Result]:
+        if len(node.outputs) != 1:
+            raise NoFormulaError
+        view = View(node.outputs[0], (given.view.ahead(node) or given.view.result_of(node)).layout)
+        return [Result(view, given.frame, self.read(view))]
+
+    def _of_logits(self, node: Node, given: Result) -> list[Result]:
+        """For a node whose operand has an axis of words."""
         operand, frame, expr = given[:3]
-        if wide and node.name == "slice":
+        if node.name == "slice":
             return [self._sliced(node, given)]
-        if wide and node.name in ("scatter", "scatter-add") and node.inputs[0] is operand.value:
+        if node.name in ("scatter", "scatter-add") and node.inputs[0] is operand.value:
             expr = labels.overwritten(operand, node, self.read)
             return [Result(View(node.outputs[0], operand.layout), frame, expr)]
         own = layouts.size_of(axis for axis in operand.layout if axis.name == FEATURES)
-        if wide and own != layouts.size_of(self.words) and not views.is_pointwise(node):
+        if own != layouts.size_of(self.words) and not views.is_pointwise(node):
             raise NoFormulaError
-        if wide and node.name == "gather" and node.inputs[0] is operand.value:
+        if node.name == "gather" and node.inputs[0] is operand.value:
             if expr.dtype not in FLOATS or self.depends(node.inputs[1]):
                 raise NoFormulaError
             view, expr, hot = labels.gathered(operand, node, self.words, self.read)
@@ -197,19 +202,12 @@ class Region:
                 raise NoFormulaError
             self.hot = hot
             return [Result(view, frame, expr)]
-        if wide and node.name == "custom_vjp_call":
-            tokens = layouts.without(operand.layout, self.words)
-            if any(value.size != layouts.size_of(tokens) for value in node.outputs):
-                raise NoLayoutError
-            results = [View(value, tokens) for value in node.outputs]
-            exprs = custom_rules.results_of(self, node, operand, results)
-            return [Result(v, frame, e, True) for v, e in zip(results, exprs, strict=True)]
-        if wide and (node.name in REDUCTIONS or views.contracts(node)):
+        if node.name == "custom_vjp_call":
+            ruled = custom_rules.results_of(self, node, operand)
+            return [Result(view, frame, expr, has_own_rule=True) for view, expr in ruled]
+        if node.name in REDUCTIONS or views.contracts(node):
             return [self._reduced(node, operand, frame)]
-        if len(node.outputs) != 1:
-            raise NoFormulaError
-        view = View(node.outputs[0], (operand.ahead(node) or operand.result_of(node)).layout)
-        return [Result(view, frame, self.read(view))]
+        return self._pointwise(node, given)
 
     def _sliced(self, node: Node, given: Result) -> Result:
         (operand, frame, expr), shape = given[:3], node.outputs[0].shape
@@ -224,7 +222,7 @@ class Region:
         view = frame.sliced(dims, node)
         if (dims[d], first) != (self.words, self.first_word):
             self._cut(dims[d], first)
-        if any(part.op in REDUCTIONS for part in expr.parts()):
+        if reduces(expr):
             raise NoFormulaError
         cut = {leaf: self._part_of(leaf) for leaf in expr.leaves if has_words(leaf.axes)}
         return Result(view, self.tokens.of(view.layout), substituted(expr, cut))

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Array
 
+from te_plugin.ir.graph import reachable
 from te_plugin.ir.layouts import Layout, size_of
 from te_plugin.ir.views import is_tame
 from te_plugin.layers.loss.frames import has_words
@@ -46,13 +47,11 @@ def statistics_in(expr: Expr) -> set[Expr]:
 
 def differentiated(expr: Expr) -> set[Expr]:
     """The parts that its gradient reaches."""
-    found = {expr}
-    for part in reversed(list(expr.parts())):
-        if part.op == "stop_gradient" or not is_float(part.dtype):
-            found.discard(part)
-        elif part in found:
-            found.update(part.args)
-    return found
+
+    def passes(part: Expr) -> bool:
+        return part.op != "stop_gradient" and is_float(part.dtype)
+
+    return set(reachable(filter(passes, [expr]), lambda part: filter(passes, part.args)))
 
 
 def is_trained(expr: Expr) -> bool:
@@ -92,13 +91,8 @@ def peeled(expr: Expr) -> tuple[Expr, float]:
     return expr, factor
 
 
-def _reduces(expr: Expr) -> bool:
+def reduces(expr: Expr) -> bool:
     return any(part.op in REDUCTIONS for part in expr.parts())
-
-
-def _together(exprs: Sequence[Expr]) -> Expr:
-    """So that what they share is rewritten once."""
-    return made("tuple", tuple(exprs), bool)
 
 
 def _masks_zeros(expr: Expr) -> bool:
@@ -153,7 +147,7 @@ class Loss:
         if expr.op != "eq" or expr.args[0].op != "index" or expr.args[0].axes != self.words:
             return False
         label = expr.args[1]
-        return not by_word(label) and not _reduces(label)
+        return not by_word(label) and not reduces(label)
 
     def with_label(self, expr: Expr, known: Expr = TRUE) -> Expr:
         """What it is for a token whose label is in the vocabulary, or with FALSE, is not."""
@@ -250,9 +244,10 @@ def losses(
     exprs: Sequence[Expr], products: Expr, words: Layout, hot: Expr | None = None
 ) -> Iterator[Loss]:
     """One for each softmax in them that is taken of an elementwise function of the products."""
-    normal = _normalized(_together(exprs), products)
+    # As one expression, so that what they share is rewritten once.
+    normal = _normalized(made("tuple", tuple(exprs), bool), products)
     sums = (part for part in normal.parts() if part.op == "reduce_sum" and part.detail == words)
     exps = (part.args[0] for part in sums if part.args[0].op == "exp")
     for unit, factor in dict.fromkeys(peeled(exp.args[0]) for exp in exps):
-        if factor > 0 and products in unit.leaves and not _reduces(unit):
+        if factor > 0 and products in unit.leaves and not reduces(unit):
             yield Loss(normal, words, unit, factor, hot)

@@ -1,88 +1,102 @@
 """Finds the scalar that a loss's results add up to, if it is linear in them."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array
 
-from te_plugin.ir import views
-from te_plugin.ir.graph import Graph, Node, Steps, Value
+from te_plugin.ir import layouts, views
+from te_plugin.ir.graph import Graph, Node, Steps, Value, reachable
+from te_plugin.ir.views import View
+from te_plugin.layers.loss.gradients import Polynomials, differentiated_by
+from te_plugin.layers.loss.region import Result
+from te_plugin.layers.loss.statistics import PICKED, is_trained
+from te_plugin.quant.sources import FLOATS
+from te_plugin.sharding import meshes
+from te_plugin.symbolic.reader import Reader
+from te_plugin.symbolic.simplify import substituted
 
-# The operands in which each is linear, one at a time.
-_ONE_OF = {"mul": (0, 1), "dot_general": (0, 1)} | dict.fromkeys(
-    ("div", "dynamic_slice", "gather", "reduce_sum", "slice"), (0,)
-)
+# Each adds up or picks the elements of its floats.
+_LINEAR = frozenset({"dynamic_slice", "gather", "reduce_sum", "select_n", "slice"})
 
 
 class Tail(NamedTuple):
     """`nodes` compute `total` from `results`, and from `inputs` that are free of the logits."""
 
-    results: list[Value]
+    results: list[Result]
     inputs: list[Value]
     nodes: list[Node]
     total: Value
 
     def run(self, results: Sequence[Array], inputs: Sequence[Array], steps: Steps) -> Array:
-        known = dict(zip((*self.results, *self.inputs), (*results, *inputs), strict=True))
+        given = *(each.value for each in self.results), *self.inputs
+        known = dict(zip(given, (*results, *inputs), strict=True))
         for node in self.nodes:
             outputs = node.run([known[value] for value in node.inputs], steps)
             known.update(zip(node.outputs, outputs, strict=True))
         return known[self.total]
 
+    def cotangents(self, inputs: Sequence[Array], steps: Steps) -> list[Array]:
+        """The total's gradient by the results, which is the same for any."""
+        fixed, zeros = lax.stop_gradient(inputs), [_zeros_like(each.value) for each in self.results]
+        return jax.grad(lambda results: self.run(results, fixed, steps).sum())(zeros)
 
-def _is_linear(node: Node, sides: list[int]) -> bool:
-    if views.step_of(node) or node.name in ("add", "add_any", "sub"):
+
+def _zeros_like(value: Value) -> Array:
+    zeros, aval = jnp.zeros(value.shape, value.dtype), value.aval
+    if aval.sharding.mesh.explicit_axes:
+        zeros = jax.sharding.reshard(zeros, aval.sharding)
+    return meshes.vary(zeros, aval.manual_axis_type.varying)
+
+
+def _is_linear(node: Node, dependent: set[Value], polynomials: Polynomials) -> bool:
+    """In its operands that are `dependent`. All nodes run, so each must be so by itself."""
+    result = node.outputs[0]
+    if node.name in _LINEAR or views.step_of(node) or result.size == 0:
         return True
-    if node.name == "select_n":
-        return 0 not in sides
-    return len(sides) == 1 and sides[0] in _ONE_OF.get(node.name, ())
+    if views.contracts(node):
+        return not dependent.issuperset(node.inputs)
+    if result.dtype not in FLOATS or not isinstance(result.size, int):
+        return False
+    reader = Reader(enters=lambda view: view.value is result)
+    expr = reader.read(View(result, layouts.numbered(result.shape)))
+    # Only their degree matters, which is that of a logit.
+    operands = {leaf: PICKED for leaf in expr.leaves if leaf.view and leaf.view.value in dependent}
+    return not expr.view and polynomials.is_affine(substituted(expr, operands))
 
 
-def _behind(value: Value, ends: Collection[Value], start: int) -> set[Value]:
-    """What a gradient reaches on its way back from `value`, which stops at `ends`."""
-    pending, seen = [value], {value}
-    for each in pending:
-        node = each.producer
-        if node and each not in ends and node.position >= start and node.name != "stop_gradient":
-            fresh = [
-                v for v in node.inputs if v not in seen and jnp.issubdtype(v.dtype, jnp.inexact)
-            ]
-            seen.update(fresh)
-            pending += fresh
-    return seen
-
-
-def find(graph: Graph, results: Mapping[Value, bool], differentiated: set[Value]) -> Tail | None:
-    """`results` says which are affine in the statistics, and `differentiated` have a gradient.
+def find(graph: Graph, results: Sequence[Result], polynomials: Polynomials) -> Tail | None:
+    """The last scalar through which all of the loss's gradient goes back to the results.
 
     The loss is taken to be the graph's first output that has their gradient. Were that guess wrong,
     the gradient would still be right, and only be computed later.
     """
-    start, linear = min(v.position for v in results), {v for v in results if results[v]}
-    dependent, nodes = set(results), []
-    for node in (node for node in graph.nodes if node.position > start):
-        if dependent.isdisjoint(node.inputs) or not results.keys().isdisjoint(node.outputs):
-            continue
-        dependent.update(node.outputs)
-        sides = [i for i, value in enumerate(node.inputs) if value in dependent]
-        if all(node.inputs[i] in linear for i in sides) and _is_linear(node, sides):
-            linear.update(node.outputs)
-            nodes.append(node)
-
-    scalars = (value for value in graph.sink.inputs if value.size == 1)
-    loss = next((v for v in scalars if _behind(v, results, start) & differentiated), None)
-    if loss is None:
+    ends = {each.value for each in results}
+    trained = [each.value for each in results if is_trained(each.expr)]
+    scalars = [value for value in differentiated_by(trained, ends) if value.size == 1]
+    if not (loss := next((value for value in graph.sink.inputs if value in scalars), None)):
         return None
-    candidates = [v for v in linear if v.size == 1 and v in _behind(loss, results, start)]
-    for total in sorted(candidates, key=lambda value: -value.position):
-        if _behind(loss, {total, *results}, start) & differentiated - {total}:
+    dependent = set(reachable(ends, lambda value: (v for u in value.users for v in u.outputs)))
+
+    def operands(value: Value) -> list[Value]:
+        inputs = value.producer.inputs if value.producer and value not in ends else ()
+        return [each for each in inputs if each in dependent]
+
+    def is_affine(result: Result) -> bool:
+        sums = result.expr.dtype in FLOATS and not result.maxima
+        return sums and polynomials.is_affine(result.expr)
+
+    for total in sorted(scalars, key=lambda value: -value.position):
+        if loss in differentiated_by({*trained} - {total}, {*ends, total}):
             continue
-        needed, kept = {total}, list[Node]()
-        for node in reversed(nodes):
-            if not needed.isdisjoint(node.outputs):
-                needed.update(node.inputs)
-                kept.insert(0, node)
-        inputs = dict.fromkeys(v for node in kept for v in node.inputs if v not in dependent)
-        return Tail([v for v in results if v in needed], list(inputs), kept, total)
+        values = set(reachable([total], operands))
+        fed = [each for each in results if each.value in values]
+        nodes = sorted({v.producer for v in values - ends if v.producer}, key=lambda n: n.position)
+        if all(map(is_affine, fed)) and all(_is_linear(n, dependent, polynomials) for n in nodes):
+            inputs = dict.fromkeys(v for node in nodes for v in node.inputs if v not in dependent)
+            same = total.aval.manual_axis_type == fed[0].value.aval.manual_axis_type
+            return Tail(fed, list(inputs), nodes, total) if same else None
     return None
