@@ -19,12 +19,12 @@ from te_plugin.ir.matches import (
     leave,
     type_obstacle,
 )
+from te_plugin.ir.views import step_of
 from te_plugin.ir.weights import Weights
 from te_plugin.ops.arguments import as_index
 from te_plugin.ops.segment_sum.lookup import looked_up
 from te_plugin.ops.segment_sum.op import SEGMENT_SUM
 from te_plugin.passes import policy
-from te_plugin.quant.sources import FLOATS
 from te_plugin.recipe import BF16, auto, none
 from te_plugin.runtime import private
 from te_plugin.runtime.registry import REFERENCE, Call
@@ -40,14 +40,13 @@ class Embedding(Match):
 
     path: str
     table: Value
-    casts: Sequence[Node]
     passed: Value
 
     def decide(self, context: Context) -> Decision:
         recipe, (words, width) = context.settings.recipe_for(self.path), self.table.shape
         if isinstance(recipe, none):
             return leave("the recipe is none", as_asked=True)
-        if obstacle := type_obstacle([*self.casts, self.anchor]):
+        if obstacle := type_obstacle([self.anchor]):
             return leave(obstacle)
         if self.anchor.outputs[0].size > _MOST_TOKENS_A_WORD * words * width:
             return leave(f"its {words} rows are too few for so many lookups to be summed by row")
@@ -63,11 +62,8 @@ class Embedding(Match):
         gather, (words, width) = self.anchor, self.table.shape
 
         def with_rows(arrays: Sequence[Array]) -> tuple[Array, Array, Array]:
-            table, indices = arrays
-            read = lax.stop_gradient(table)
-            for cast in self.casts:
-                (read,) = private.bind(cast.eqn, [read])
-            return table, indices, private.bind(gather.eqn, [read, indices])[0]
+            table, cast, indices = arrays
+            return table, indices, private.bind(gather.eqn, [lax.stop_gradient(cast), indices])[0]
 
         def compute(arrays: Sequence[Array], _: Steps) -> list[Array]:
             table, indices, rows = arrays
@@ -76,7 +72,7 @@ class Embedding(Match):
             found, table = looked_up(backend, table, ids, rows.reshape(*ids.shape, width))
             return [found.reshape(rows.shape), table]
 
-        inputs = [self.table, gather.inputs[1]]
+        inputs = [self.table, *gather.inputs]
         return Replacement(inputs, [gather.outputs[0], self.passed], compute, with_rows)
 
     def finish(self, graph: Graph, outcomes: dict[Match, Outcome], context: Context) -> None:
@@ -98,21 +94,13 @@ class Embedding(Match):
 
 
 def match(gather: Node, weights: Weights) -> Embedding | None:
-    table, casts = gather.inputs[0], list[Node]()
+    table = gather.inputs[0]
     if not (weight := weights.get(table)) or weight.altered_by or not row_gather(gather):
         return None
-    while (cast := table.producer) and cast.name == "convert_element_type":
-        if cast.inputs[0].dtype not in FLOATS:
-            break
-        table, casts = cast.inputs[0], [cast, *casts]
-    return Embedding(
-        anchor=gather,
-        kind="embedding",
-        path=weight.path,
-        table=table,
-        casts=casts,
-        passed=Value(table.aval),
-    )
+    while (cast := table.producer) and cast.name == "convert_element_type" and step_of(cast):
+        table = cast.inputs[0]
+    passed = Value(table.aval)
+    return Embedding(anchor=gather, kind="embedding", path=weight.path, table=table, passed=passed)
 
 
 RULE = Rule({"gather"}, match)
