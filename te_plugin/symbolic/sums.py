@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator
 
 import numpy as np
 
@@ -31,8 +30,7 @@ class Sum:
         """One that `stands_for` the expression, which is an integer. A number may be too large."""
         found: dict[Expr, Sum | None] = {}
         for part in expr.parts():
-            sums = _candidates(part, [found[arg] for arg in part.args])
-            found[part] = next(sums, None) if is_integer(part.dtype) else None
+            found[part] = _sum_of(part, [found[arg] for arg in part.args])
         return found[expr]
 
     def plus(self, other: "Sum", sign: int = 1) -> "Sum":
@@ -77,9 +75,11 @@ class Sum:
         return Sum(tuple(own), self.offset)
 
 
-def _candidates(expr: Expr, operands: list[Sum | None]) -> Iterator[Sum]:
+def _sum_of(expr: Expr, operands: list[Sum | None]) -> Sum | None:
+    if not is_integer(expr.dtype):
+        return None
     if expr.number is not None:
-        yield Sum((), expr.detail)
+        return Sum((), expr.detail)
     if expr.op in _SIGNS and all(operands):
         total, before = Sum(), expr.args[0].dtype
         for operand, sign in zip(filter(None, operands), _SIGNS[expr.op], strict=True):
@@ -87,6 +87,6 @@ def _candidates(expr: Expr, operands: list[Sum | None]) -> Iterator[Sum]:
         # What has wrapped around stays so in a wider type.
         kept = before.itemsize == expr.dtype.itemsize or total.is_held_in(before)
         if kept and total.stands_for(expr.dtype):
-            yield total
-    if expr.dtype.itemsize == 4 or expr.range.within(INT32):
-        yield Sum(((apply("convert_element_type", expr, dtype=np.int32), 1),))
+            return total
+    fits = expr.dtype.itemsize == 4 or expr.range.within(INT32)
+    return Sum(((apply("convert_element_type", expr, dtype=np.int32), 1),)) if fits else None
