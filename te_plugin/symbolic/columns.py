@@ -140,8 +140,8 @@ def _is_a_complex_number(value: Value) -> bool:
     """Or a part of one: some versions of JAX take 1j apart in the program."""
     if (source := views.behind(value)).shape:
         return False
-    while source.producer and source.producer.name in (*PARTS, "convert_element_type"):
-        source = views.behind(source.producer.inputs[0])
+    while node := source.made_by(*PARTS, "convert_element_type"):
+        source = views.behind(node.inputs[0])
     return source.constant is not None and source.dtype.kind == "c"
 
 

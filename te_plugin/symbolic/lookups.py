@@ -179,9 +179,9 @@ def _inverts(indices: Value, permutation: Value) -> bool:
 
 def _index_into(table: Value, rows: Value) -> Value | None:
     """The index by which `rows` are taken from the table. Only values count here, not gradients."""
-    while (node := rows.producer) and node.name == "custom_vjp_call" and len(node.outputs) == 1:
+    while (node := rows.made_by("custom_vjp_call")) and len(node.outputs) == 1:
         rows = node.bodies[0].sink.inputs[0]
-    if not (gather := row_gather(node)) or gather.indices.shape != (table.shape[0], 1):
+    if not (gather := row_gather(rows.producer)) or gather.indices.shape != (table.shape[0], 1):
         return None
     outward = reachable([gather.table], lambda value: filter(None, [value.outer]))
     return gather.indices if table in outward else None

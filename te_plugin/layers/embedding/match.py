@@ -97,7 +97,7 @@ def match(gather: Node, weights: Weights) -> Embedding | None:
     table = gather.inputs[0]
     if not (weight := weights.get(table)) or weight.altered_by or not row_gather(gather):
         return None
-    while (cast := table.producer) and cast.name == "convert_element_type" and step_of(cast):
+    while (cast := table.made_by("convert_element_type")) and step_of(cast):
         table = cast.inputs[0]
     passed = Value(table.aval)
     return Embedding(anchor=gather, kind="embedding", path=weight.path, table=table, passed=passed)

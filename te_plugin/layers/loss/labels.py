@@ -24,10 +24,8 @@ def _columns(node: Node) -> list[View]:
     layout, last = layouts.numbered(indices.shape[:-1]), len(indices.shape) - 1
     if indices.shape[-1] == 1:
         return [View(indices, layout)]
-    joins = indices.producer
-    if not joins or joins.name != "concatenate" or joins.params["dimension"] != last:
-        raise NoLayoutError
-    if len(joins.inputs) != indices.shape[-1]:
+    joins = indices.made_by("concatenate")
+    if not joins or joins.params["dimension"] != last or len(joins.inputs) != indices.shape[-1]:
         raise NoLayoutError
     return [View(column, layout) for column in joins.inputs]
 

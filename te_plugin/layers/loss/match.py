@@ -86,19 +86,14 @@ def _head_behind(anchor: Node) -> Node | None:
 
 def _with_bias(linear: Linear, weights: Weights) -> tuple[View, View | None]:
     """Past a rounding and a bias, if nothing else reads what comes before them."""
-    view = products = linear.output
-    while user := view.value.only_user:
-        if (later := view.ahead(user)) and later.factor == 1:
-            narrower = later.value.dtype.itemsize < products.value.dtype.itemsize
-            view, products = later, later if narrower else products
-            continue
-        if user.name == "add" and user.outputs[0].size == view.value.size:
-            total = view.result_of(user)
-            bias = stored_vector(total.operands()[user.inputs[0] is view.value], weights)
-            if bias.layout and not layouts.without(bias.layout, linear.axis(FEATURES)):
-                return total, bias
-        break
-    return products, None
+    trail = linear.output.onward(lambda later: later.factor == 1)
+    last, user = trail[-1], trail[-1].value.only_user
+    if user and user.name == "add" and user.outputs[0].size == last.value.size:
+        total = last.result_of(user)
+        bias = stored_vector(total.operands()[user.inputs[0] is last.value], weights)
+        if bias.layout and not layouts.without(bias.layout, linear.axis(FEATURES)):
+            return total, bias
+    return min(trail, key=lambda view: view.value.dtype.itemsize), None
 
 
 def _outside(result: Value, anchor: Node) -> Refusal | None:
