@@ -1,5 +1,6 @@
 """Computes elementwise primitives in NumPy, as the program would round them."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -68,6 +69,7 @@ _FILLING = frozenset(
 MAX_WHOLE = 2**53
 
 
+@functools.cache
 def is_real(dtype: object) -> bool:
     """Whether it is a float, an integer of whole bytes, or a boolean."""
     plain = isinstance(dtype, np.dtype) and dtype.kind != "c" and dtype != float0

@@ -1,10 +1,9 @@
-"""Traces the two rules of a custom_vjp, so that what they compute can be proved."""
+"""Traces the rules of a custom_vjp or a custom_jvp, so that what they compute can be proved."""
 
 from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import ClosedJaxpr
 from jaxtyping import Array
 
 from te_plugin.ir.graph import Graph, Node, Value
@@ -14,7 +13,7 @@ from te_plugin.sharding import meshes
 
 def _traced_beside(
     node: Node, fn: Callable[..., list[Array]], like: Sequence[Value]
-) -> ClosedJaxpr | None:
+) -> Graph | None:
     """`fn` on arrays of these types, as if it were called where the node is."""
     # The node may come from inside a shard_map, whose axes are not bound here.
     mesh = meshes.mesh_of(*(value.aval for value in node.inputs))
@@ -22,10 +21,20 @@ def _traced_beside(
     typed = any(value.aval.manual_axis_type.varying for value in like)
     try:
         with jax.sharding.use_abstract_mesh(mesh), private.tracking_varying_axes(typed):
-            return jax.make_jaxpr(fn, axis_env=axes)(*(value.aval for value in like))
+            program = jax.make_jaxpr(fn, axis_env=axes)(*(value.aval for value in like))
     except Exception:
         # A rule may refuse to be traced, in a model that is never differentiated.
         return None
+    return Graph(program)
+
+
+def tangent_pass(node: Node) -> Graph | None:
+    """From its one operand and the tangent of that to the tangent of its result."""
+
+    def tangent(x: Array, t: Array) -> list[Array]:
+        return jax.jvp(lambda x: list(node.run([x], {})), (x,), (t,))[1]
+
+    return _traced_beside(node, tangent, node.inputs * 2)
 
 
 def both_passes(node: Node, *sides: int) -> Graph | None:
@@ -44,5 +53,4 @@ def both_passes(node: Node, *sides: int) -> Graph | None:
         results, pull_back = jax.vjp(call, *(operands[side] for side in sides))
         return [*results, *pull_back(list(arrays[len(operands) :]))]
 
-    program = _traced_beside(node, passes, [*node.inputs, *node.outputs])
-    return Graph(program) if program else None
+    return _traced_beside(node, passes, [*node.inputs, *node.outputs])

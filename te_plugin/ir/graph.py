@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import enum
+import functools
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
@@ -69,16 +70,16 @@ class Value:
         """This value as one of its graph's bodies sees it."""
         return Value(self.aval, outer=self, is_captured=True)
 
-    @property
+    @functools.cached_property
     def shape(self) -> tuple[int, ...]:
         # A token has none.
         return getattr(self.aval, "shape", ())
 
-    @property
+    @functools.cached_property
     def size(self) -> int:
         return math.prod(self.shape)
 
-    @property
+    @functools.cached_property
     def dtype(self) -> np.dtype:
         return getattr(self.aval, "dtype", np.dtype(object))
 
@@ -89,6 +90,14 @@ class Value:
     @property
     def only_user(self) -> "Node | None":
         return self.users[0] if len(self.users) == 1 else None
+
+    def readers(self, through: Callable[["Node"], object]) -> Iterator["Node"]:
+        """Its users, and those of the results of each reader that it passes `through`."""
+
+        def onward(node: Node) -> Iterable[Node]:
+            return (user for value in node.outputs for user in value.users) if through(node) else ()
+
+        return reachable(self.users, onward)
 
     def made_by(self, *names: str) -> "Node | None":
         """Its producer, if that has one of these names."""
@@ -113,7 +122,7 @@ class Node:
     inputs: list[Value]
     outputs: list[Value]
     callers: tuple[JaxprEqn, ...] = ()
-    bodies: Sequence["Graph"] = ()
+    bodies: list["Graph"] = dataclasses.field(default_factory=list)
     replacement: Callable[[Sequence[Array], Steps], Sequence[Array]] | None = None
     position: int = 0
     unknown: str | None = None
@@ -158,11 +167,8 @@ class Node:
 
 def _constant(atom: Var | Literal, constant: Array) -> Value:
     value = Value(atom.aval, constant=constant)  # type: ignore[arg-type]
-    if (
-        not value.shape
-        and constants.is_real(value.dtype)
-        and not isinstance(constant, jax.core.Tracer)
-    ):
+    is_known = not isinstance(constant, jax.core.Tracer)
+    if is_known and not value.shape and constants.is_real(value.dtype):
         value.number = constants.as_number(np.asarray(constant, value.dtype))
         value.origin = Origin.LITERALS
     return value
@@ -213,11 +219,10 @@ class Graph:
         for eqn in jaxpr.eqns:
             inputs = list(map(read, eqn.invars))
             visible = self._opaque.isdisjoint(private.scope_names(eqn))
-            if visible and (unknown := primitives.unknown_parameter(eqn)):
-                outputs = self._append(eqn, inputs, callers, visible, unknown).outputs
-            elif visible and (control_flow.is_plain_call(eqn) or private.is_plain_logsumexp(eqn)):
+            known = visible and not primitives.unknown_parameter(eqn)
+            if known and (control_flow.is_plain_call(eqn) or private.is_plain_logsumexp(eqn)):
                 outputs = self._inline(control_flow.bodies(eqn)[0].jaxpr, inputs, (*callers, eqn))
-            elif visible and _takes_all(eqn):
+            elif known and _takes_all(eqn):
                 outputs = inputs[:1]
             else:
                 outputs = self._append(eqn, inputs, callers, visible).outputs
@@ -225,28 +230,18 @@ class Graph:
         return list(map(read, jaxpr.outvars))
 
     def _append(
-        self,
-        eqn: JaxprEqn,
-        inputs: list[Value],
-        callers: tuple[JaxprEqn, ...],
-        visible: bool,
-        unknown: str | None = None,
+        self, eqn: JaxprEqn, inputs: list[Value], callers: tuple[JaxprEqn, ...], visible: bool
     ) -> Node:
         name = eqn.primitive.name if visible else "opaque"
+        unknown = primitives.unknown_parameter(eqn) if visible else None
         if unknown and not control_flow.bodies(eqn):
             name += f" with {unknown}"
         node = Node(name, eqn, inputs, [], callers, unknown=unknown)
         node.outputs = [Value(var.aval, node) for var in eqn.outvars]  # type: ignore[arg-type]
-        if visible:
-            node.bodies = [
-                Graph(
-                    jaxpr,
-                    [None if i is None else inputs[i] for i in operands],
-                    self._opaque,
-                    (self, node),
-                )
-                for jaxpr, operands in control_flow.bodies(eqn) or control_flow.hidden_bodies(eqn)
-            ]
+        bodies = (control_flow.bodies(eqn) or control_flow.hidden_bodies(eqn)) if visible else []
+        for jaxpr, places in bodies:
+            operands = [None if i is None else inputs[i] for i in places]
+            node.bodies.append(Graph(jaxpr, operands, self._opaque, (self, node)))
         numbers = [value.number for value in inputs if value.number is not None]
         if numbers and len(numbers) == len(inputs) and len(node.outputs) == 1 and not unknown:
             node.outputs[0].number = constants.folded(eqn, numbers)

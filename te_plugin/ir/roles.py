@@ -2,12 +2,12 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 import jax.numpy as jnp
 
 from te_plugin.ir import views
-from te_plugin.ir.graph import Graph, Node, Origin, Value
+from te_plugin.ir.graph import Graph, Node, Origin, Value, reachable
 from te_plugin.runtime import control_flow
 
 _PICKING = frozenset({"approx_top_k", "argmax", "argmin", "sort", "top_k"})
@@ -23,54 +23,44 @@ def _is_matmul(node: Node) -> bool:
     return node.primitive in _MATMULS
 
 
-def _carries(node: Node, body: Graph) -> Iterator[tuple[Value, list[Value]]]:
-    """Each input that a loop carries, with its first value and its next one."""
-    if node.name not in ("scan", "while"):
-        return
-    first = control_flow.scan_counts(node.eqn)[0] if node.name == "scan" else -len(node.outputs)
-    operands = node.inputs[: len(node.eqn.invars)]
-    carried = (v for v, outer in zip(body.inputs, body.operands, strict=True) if outer is None)
-    for inner, *sources in zip(
-        carried, operands[first:], node.bodies[-1].sink.inputs, strict=False
-    ):
-        yield inner, sources
+def _crossings(node: Node) -> Iterator[tuple[Value, Sequence[Value]]]:
+    """Each value that enters or leaves one of its bodies, with those that it comes from."""
+    for body in node.bodies:
+        pairs = list(zip(body.inputs, body.operands, strict=True))
+        yield from ((inner, [outer]) for inner, outer in pairs if outer)
+        if node.name in ("scan", "while"):
+            # What a loop carries has a first value and a next one.
+            operands, scans = node.inputs[: len(node.eqn.invars)], node.name == "scan"
+            start = control_flow.scan_counts(node.eqn)[0] if scans else -len(node.outputs)
+            sources = zip(operands[start:], node.bodies[-1].sink.inputs, strict=False)
+            yield from zip((inner for inner, outer in pairs if not outer), sources, strict=False)
+    if control_flow.bodies(node.eqn):
+        # A while loop's first body is its test.
+        results = (body.sink.inputs for body in node.bodies[node.name == "while" :])
+        yield from zip(node.outputs, zip(*results, strict=True), strict=True)
 
 
-def _trace_back(graph: Graph, reached: set[Value], starts: Test, passes: Test) -> None:
-    """Adds the operands of the nodes that start it, and of those on the way that let it pass."""
-    for node in reversed(list(graph.nodes)):
-        flagged = [i for i, value in enumerate(node.outputs) if value in reached]
-        readable = bool(node.bodies and control_flow.bodies(node.eqn))
-        if starts(node) or (flagged and not readable and passes(node)):
-            reached.update(node.inputs)
-        if readable:
-            # A while loop's first body is its test.
-            for body in node.bodies[node.name == "while" :]:
-                reached.update(body.sink.inputs[i] for i in flagged)
-        again = bool(node.bodies)
-        while again:
-            again = False
-            for body in node.bodies:
-                _trace_back(body, reached, starts, passes)
-                pairs = zip(body.inputs, body.operands, strict=True)
-                reached.update(outer for inner, outer in pairs if outer and inner in reached)
-                for inner, (first, following) in _carries(node, body):
-                    if inner in reached:
-                        again |= following not in reached
-                        reached.update((first, following))
+def _upstream(graph: Graph, starts: Test, passes: Test) -> set[Value]:
+    """The operands of the nodes that start it, and of those on the way back that let it pass."""
+    nodes = list(graph.all_nodes())
+    across = dict(pair for node in nodes if node.bodies for pair in _crossings(node))
+
+    def sources(value: Value) -> Sequence[Value]:
+        if value in across:
+            return across[value]
+        return value.producer.inputs if value.producer and passes(value.producer) else ()
+
+    return set(reachable((v for node in filter(starts, nodes) for v in node.inputs), sources))
 
 
-def _feeds_through_a_matmul(earlier: Value, value: Value) -> bool:
-    pending, seen = [(value, False)], set[tuple[Value, bool]]()
-    while pending:
-        value, crossed = state = pending.pop()
-        if value is earlier and crossed:
-            return True
-        if value.producer and value.position > earlier.position and state not in seen:
-            seen.add(state)
-            crossed = crossed or _is_matmul(value.producer) or bool(value.producer.bodies)
-            pending += [(operand, crossed) for operand in value.producer.inputs]
-    return False
+def _feeds_through_a_matmul(earlier: Value, later: Value) -> bool:
+    def back(state: tuple[Value, bool]) -> list[tuple[Value, bool]]:
+        value, crossed = state
+        if not (node := value.producer) or value.position <= earlier.position:
+            return []
+        return [(each, crossed or _is_matmul(node) or bool(node.bodies)) for each in node.inputs]
+
+    return (earlier, True) in reachable([(later, False)], back)
 
 
 def _is_residual_sum(node: Node) -> bool:
@@ -88,11 +78,8 @@ def _matmuls_before(graph: Graph, starts: Test) -> set[Node]:
         floats = any(jnp.issubdtype(value.dtype, jnp.inexact) for value in node.outputs)
         return floats and not _is_matmul(node) and not _is_residual_sum(node)
 
-    nodes, reached = list(graph.all_nodes()), set[Value]()
-    if not (first := set(filter(starts, nodes))):
-        return set()
-    _trace_back(graph, reached, first.__contains__, passes)
-    return {node for node in nodes if _is_matmul(node) and node.outputs[0] in reached}
+    makers = (value.producer for value in _upstream(graph, starts, passes))
+    return {node for node in makers if node and _is_matmul(node)}
 
 
 def _is_only_scored(indices: Value, returned: Node) -> bool:
@@ -100,20 +87,17 @@ def _is_only_scored(indices: Value, returned: Node) -> bool:
 
     A comparison that chooses among experts leads to more than one number for each index.
     """
-    pending, seen = [(indices, False)], set[Value]()
-    for value, compared in pending:
-        for user in value.users:
-            compares = user.name in ("eq", "ne")
-            if user.name == "outputs":
-                if not compared or (user is not returned and value.size == indices.size > 1):
-                    return False
-            elif not (compared or compares or user.name in _KEEPING or views.step_of(user)):
-                return False
-            if any(_is_larger(each, indices) for each in user.outputs):
-                return False
-            pending += [(each, compared or compares) for each in user.outputs if each not in seen]
-            seen.update(user.outputs)
-    return True
+
+    def keeps(node: Node) -> bool:
+        return node.name in _KEEPING or views.step_of(node) is not None
+
+    def is_small(value: Value) -> bool:
+        leaves = any(user.name == "outputs" and user is not returned for user in value.users)
+        return not (_is_larger(value, indices) or (leaves and value.size == indices.size > 1))
+
+    compared = all(keeps(node) or node.name in ("eq", "ne") for node in indices.readers(keeps))
+    results = (value for node in indices.readers(lambda _: True) for value in node.outputs)
+    return compared and all(map(is_small, results))
 
 
 def _is_larger(value: Value, indices: Value) -> bool:
@@ -126,13 +110,8 @@ def _starts_a_softmax(node: Node) -> bool:
     """An exponential that is summed, in a softmax or a log-sum-exp."""
     if node.primitive not in ("exp", "exp2"):
         return False
-    pending = list(node.outputs)
-    for value in pending:
-        if any(user.primitive == "reduce_sum" for user in value.users):
-            return True
-        masks = (u for u in value.users if views.step_of(u) or u.name == "select_n")
-        pending += [user.outputs[0] for user in masks if user.outputs[0] not in pending]
-    return False
+    readers = node.outputs[0].readers(lambda user: views.step_of(user) or user.name == "select_n")
+    return any(user.primitive == "reduce_sum" for user in readers)
 
 
 def _joins_the_stream(dot: Node) -> bool:
@@ -181,7 +160,6 @@ class Roles:
         )
         cosines = feeding(graph, "cos")
         angles = cosines and cosines & feeding(graph, "sin")
-        followed = set[Value]()
-        _trace_back(graph, followed, projections.__contains__, lambda _: True)
+        followed = _upstream(graph, projections.__contains__, lambda _: True)
         last = {n for n in projections if n.outputs[0] not in followed and not _joins_the_stream(n)}
         return cls(routers, angles, last | _matmuls_before(graph, _starts_a_softmax))

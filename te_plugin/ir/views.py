@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from te_plugin.ir import layouts
-from te_plugin.ir.graph import Node, Value, reachable
+from te_plugin.ir.graph import Node, Value
 from te_plugin.ir.layouts import Layout, NoLayoutError, by_dim, joined
 from te_plugin.quant.sources import FLOATS
 from te_plugin.sharding.meshes import defers_a_sum
@@ -262,8 +262,5 @@ def nodes_of(trail: Sequence[View]) -> list[Node]:
 def only_feeds(value: Value, reads: Collection[Node] | Callable[[Node], bool]) -> bool:
     """Whether every use of `value`, perhaps through views, ends in a node that `reads` accepts."""
     accepts = reads if callable(reads) else reads.__contains__
-
-    def others(values: Sequence[Value]) -> Iterator[Node]:
-        return (user for each in values for user in each.users if not accepts(user))
-
-    return all(map(step_of, reachable(others([value]), lambda view: others(view.outputs))))
+    others = (node for node in value.readers(lambda node: not accepts(node)) if not accepts(node))
+    return all(map(step_of, others))

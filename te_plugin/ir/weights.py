@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 from collections.abc import Hashable, Mapping, Sequence
 
 import jax
@@ -10,7 +11,7 @@ from jaxtyping import Array
 
 from te_plugin.fused.scale_marks import WeightPath
 from te_plugin.ir import views
-from te_plugin.ir.graph import Graph, Node, Origin, Steps, Value
+from te_plugin.ir.graph import Graph, Node, Origin, Steps, Value, reachable
 from te_plugin.runtime import control_flow
 
 STANDARD_LEAVES = ("kernel", "weight", "w", "scale")
@@ -54,6 +55,10 @@ class Weight:
     optional: bool = False
     part: tuple[Hashable, ...] = dataclasses.field(default=(), compare=False)
 
+    def through(self, node: Node) -> "Weight":
+        """After that has changed its values."""
+        return dataclasses.replace(self, altered_by=self.altered_by or node.name)
+
     def scale_path(self, name: str | None, owner: Hashable) -> WeightPath:
         stack = tuple(scan.params["length"] for scan in self.scans)
         return WeightPath(name, self.path, stack, owner, self.optional)
@@ -82,14 +87,12 @@ class Weights:
 
     def nearest(self, values: Sequence[Value], limit: int = 256) -> Weight | None:
         """The first weight that is met on the way back from these values."""
-        pending, seen = collections.deque(values), set[Value]()
-        while pending and len(seen) < limit:
-            if weight := self.get(value := pending.popleft()):
-                return weight
-            if value.producer and value not in seen:
-                seen.add(value)
-                pending.extend(value.producer.inputs)
-        return None
+
+        def telling(values: Sequence[Value]) -> list[Value]:
+            return [value for value in values if value.producer or self.get(value)]
+
+        met = reachable(telling(values), lambda v: telling(v.producer.inputs if v.producer else ()))
+        return next(filter(None, map(self.get, itertools.islice(met, limit))), None)
 
     def _follow(self, graph: Graph) -> None:
         for node in graph.nodes:
@@ -129,11 +132,7 @@ class Weights:
                 weight = dataclasses.replace(weight, scans=weight.scans[:-1]) if restacked else None
             if weight:
                 outer.origin = inner.origin
-                self._tags[outer] = self._altered(weight, node) if custom else weight
-
-    @staticmethod
-    def _altered(weight: Weight, node: Node) -> Weight:
-        return dataclasses.replace(weight, altered_by=weight.altered_by or node.name)
+                self._tags[outer] = weight.through(node) if custom else weight
 
     def _pass_each(self, node: Node) -> None:
         for place, (value, output) in enumerate(zip(node.inputs, node.outputs, strict=True)):
@@ -144,11 +143,8 @@ class Weights:
 
     def _pass_on(self, node: Node) -> None:
         first, step = self.get(node.inputs[0]) if node.inputs else None, views.step_of(node)
-        if (
-            step
-            and (viewed := self.get(step.operand))
-            and step.operand.size == node.outputs[0].size
-        ):
+        viewed = step and self.get(step.operand)
+        if step and viewed and step.operand.size == node.outputs[0].size:
             computed = node.name in views.ELEMENTWISE and node.name != "convert_element_type"
             optional = viewed.optional or computed or node.name == "tile"
             self._tags[node.outputs[0]] = dataclasses.replace(viewed, optional=optional)
@@ -169,7 +165,7 @@ class Weights:
             for output in node.outputs:
                 masked = output.shape == value.shape and node.name in ("mul", "select_n")
                 if output.origin < Origin.DATA or masked:
-                    self._tags.setdefault(output, self._altered(weight, node))
+                    self._tags.setdefault(output, weight.through(node))
 
 
 def stored_vector(view: views.View, weights: Weights) -> views.View:

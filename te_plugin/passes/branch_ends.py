@@ -101,7 +101,7 @@ BranchEnd = Gate | PostNorm
 
 def _path(value: Value, total: Value) -> list[Node]:
     """The nodes that lead to the total, each of which is all that reads the one before."""
-    return [] if value is total else [user := value.users[0], *_path(user.outputs[0], total)]
+    return list(value.readers(lambda node: total not in node.outputs))
 
 
 def _residual(term: View, dtype: np.dtype) -> Residual | None:

@@ -116,18 +116,15 @@ def run_pass(
     rules: audit.RuleAudit | None,
 ) -> list[Entry]:
     """`table` has the patterns to look for, and `rules` audits those of the config."""
-    weights, order = (
-        Survey(graph, paths, table),
-        {node: i for i, node in enumerate(graph.all_nodes())},
-    )
-    found = list(_recognise(graph, weights))
+    survey = Survey(graph, paths, table)
+    order = {node: i for i, node in enumerate(graph.all_nodes())}
+    found = list(_recognise(graph, survey))
     projections = {m.anchor for each in found for m in each.matches if isinstance(m, Linear)}
     roles = Roles.of(graph, projections)
-    context = Context(swap.settings, swap.owner, weights, roles, swap.is_loss)
+    context = Context(swap.settings, swap.owner, survey, roles, swap.is_loss)
     if rules and swap.settings.rules:
-        free = [m for each in found if not each.sealed for m in each.matches]
-        named = [m for m in free if m.path is not None]
-        governed = ((m, swap.settings.rule_for(m.path or "")) for m in named)
+        free = (m for each in found if not each.sealed for m in each.matches)
+        governed = ((m, swap.settings.rule_for(m.path)) for m in free if m.path is not None)
         rules.record(
             [path for value, path in paths.items() if value.users],
             [rule for match, rule in governed if rule and match.obeys(rule, context)],
@@ -151,14 +148,9 @@ def outside_swaps(program: Program, table: Sequence[Rule]) -> list[Entry]:
             return Outcome(leave(match.reason))
         return Outcome(leave("it is outside every swapped call; swap the function that holds it"))
 
+    def is_small(match: Match) -> bool:
+        return isinstance(match.flops, int) and 0 < match.flops < entries.LARGE_FLOPS
+
     found = _recognise(graph, Survey(graph, {}, table))
-    return entries.listed(
-        [
-            (match, outcome(match), each.trips)
-            for each in found
-            for match in each.matches
-            if not match.flops
-            or not isinstance(match.flops, int)
-            or match.flops >= entries.LARGE_FLOPS
-        ]
-    )
+    large = [(m, outcome(m), each.trips) for each in found for m in each.matches if not is_small(m)]
+    return entries.listed(large)

@@ -10,7 +10,7 @@ from te_plugin.quant.sources import Clamps
 from te_plugin.symbolic import evaluate
 from te_plugin.symbolic.expressions import Expr
 from te_plugin.symbolic.formulas import ZERO, Applied, Formula, NoFormulaError, atom
-from te_plugin.symbolic.functions import TOLERANCE, X, at_zero
+from te_plugin.symbolic.functions import TOLERANCE, X
 from te_plugin.symbolic.ranges import is_float
 
 _x = atom(X)
@@ -51,13 +51,12 @@ def name_of(
     smooth = _smooth(curve(1), tolerance)
     if not kinked:
         return smooth
-    value, slope = at_zero(curve(0)), at_zero(curve(0).derivative(X))
+    at_zero = curve(0).at_zero(X), curve(0).derivative(X).at_zero(X)
     if smooth:
-        return smooth if curve(-1) == curve(1) and (value, slope) == (0, 0.5) else None
-    for name, (positive, slope_at_zero) in _KINKED.items():
-        if curve(1).is_close(positive, TOLERANCE) and curve(-1) == ZERO:  # noqa: SIM102
-            if (value, slope) == (0, slope_at_zero):
-                return name
+        return smooth if curve(-1) == curve(1) and at_zero == (0, 0.5) else None
+    for name, (positive, slope) in _KINKED.items():
+        if curve(1).is_close(positive, TOLERANCE) and curve(-1) == ZERO and at_zero == (0, slope):
+            return name
     return None
 
 

@@ -8,8 +8,10 @@ real numbers: `functions.NormalForm` does not let an atom cancel, or compare one
 
 import dataclasses
 import math
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable
 from typing import NamedTuple
+
+import numpy as np
 
 # Adding and subtracting a number this large is a way to round, and not a way to write zero.
 _ROUNDING_TRICK = 16.0
@@ -117,12 +119,27 @@ class Formula:
         inside = [(term - {factor}, number) for term, number in self.terms if factor in term]
         return Formula.of(inside), Formula.of(t for t in self.terms if factor not in t[0])
 
-    def coefficients(self, variable: Hashable) -> Mapping[int, float] | None:
-        """By power, if it is a polynomial in that atom alone."""
-        if not self.atoms <= {variable}:
-            return None
-        found = {dict(term).get(variable, 0): number for term, number in self.terms}
-        return found if min(found, default=0) >= 0 else None
+    def sign(self, variable: Hashable, its_sign: int) -> int:
+        """Of a polynomial in that atom alone, whose terms must agree."""
+        powers = [(dict(term).get(variable, 0), number) for term, number in self.terms]
+        if not self.atoms <= {variable} or any(power < 0 for power, _ in powers):
+            raise NoFormulaError
+        signs = {int(np.sign(number)) * its_sign**power for power, number in powers} - {0}
+        if len(signs) > 1:
+            raise NoFormulaError
+        return sum(signs)
+
+    def at_zero(self, variable: Hashable) -> float:
+        """Its value where that atom is 0."""
+
+        def value(each: Hashable, power: int) -> float:
+            if isinstance(each, Applied) and each.function in _GATES:
+                return _GATES[each.function](each.argument.at_zero(variable)) ** power
+            if each != variable or power < 0:
+                raise NoFormulaError
+            return 0.0
+
+        return sum(n * math.prod(value(*factor) for factor in term) for term, n in self.terms)
 
     def is_close(self, other: "Formula", tolerance: float) -> bool:
         """Whether the two have the same terms, with numbers within that relative distance."""
@@ -168,11 +185,17 @@ def gate(function: str, argument: Formula) -> Formula:
     return atom(Applied(function, argument))
 
 
-def mean(summand: Formula, is_fixed: Callable[[Hashable], bool]) -> Formula:
-    """The mean along some axes. Atoms that are fixed along them move out of it."""
+def _is_row_statistic(each: Hashable) -> bool:
+    if not isinstance(each, Applied):
+        return False
+    return each.function == "mean" or all(map(_is_row_statistic, each.argument.atoms))
+
+
+def mean(summand: Formula) -> Formula:
+    """The mean along a row. Other means, and functions of those, move out of it."""
     total = ZERO
     for term, number in summand.terms:
-        fixed = frozenset(factor for factor in term if is_fixed(factor[0]))
+        fixed = frozenset(factor for factor in term if _is_row_statistic(factor[0]))
         inner = atom(Applied("mean", Formula.of([(term - fixed, 1.0)]))) if term - fixed else ONE
         total += Formula.of([(fixed, number)]) * inner
     return total

@@ -4,14 +4,14 @@ Two spellings of one norm or activation then compare equal.
 """
 
 import functools
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
 from te_plugin.ir import layouts, views
-from te_plugin.ir.graph import Node, Value
+from te_plugin.ir.graph import Node, Value, reachable
 from te_plugin.ir.layouts import Layout
 from te_plugin.ir.views import View
 from te_plugin.quant.sources import FLOATS
@@ -21,20 +21,14 @@ from te_plugin.symbolic.formulas import ONE, ZERO, Applied, Formula, NoFormulaEr
 from te_plugin.symbolic.reader import Reader
 
 X = "x"
-MEAN = formulas.mean(atom(X), lambda _: False)
-MEAN_SQUARE = formulas.mean(atom(X) ** 2, lambda _: False)
+MEAN = formulas.mean(atom(X))
+MEAN_SQUARE = formulas.mean(atom(X) ** 2)
 VARIANCE = MEAN_SQUARE - MEAN**2
 # How far float32 rounding, and the digits that people type, move a constant.
 TOLERANCE = 1e-5
 
 _MAX_NODES = 32
 _COMPARISONS = {"eq": (0,), "ne": (-1, 1), "gt": (1,), "ge": (0, 1)}
-
-
-def _is_row_statistic(each: Hashable) -> bool:
-    if not isinstance(each, Applied):
-        return False
-    return each.function == "mean" or all(map(_is_row_statistic, each.argument.atoms))
 
 
 def _is_a_variance(formula: Formula) -> bool:
@@ -65,9 +59,8 @@ class NormalForm:
             operands = list(map(self.of, expr.args))
             formula = self._applied(expr, operands)
             # x - x and 0 * x are NaN for some x. Past a kink, the caller must try those itself.
-            if _cancels(expr, operands, formula) and not (
-                self.met_a_kink and self._sign is not None
-            ):
+            past_a_kink = self.met_a_kink and self._sign is not None
+            if not past_a_kink and _cancels(expr, operands, formula):
                 raise NoFormulaError
             return formula
         except NoFormulaError:
@@ -106,7 +99,7 @@ class NormalForm:
             case "erfc":
                 return gate("cdf", a * -1) * 2
             case "reduce_sum":
-                return formulas.mean(a, _is_row_statistic) * layouts.size_of(expr.detail)
+                return formulas.mean(a) * layouts.size_of(expr.detail)
             case "convert_element_type" if expr.dtype in FLOATS:
                 if expr.args[0].dtype in (*FLOATS, np.dtype(bool)):
                     return a
@@ -136,22 +129,18 @@ class NormalForm:
     def _sign_of(self, formula: Formula) -> int:
         if (number := formula.number) is not None:
             return int(np.sign(number))
-        coefficients, self.met_a_kink = formula.coefficients(X), True
-        if coefficients is None or self._sign is None:
+        self.met_a_kink = True
+        if self._sign is None:
             raise NoFormulaError
-        signs = {int(np.sign(c)) * self._sign**power for power, c in coefficients.items()} - {0}
-        if len(signs) > 1:
-            raise NoFormulaError
-        return signs.pop() if signs else 0
+        return formula.sign(X, self._sign)
 
     def _custom(self, expr: Expr, operand: Formula) -> Formula:
         """A function with its own JVP rule counts as its body, if the rule is its derivative."""
-        slope_at_zero = _slope_at_zero(*expr.detail)
-        if slope_at_zero is None:
+        if (slope_at_zero := _slope_at_zero(*expr.detail)) is None:
             raise NoFormulaError
         value, self.met_a_kink = _in_body(expr.detail[0], operand, self._sign), True
         if self._sign == 0 and self._sign_of(operand) == 0:
-            return formulas.constant(at_zero(value)) + operand * slope_at_zero
+            return formulas.constant(value.at_zero(X)) + operand * slope_at_zero
         return value
 
 
@@ -187,23 +176,7 @@ def _slope_at_zero(value: Expr, tangent: Expr) -> float | None:
     for sign in (1, -1):
         if not slope(sign).is_close(_in_body(value, atom(X), sign).derivative(X), TOLERANCE):
             return None
-    return at_zero(slope(0))
-
-
-def at_zero(formula: Formula) -> float:
-    """Its value where x is 0."""
-    total = 0.0
-    for term, number in formula.terms:
-        for each, power in term:
-            if isinstance(each, Applied) and each.function in ("logistic", "cdf"):
-                inner = gate(each.function, formulas.constant(at_zero(each.argument)))
-                number *= (inner.number or 0.0) ** power
-            elif each == X and power > 0:
-                number = 0.0
-            else:
-                raise NoFormulaError
-        total += number
-    return total
+    return slope(0).at_zero(X)
 
 
 def tolerance_of(numbers: Iterable[np.dtype]) -> float:
@@ -288,16 +261,15 @@ def results_after(anchor: Node, size: int) -> list[Value]:
         pointwise = views.is_pointwise(node) or node.name == "custom_jvp_call"
         return pointwise and len(node.outputs) == 1 and (step is None or step.factor != 1)
 
-    found, pending = [], [anchor]
-    for node in pending:
+    def is_a_result(node: Node) -> bool:
+        return node.outputs[0].size == size and computes(node)
+
+    def onward(node: Node) -> list[Node]:
         value = node.outputs[0]
-        if value.size > size or len(pending) > _MAX_NODES:
-            continue
-        if value.size == size and computes(node):
-            found.append(value)
-            # What reads this value would not see it inside a longer formula.
-            if not views.only_feeds(value, computes):
-                continue
-        onward = (user for user in value.users if computes(user) or views.step_of(user))
-        pending += [user for user in dict.fromkeys(onward) if user not in pending]
-    return sorted(found, key=lambda value: -value.position)
+        # What reads this value would not see it inside a longer formula.
+        if value.size > size or (is_a_result(node) and not views.only_feeds(value, computes)):
+            return []
+        return [user for user in value.users if computes(user) or views.step_of(user)]
+
+    found = filter(is_a_result, reachable([anchor], onward, _MAX_NODES + 1))
+    return [node.outputs[0] for node in sorted(found, key=lambda node: -node.position)]

@@ -11,7 +11,8 @@ import jax
 import numpy as np
 
 from te_plugin.ir import constants, layouts, views
-from te_plugin.ir.graph import Graph, Node, Value
+from te_plugin.ir.custom_passes import tangent_pass
+from te_plugin.ir.graph import Graph, Node, Value, reachable
 from te_plugin.ir.layouts import Layout, NoLayoutError
 from te_plugin.ir.views import View
 from te_plugin.runtime import private
@@ -23,14 +24,8 @@ from te_plugin.symbolic.simplify import apply, substituted
 # Python's stack holds a few frames for each.
 _MAX_DEPTH = 100
 _INT32 = np.dtype(np.int32)
-
-
-def is_readable(node: Node) -> bool:
-    """Whether an element of its result is an expression in elements of its operands."""
-    if node.name == "custom_jvp_call":
-        return len(node.outputs) == 1
-    plain = node.name in constants.OPS or node.name in REDUCTIONS or node.name == "dot_general"
-    return plain or views.step_of(node) is not None
+# An element of their result is an expression in elements of their operands.
+_COMPUTING = frozenset({*constants.OPS, *REDUCTIONS, "dot_general"})
 
 
 class Reader:
@@ -78,15 +73,12 @@ class Reader:
     def nodes(self, view: View, until: Collection[Expr] = ()) -> set[Node]:
         """Those that the view's expression stands for, short of the views of the parts `until`."""
         ends = set(map(self.view_of, until))
-        pending, found = [View(view.value, view.layout)], set[Node]()
-        seen = set(pending)
-        for each in pending:
-            if each in self._operands and each not in ends:
-                found.update(filter(None, [each.value.producer]))
-                fresh = [v for v in dict.fromkeys(self._operands[each]) if v not in seen]
-                pending += fresh
-                seen.update(fresh)
-        return found - self._inner
+
+        def operands(each: View) -> list[View]:
+            return [] if each in ends else self._operands.get(each, [])
+
+        met = filter(operands, reachable([View(view.value, view.layout)], operands))
+        return {each.value.producer for each in met if each.value.producer} - self._inner
 
     def enter(self, body: Graph, operands: Collection[Value]) -> None:
         """From now on, the body's first inputs are these values, and all of the body is read."""
@@ -113,14 +105,16 @@ class Reader:
             return _counted(view.dims[node.params["dimension"]], value.dtype)
         if node.name == "slice":
             return self._sliced(view, node, depth)
-        if not is_readable(node) or not all(constants.is_real(v.dtype) for v in node.inputs):
+        if not all(constants.is_real(each.dtype) for each in node.inputs):
             return None
-        if (step := views.step_of(node)) and node.name not in constants.OPS:
+        if node.name == "custom_jvp_call":
+            return self._custom(view, node, depth) if len(node.outputs) == 1 else None
+        if (step := views.step_of(node)) and node.name not in _COMPUTING:
             return self._of(view, [earlier], depth)[0] if (earlier := view.back()) else None
         if step and node.name == "select_n":
             return self._of(view, [view.operands()[node.inputs.index(step.operand, 1)]], depth)[0]
-        if node.name == "custom_jvp_call":
-            return self._custom(view, node, depth)
+        if node.name not in _COMPUTING:
+            return None
         sums = node.name in REDUCTIONS or views.contracts(node)
         # The axes that are summed stand for the index of the sum, so the result must lack them.
         if sums and layouts.without(self._summed, view.layout) != self._summed:
@@ -217,20 +211,7 @@ def _elementwise(body: Graph) -> Expr | None:
 @functools.lru_cache(maxsize=1)
 def _value_and_tangent(node: Node) -> tuple[Expr, Expr] | None:
     """Of a function of one array that has a JVP rule of its own."""
-    aval = node.inputs[0].aval
-    # The node may come from inside a shard_map, whose axes are not bound here.
-    mesh = aval.sharding.mesh
-    axes = [(axis, mesh.shape[axis]) for axis in mesh.manual_axes]
-
-    def tangent(x: jax.Array, t: jax.Array) -> jax.Array:
-        return jax.jvp(lambda x: node.run([x], {})[0], (x,), (t,))[1]
-
-    if not (value := _elementwise(node.bodies[0])):
-        return None
-    try:
-        with jax.sharding.use_abstract_mesh(mesh):
-            rule = Graph(jax.make_jaxpr(tangent, axis_env=axes)(aval, aval))
-    except Exception:
-        # A rule may refuse to be traced, in a model that is never differentiated.
-        return None
-    return (value, slope) if (slope := _elementwise(rule)) else None
+    value = _elementwise(node.bodies[0])
+    rule = value and tangent_pass(node)
+    slope = rule and _elementwise(rule)
+    return (value, slope) if value and slope else None

@@ -29,23 +29,24 @@ def apply(op: str, *args: Expr, dtype: DTypeLike | None = None, detail: Hashable
     return next(filter(None, (rewrite(expr, *args) for rewrite in REWRITES[op])), expr)
 
 
-def rewritten(expr: Expr, change: Callable[[Expr], Expr | None]) -> Expr:
-    """Rebuilt from its leaves up. `change` sees each part once its operands are new."""
-    new: dict[Expr, Expr] = {}
-    for part in expr.parts():
-        args = tuple(new[arg] for arg in part.args)
-        own = apply(part.op, *args, dtype=part.dtype, detail=part.detail) if args else part
+def rewritten(
+    expr: Expr, change: Callable[[Expr], Expr | None], given: Mapping[Expr, Expr] | None = None
+) -> Expr:
+    """Rebuilt from its leaves up. `change` sees each part once its operands are new.
+
+    `given` has what stands for some parts as they are now.
+    """
+    new = dict(given or {})
+    for part in (part for part in expr.parts() if part not in new):
+        args, own = tuple(new[arg] for arg in part.args), part
+        if args != part.args:
+            own = apply(part.op, *args, dtype=part.dtype, detail=part.detail)
         new[part] = change(own) or own
     return new[expr]
 
 
-def substituted(expr: Expr, leaves: Mapping[Expr, Expr]) -> Expr:
-    """With other expressions in place of some of its leaves."""
-    new: dict[Expr, Expr] = dict(leaves)
-    for part in (part for part in expr.parts() if part not in leaves):
-        args = tuple(new[arg] for arg in part.args)
-        new[part] = apply(part.op, *args, dtype=part.dtype, detail=part.detail) if args else part
-    return new[expr]
+def substituted(expr: Expr, parts: Mapping[Expr, Expr]) -> Expr:
+    return rewritten(expr, lambda _: None, parts)
 
 
 def _rewrites(*ops: str) -> Callable[[Rewrite], Rewrite]:
