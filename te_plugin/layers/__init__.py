@@ -14,8 +14,7 @@ from te_plugin.layers.experts.match import RULE as EXPERTS
 from te_plugin.layers.linear.match import RULE as LINEAR
 from te_plugin.layers.loss.match import RULE as LOSS
 from te_plugin.layers.norm.match import RULE as NORM
-from te_plugin.layers.others.kernels import RULE as OTHER_KERNEL
-from te_plugin.layers.others.matmul import RULE as OTHER_MATMUL
+from te_plugin.layers.others.match import RULE as OTHERS
 from te_plugin.layers.rotary.match import RULE as ROTARY
 
 RULES = (
@@ -31,6 +30,5 @@ RULES = (
     EXPERTS,
     LINEAR,
     EMBEDDING,
-    OTHER_MATMUL,
-    OTHER_KERNEL,
+    OTHERS,
 )
