@@ -259,12 +259,50 @@ def test_a_second_product_that_cannot_be_joined_is_a_bias(flash, options):
     assert reason.split(";")[0].endswith("flash attention, causal, padding, bias")
 
 
+def shared_by_sinks(a):
+    s = jnp.einsum("bqd,bkd->bqk", a["q"][:, :, 0], a["k"][:, :, 0]).reshape(BATCH, 1, TOKENS, -1)
+    top = jnp.maximum(s.max(-1, keepdims=True), a["heat"])
+    return mix(a, (e := jnp.exp(s - top)) / (e.sum(-1, keepdims=True) + jnp.exp(a["heat"] - top)))
+
+
+def hiding(visible):
+    return jnp.where(visible, 0.0, -1e9)
+
+
+def in_a_remat(a):
+    bias = 2 * (hiding(jnp.tri(TOKENS, dtype=bool)) + hiding(a["real"] > 0))
+    return jax.checkpoint(lambda a, bias: attend(a, scores(a) + bias))(a, bias)
+
+
+def test_a_sum_of_masks_is_read_from_outside_a_remat(flash):
+    assert reason_of(in_a_remat, inputs()).endswith("flash attention, causal, padding")
+    assert_as_stock(in_a_remat, inputs())
+
+
+@pytest.mark.parametrize("where", ["bias", "temperature", "weights"])
+def test_an_array_that_is_tiled_across_the_groups_of_heads_is_left(flash, where):
+    def model(a):
+        k, v = (jnp.tile(a[name], (1, 1, 2, 1)) for name in "kv")
+        a, tiled = a | {"k": k, "v": v}, jnp.tile(a["heat"], (3, 1, 1))
+        if where == "weights":
+            return mix(a, jax.nn.softmax(scores(a)) * tiled)
+        return attend(a, scores(a) + tiled if where == "bias" else scores(a) * tiled)
+
+    heads = {"q": 6, "k": 3, "v": 3}
+    arrays = {name: normal(0, BATCH, TOKENS, n, WIDTH, dtype=BF16) for name, n in heads.items()}
+    assert "a reshape cuts across its axes" in reason_of(model, inputs(**arrays))
+
+
 LOOK_ALIKES = {
     "a fill for each key": lambda a: attend(a, causal(scores(a), a["real"])),
     "a fill from the scores": lambda a: attend(a, causal(s := scores(a), s.min() - 1)),
     "a factor for each key": lambda a: attend(a, scores(a) * a["real"]),
     "a factor after a cap": lambda a: attend(a, jnp.tanh(scores(a)) * a["heat"]),
     "a factor from the scores": lambda a: attend(a, (s := scores(a)) / s.std(-1, keepdims=True)),
+    "negated scores": lambda a: attend(a, scores(a) * -0.5),
+    "scores in FP8": lambda a: attend(a, F32(scores(a).astype(jnp.float8_e4m3fn))),
+    "the scores added to themselves": lambda a: attend(a, jnp.tanh(s := scores(a)) + s),
+    "one head's scores for all sinks": shared_by_sinks,
     "the scores divide": lambda a: attend(a, a["heat"] / scores(a)),
     "a maximum with a gradient": logging(lambda a, raw, s: s.max()),
     "a maximum over the queries": logging(lambda a, raw, s: lax.stop_gradient(s.max(2))),

@@ -1,5 +1,6 @@
 """A recognised attention, laid out as the attention op takes it."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -21,12 +22,13 @@ from te_plugin.ir.layouts import (
 from te_plugin.ir.views import View
 from te_plugin.layers.attention import conditions, thirds
 from te_plugin.layers.attention.conditions import Arrays, Condition, Pointwise, ScoreAxes
-from te_plugin.layers.attention.weighting import Weighting
 from te_plugin.ops.attention.as_written import Specs, specs_of
 from te_plugin.ops.attention.differences import Difference
 from te_plugin.ops.attention.visibility import Visibility
-from te_plugin.ops.attention.written import ScoreOp, Written, Zeroing
+from te_plugin.ops.attention.written import ScoreOp, SoftmaxForm, Written, Zeroing
 from te_plugin.sharding import meshes
+from te_plugin.symbolic.evaluate import in_jax
+from te_plugin.symbolic.expressions import Expr
 
 # The axes of a head's width: in the queries and keys, in a second pair of them, and in the values.
 WIDTH, SECOND_WIDTH, VALUE_WIDTH = "width", "second width", "value width"
@@ -50,6 +52,30 @@ class ScoreStep(NamedTuple):
     @property
     def only_scales(self) -> bool:
         return not self.tanh and not self.bias and self.condition is None
+
+
+class ZeroStep(NamedTuple):
+    """A Zeroing, with a condition where that has a mask."""
+
+    kept: Condition | None
+    selects: bool
+    early: bool = False
+
+
+@dataclasses.dataclass
+class Weighting:
+    """How scores become weights, in the terms of `Written`, and what multiplies those.
+
+    That is a number, and arrays with a number for each row.
+    """
+
+    sinks: Expr | None = None
+    limit: Condition | None = None
+    form: SoftmaxForm = dataclasses.field(default_factory=SoftmaxForm)
+    zeroings: list[ZeroStep] = dataclasses.field(default_factory=list)
+    clears_nan: bool = False
+    factor: float = 1.0
+    row_factors: list[View] = dataclasses.field(default_factory=list)
 
 
 def _named(view: View, name: str) -> Layout:
@@ -84,6 +110,7 @@ class Flash:
         masked = [part.test.axes for part in parts if isinstance(part, Pointwise)]
         parts += (part for each in weighting.zeroings for part in each.kept or ())
         self._terms = [term for part in parts for term in part.terms]
+        self._terms += filter(None, [weighting.sinks])
 
         others = key.layout, value.layout, compact[1].layout, compact[2].layout
         rows = without(query.layout, width := _named(query, WIDTH))
@@ -117,25 +144,22 @@ class Flash:
         if any(without(view.layout, *own) for view, own in self.second):
             raise NoLayoutError
         self.whole = None if second else thirds.whole_of(self.operands)
-        for view in self.views:
-            split_like(view.layout, *self.dims, width, dims[2][3])
-        self.check(output.layout, *(term.axes for term in self._terms))
+        self._axes = *self.dims, width, dims[2][3]
+        self.check(output.layout, *(v.layout for v in self.views), *(t.axes for t in self._terms))
 
     def check(self, *layouts: Layout) -> None:
         """Raises now if one cuts across the axes, and not when the program runs."""
         for layout in layouts:
-            split_like(layout, *self.dims)
+            split_like(layout, *self._axes)
             split_like(joined(*self.dims), layout)
 
     @functools.cached_property
     def views(self) -> list[View]:
         """All that it reads. The first three are the operands."""
-        sinks = self.weighting.sinks
         return [
             *(view for view, _ in (*self.operands, *self.second)),
             *(part.view for term in self._terms for part in term.parts() if part.view),
             *(view for s in self.steps for view in (s.bias, s.given_fill, s.row_factor) if view),
-            *([sinks] if isinstance(sinks, View) else []),
             *self.weighting.row_factors,
         ]
 
@@ -159,10 +183,7 @@ class Flash:
             return conditions.visibility(condition, arrays, self.dims)
 
         weighting = self.weighting
-        if isinstance(weighting.sinks, View | None):
-            sinks = laid_out(weighting.sinks)
-        else:
-            sinks = jnp.full((1, 1, 1, 1), weighting.sinks, jnp.float32)
+        sinks = None if weighting.sinks is None else in_jax(weighting.sinks, self.dims, arrays)
         zeroings = [
             Zeroing(visible(z.kept).dense(*self.lengths) if z.kept else None, z.selects, z.early)
             for z in weighting.zeroings

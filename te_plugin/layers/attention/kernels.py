@@ -2,8 +2,8 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
-from collections.abc import Collection, Mapping
 
 import jax.numpy as jnp
 
@@ -16,10 +16,9 @@ from te_plugin.ir.views import View
 from te_plugin.ir.weights import Weights
 from te_plugin.layers.attention import conditions, decide, lower
 from te_plugin.layers.attention.conditions import Condition
-from te_plugin.layers.attention.flash import VALUE_WIDTH, WIDTH, Flash, ScoreStep
+from te_plugin.layers.attention.flash import VALUE_WIDTH, WIDTH, Flash, ScoreStep, Weighting
 from te_plugin.layers.attention.masks import MaskReader, conjuncts
 from te_plugin.layers.attention.scores import as_masks
-from te_plugin.layers.attention.weighting import Weighting
 from te_plugin.ops.attention import hopper
 from te_plugin.passes import policy
 from te_plugin.runtime import private
@@ -76,13 +75,10 @@ class _Operands:
         self._values, self._heads_first = (query, key, value), heads_first
         tokens, heads = (2, 1) if heads_first else (1, 2)
         self.batch, self.heads = whole("batch", query.shape[0]), whole("heads", query.shape[heads])
-        self.queries, self.keys = (
-            whole("queries", query.shape[tokens]),
-            whole("keys", key.shape[tokens]),
-        )
-        self._kv_heads = layouts.part(
-            self.heads, query.shape[heads] // key.shape[heads], query.shape[heads]
-        )
+        self.queries = whole("queries", query.shape[tokens])
+        self.keys = whole("keys", key.shape[tokens])
+        group = query.shape[heads] // key.shape[heads]
+        self._kv_heads = layouts.part(self.heads, group, query.shape[heads])
 
     def _view(self, x: Value, tokens: Layout, heads: Layout, width: str) -> View:
         middle = (heads, tokens) if self._heads_first else (tokens, heads)
@@ -115,7 +111,7 @@ def _cudnn(node: Node, kernel: Node) -> Flash | None:
         return None
     operands, steps = _Operands(query, key, value, options.heads_first), None
     if bias and len(bias.shape) == 4:
-        steps = as_masks(ScoreStep(jnp.float32, bias=operands.like_scores(bias)), 1.0, MaskReader())
+        steps = as_masks(MaskReader().read(operands.like_scores(bias)), jnp.float32)
     if kernel.inputs[3].size and not steps:
         return None
     fills = [step.fill for step in steps or () if step.condition is not None]
@@ -145,35 +141,24 @@ def _pallas(node: Node, scale: float, causal: bool) -> Flash | None:
     return operands.flash(node.outputs[0], [ScoreStep(jnp.float32, scale)], limit)
 
 
-def _unknown(given: Mapping[str, object], known: Collection[str]) -> str | None:
-    """The first parameter that is set, and that the rule does not understand."""
-    return next((k for k, value in given.items() if value is not None and k not in known), None)
-
-
 def match(node: Node, weights: Weights) -> KernelAttention | None:
-    kernel = next(
-        (n for n in node.bodies[0].nodes if n.name.startswith("dot_product_attention")), None
-    )
-    pallas, flash = private.pallas_attention_options(node.eqn), None
-    if not pallas and not (kernel and private.has_cudnn_rule(node.eqn)):
-        return None
-    if kernel and not pallas:
-        unknown = _unknown(kernel.params, _CUDNN_PARAMETERS)
+    kernels = (n for n in node.bodies[0].nodes if n.name.startswith("dot_product_attention"))
+    if options := private.pallas_attention_options(node.eqn):
+        maker, read = _PALLAS, functools.partial(_pallas, node, *options)
+        given, known = private.backward_rule(node.eqn)[1], _PALLAS_PARAMETERS
+    elif (kernel := next(kernels, None)) and private.has_cudnn_rule(node.eqn):
+        maker, read = _CUDNN, functools.partial(_cudnn, node, kernel)
+        given, known = dict(kernel.params), _CUDNN_PARAMETERS
     else:
-        unknown = _unknown(private.backward_rule(node.eqn)[1], _PALLAS_PARAMETERS)
-    plain = not unknown and not any(meshes.defers_a_sum(value.aval) for value in node.inputs)
-    with contextlib.suppress(NoLayoutError):
-        if pallas and plain:
-            flash = _pallas(node, *pallas)
-        elif kernel and plain:
-            flash = _cudnn(node, kernel)
+        return None
+    unknown = next((k for k, value in given.items() if value is not None and k not in known), None)
+    flash = None
+    if not unknown and not any(meshes.defers_a_sum(value.aval) for value in node.inputs):
+        with contextlib.suppress(NoLayoutError):
+            flash = read()
+    path = module_path(node, weights, "attention")
     return KernelAttention(
-        anchor=node,
-        kind="attention",
-        path=module_path(node, weights, "attention"),
-        maker=_PALLAS if pallas else _CUDNN,
-        flash=flash,
-        unknown=unknown,
+        anchor=node, kind="attention", path=path, maker=maker, flash=flash, unknown=unknown
     )
 
 

@@ -1,15 +1,19 @@
 """Matches a mask's expression as two numbers, and a conjunction that tells where each stands."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from te_plugin.ir import constants, views
+from te_plugin.ir import constants
+from te_plugin.ir.graph import Node
 from te_plugin.ir.layouts import NoLayoutError
 from te_plugin.ir.views import View
 from te_plugin.layers.attention.conditions import Comparison, Condition, Inequality, Pointwise
+from te_plugin.layers.attention.walks import is_made_pointwise, result_of
+from te_plugin.quant.sources import FLOATS
 from te_plugin.symbolic import expressions
 from te_plugin.symbolic.expressions import Expr, number
 from te_plugin.symbolic.ranges import INT32, is_float
@@ -19,11 +23,11 @@ from te_plugin.symbolic.sums import Sum
 
 MAX_DEPTH = 48
 _ALWAYS = number(True, bool)
+_OPS = frozenset({*constants.OPS, "iota", "slice"})
 
 
 def _is_elementwise(view: View) -> bool:
-    node = view.value.producer
-    return not node or node.name in (*constants.OPS, "iota", "slice") or views.is_pointwise(node)
+    return not view.value.producer or is_made_pointwise(view, or_by=_OPS)
 
 
 def _has_axes(expr: Expr) -> bool:
@@ -48,6 +52,22 @@ class MaskReader(Reader):
             found = self._tests.setdefault(found, expressions.array(view))
             self.given[View(view.value, view.layout)] = found
         return found
+
+    def condition(self, mask: View, wanted: bool) -> Condition | None:
+        """That under which a two-valued mask's truth is `wanted`, unless it never is."""
+        return found.where(wanted) if (found := two_valued(self.read(mask))) else None
+
+    def symbol_for(self, view: View) -> Expr:
+        """From now on the view is read as this, and not as what it is computed from."""
+        self.given[view] = expressions.symbol(view, view.value.dtype, view.layout)
+        return self.given[view]
+
+
+def bare(expr: Expr) -> Expr:
+    """Before any casts from one float to another."""
+    while expr.op == "convert_element_type" and {expr.dtype, expr.args[0].dtype} <= set(FLOATS):
+        (expr,) = expr.args
+    return expr
 
 
 class TwoValued(NamedTuple):
@@ -101,6 +121,32 @@ def _combined(expr: Expr, operands: Sequence[TwoValued]) -> TwoValued | None:
     for each, truth in outcomes[inside][0].items():
         test = apply("and", test, each if truth else apply("not", each))
     return TwoValued(test, inside, others[0])
+
+
+class Kept(NamedTuple):
+    """An op multiplies an array by `factor` where `condition` holds, and zeroes the rest."""
+
+    condition: Condition
+    selects: bool
+    factor: float = 1.0
+
+
+def kept_by(user: Node, array: View, reader: MaskReader) -> Kept | None:
+    """What `user` leaves of `array`, if it applies a mask to it, as dropout does."""
+    own, result = reader.symbol_for(array), result_of(array, user)
+    if not result or (expr := reader.read(result)).op not in ("mul", "select_n"):
+        return Kept((), False) if result and bare(expr) is own else None
+    mask, *others = [arg for arg in expr.args if bare(arg) is not own] or [own]
+    if any(leaf.op == "symbol" for leaf in mask.leaves) or not (two := two_valued(mask)):
+        return None
+    if expr.op == "select_n":
+        zeroes = len(expr.args) == 3 and [each.number for each in others] == [0]
+        kept = two.where(expr.args[2] is own) if zeroes else None
+        return None if kept is None else Kept(kept, True)
+    factor, kept = two.inside or two.outside, two.where(True)
+    alike = two.inside == two.outside or not (two.inside and two.outside)
+    usable = kept is not None and alike and not others and math.isfinite(factor)
+    return Kept(kept or (), False, factor) if usable else None
 
 
 def conjuncts(test: Expr) -> Condition:

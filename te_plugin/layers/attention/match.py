@@ -10,7 +10,7 @@ from jax import lax
 
 from te_plugin.config import Rule as ConfigRule
 from te_plugin.ir import layouts, views
-from te_plugin.ir.graph import Graph, Node, Origin, Value
+from te_plugin.ir.graph import Graph, Node, Origin, Value, reachable
 from te_plugin.ir.layouts import Layout, NoLayoutError
 from te_plugin.ir.matches import Context, Decision, Match, Rule, leave, module_path, type_obstacle
 from te_plugin.ir.views import View
@@ -22,17 +22,16 @@ from te_plugin.layers.attention.masks import MaskReader
 from te_plugin.layers.attention.maxima import Maximum, maxima_of
 from te_plugin.layers.attention.scores import REPAIR, NotFlashError
 from te_plugin.layers.attention.softmax import Softmax
-from te_plugin.layers.attention.walks import between, result_of
-from te_plugin.layers.attention.weighting import Weighting, ZeroStep, after_weights, kept_by
+from te_plugin.layers.attention.walks import between
+from te_plugin.layers.attention.weighting import SHARED, divided, to_the_values
 from te_plugin.passes import policy
 
-_MAX_DEPTH = 16
+_MAX_VALUES = 16
 _USUAL_ALGORITHMS = (
     None,
     *(lax.DotAlgorithmPreset[name] for name in ("DEFAULT", "BF16_BF16_BF16", "BF16_BF16_F32")),
     *(lax.DotAlgorithmPreset[name] for name in ("F16_F16_F16", "F16_F16_F32")),
 )
-_SHARED = "its {} have another consumer; do not return or sow them in training"
 
 
 class _Reading(NamedTuple):
@@ -47,7 +46,7 @@ class _Reading(NamedTuple):
         returned = any(user.name == "outputs" for value in inner for user in value.users)
         # Trainers return every intermediate beside the loss, and XLA drops those that go unread.
         if returned and not context.is_loss:
-            return leave(_SHARED.format("weights"))
+            return leave(SHARED.format("weights"))
         if not (decision := decide.flash_kernel(self.flash, context)).backend:
             return decision
         note = "; its largest scores take a pass of their own if they are used" * bool(self.maxima)
@@ -90,13 +89,12 @@ class Attention(Match):
 
 def _matmul_after(value: Value) -> Node | None:
     """The nearest one that reads an array which is computed from `value`, and about as large."""
-    pending = [value]
-    for each in pending:
-        if dot := next(filter(views.contracts, each.users), None):
-            return dot
-        results = (result for user in each.users for result in user.outputs[:1])
-        pending += [r for r in results if 2 * r.size > value.size and len(pending) < _MAX_DEPTH]
-    return None
+
+    def results(each: Value) -> list[Value]:
+        return [r for user in each.users for r in user.outputs[:1] if 2 * r.size > value.size]
+
+    users = (user for each in reachable([value], results, _MAX_VALUES) for user in each.users)
+    return next(filter(views.contracts, users), None)
 
 
 def _queries_and_keys(product: View, keys: Layout, name: str) -> Sequence[View]:
@@ -124,54 +122,11 @@ def _check_precision(dot: Node, operands: Sequence[View]) -> None:
         )
 
 
-def _only_user(view: View, softmax: Softmax) -> Node:
-    """Apart from the softmax's own sum, the graph's outputs and tests, as for NaN."""
-    users = [
-        user
-        for user in view.value.users
-        if user not in softmax.nodes and any(each.dtype != bool for each in user.outputs)
-    ]
-    if len(users) != 1:
-        raise NotFlashError(_SHARED.format("weights"))
-    return users[0]
-
-
-def _to_the_values(
-    softmax: Softmax, steps: Sequence[ScoreStep], reader: MaskReader
-) -> tuple[Weighting, View, Node]:
-    """What is done to the weights, their last form, and the matmul that reads it."""
-    found, trail = Weighting(softmax.sinks, form=softmax.form), [softmax.weights]
-    early = softmax.masked and kept_by(softmax.masked[1], softmax.masked[0], reader)
-    if softmax.where and steps[-1].condition:
-        found.zeroings.append(ZeroStep(steps[-1].condition, selects=True))
-    while not views.contracts(user := _only_user(trail[-1], softmax)):
-        if not (later := after_weights(found, trail, user, softmax.keys, reader)):
-            raise NotFlashError(f"its weights go through {user.name}; {REPAIR}")
-        trail.append(later)
-
-    form = softmax.form
-    if found.clears_nan and (softmax.total or form.guards_total or not form.shifted):
-        raise NotFlashError(f"its weights go through select_n; {REPAIR}")
-    hiding = {part for step in steps for part in step.condition or ()}
-    found.zeroings = [
-        # A total of NaN divides the result later, whatever was selected.
-        ZeroStep(None if set(kept or ()) == hiding else kept, selects and not softmax.total)
-        for kept, selects, _ in found.zeroings
-    ]
-    if softmax.masked:
-        if not early or set(early.condition) != hiding:
-            raise NotFlashError(
-                "its exponentials are masked otherwise than its scores; apply one mask to both"
-            )
-        found.zeroings.append(ZeroStep(None, early.selects, early=True))
-    return found, trail[-1], user
-
-
 def _reading(
     softmax: Softmax, products: Sequence[View], steps: Sequence[ScoreStep], reader: MaskReader
 ) -> _Reading:
     steps = scores.with_added_masks(steps, reader)
-    found, weights, user = _to_the_values(softmax, steps, reader)
+    found, weights, user = to_the_values(softmax, steps, reader)
     ours, dims = user.inputs.index(weights.value), weights.dims
     summed = layouts.joined(*(dims[d] for d in user.params["dimension_numbers"][0][ours]))
     width = math.prod(user.inputs[1 - ours].shape[d] for d in views.free_dims(user, 1 - ours))
@@ -181,16 +136,7 @@ def _reading(
     value = output.operands(summed)[1 - ours]
     query, key = _queries_and_keys(products[0], softmax.keys, WIDTH)
     _check_precision(user, [weights, value])
-    while softmax.total:
-        user = _only_user(output, softmax)
-        if (result := result_of(output, user)) and softmax.divides(output, result):
-            output = result
-            break
-        if not (later := output.ahead(user)):
-            raise NotFlashError(
-                f"its result goes through {user.name} before it is divided; {REPAIR}"
-            )
-        output, found.factor = dataclasses.replace(later, factor=1.0), found.factor / later.factor
+    output = divided(output, softmax, found)
 
     pairs = (_queries_and_keys(each, softmax.keys, SECOND_WIDTH) for each in products[1:])
     second = [view.compact(factors=True) for pair in pairs for view in pair]
@@ -212,14 +158,14 @@ def _alone(flash: Flash, products: Sequence[View]) -> _Reading:
         return {user for value in inner for user in value.users if user not in nodes}
 
     if any(view.value.producer in nodes for view in flash.views):
-        raise NotFlashError(_SHARED.format("scores"))
+        raise NotFlashError(SHARED.format("scores"))
     if others(nodes) and len(products) == 1:
         maxima = list(maxima_of(products[0], flash.dims.keys, output, nodes))
     if reduces := {each.reduce for each in maxima}:
         nodes = between(starts, [output, *(node.inputs[0] for node in reduces)], reduces) | dots
         flash.check(*(axes for m in maxima for axes in (m.rows, *(x.axes for x in m.leaves))))
     if any(user.name != "outputs" for user in others(nodes) - reduces):
-        raise NotFlashError(_SHARED.format("scores"))
+        raise NotFlashError(SHARED.format("scores"))
     if obstacle := type_obstacle(nodes):
         raise NotFlashError(obstacle)
     return _Reading(flash, nodes, maxima)
@@ -244,7 +190,8 @@ def _is_of_data(dot: Node | None, weights: Weights) -> bool:
 
 def match(anchor: Node, weights: Weights) -> Attention | None:
     softmax = softmax_rule.find(anchor)
-    dot = softmax and scores.scores_behind(softmax.logits.value)
+    path = scores.path_to_matmul(softmax.logits.value) if softmax else []
+    dot = path[-1].producer if path else None
     if not softmax or not dot or not _is_of_data(dot, weights):
         return None
     values = _matmul_after(softmax.weights.value)

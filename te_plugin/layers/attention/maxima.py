@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from te_plugin.ir import layouts
-from te_plugin.ir.graph import Node, Value
+from te_plugin.ir.graph import Node, Value, reachable
 from te_plugin.ir.layouts import Layout
 from te_plugin.ir.views import View
 from te_plugin.layers.attention.masks import MaskReader
@@ -13,7 +13,8 @@ from te_plugin.symbolic import expressions
 from te_plugin.symbolic.expressions import Expr
 from te_plugin.symbolic.ranges import is_float
 
-_MAX_OPS = 8
+_MAX_OPS, _MAX_NODES = 8, 64
+_NO_GRADIENT = ("debug_callback", "debug_print", "stop_gradient")
 
 
 class Maximum(NamedTuple):
@@ -31,14 +32,13 @@ class Maximum(NamedTuple):
         return [part for part in self.operand.parts() if part in others]
 
 
-def _gets_no_gradient(value: Value, ends: Collection[Node], depth: int = _MAX_OPS) -> bool:
-    def gives_none(user: Node) -> bool:
-        if user.name in ("debug_callback", "debug_print", "stop_gradient") or user in ends:
-            return True
-        plain = depth > 0 and user.name != "outputs" and not user.has_effects
-        return plain and all(_gets_no_gradient(each, ends, depth - 1) for each in user.outputs)
+def _gets_no_gradient(reduce: Node, ends: Collection[Node]) -> bool:
+    def readers(node: Node) -> list[Node]:
+        users = (user for value in node.outputs if is_float(value.dtype) for user in value.users)
+        return [user for user in users if user.name not in _NO_GRADIENT and user not in ends]
 
-    return not is_float(value.dtype) or all(map(gives_none, value.users))
+    later = list(reachable([reduce], readers, _MAX_NODES))
+    return len(later) < _MAX_NODES and not any(n.name == "outputs" or n.has_effects for n in later)
 
 
 def _is_stopped(expr: Expr) -> bool:
@@ -64,6 +64,6 @@ def maxima_of(
                 continue
             sources = [each.view.value for each in found.leaves if each.view]
             apart = product.value not in sources and not between([product.value], sources)
-            stopped = _is_stopped(found.operand) or _gets_no_gradient(reduce.outputs[0], rest)
+            stopped = _is_stopped(found.operand) or _gets_no_gradient(reduce, rest)
             if apart and stopped and layouts.without(keys, found.rows) == keys:
                 yield found

@@ -2,17 +2,22 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+
+from jax.typing import DTypeLike
 
 from te_plugin.ir import layouts, views
-from te_plugin.ir.graph import Node, Value
+from te_plugin.ir.graph import Value
 from te_plugin.ir.layouts import Layout
 from te_plugin.ir.views import View
 from te_plugin.layers.attention.flash import ScoreStep
 from te_plugin.layers.attention.masks import MaskReader, two_valued
 from te_plugin.layers.attention.softmax import Softmax, unshifted
-from te_plugin.layers.attention.walks import ahead
+from te_plugin.layers.attention.walks import ahead, is_made_pointwise
 from te_plugin.ops.attention.written import HIDING, SoftmaxForm
+from te_plugin.quant.sources import FLOATS
+from te_plugin.symbolic.expressions import Expr, array
+from te_plugin.symbolic.reader import Reader
 
 REPAIR = "te.ops.attention has the forms that a kernel takes"
 _MAX_DEPTH = 24
@@ -22,18 +27,21 @@ class NotFlashError(Exception):
     """The message says what stands between the softmax and flash attention."""
 
 
-def scores_behind(value: Value, depth: int = _MAX_DEPTH) -> Node | None:
-    """The matmul that `value` is computed from, perhaps with a column more, as for a sink."""
+def path_to_matmul(value: Value, depth: int = _MAX_DEPTH) -> list[Value]:
+    """The scores, from `value` back to a matmul's result. They may gain a column, as for a sink."""
     node = value.producer
     if node is None or depth == 0 or node.name == "opaque":
-        return None
+        return []
     if views.contracts(node):
-        return node
-    large = (v for v in node.inputs if v.size == value.size or node.name in ("concatenate", "pad"))
-    return next(filter(None, (scores_behind(v, depth - 1) for v in large)), None)
+        return [value]
+    for each in node.inputs[node.name == "select_n" :]:
+        large = each.size == value.size or node.name in ("concatenate", "pad")
+        if large and (rest := path_to_matmul(each, depth - 1)):
+            return [value, *rest]
+    return []
 
 
-def _without_column(joint: View, softmax: Softmax) -> tuple[Value, View | float, int] | None:
+def _without_column(joint: View, softmax: Softmax) -> tuple[Value, View, int] | None:
     """If one column was joined to the scores: they, that column, and their first place."""
     node, dims = joint.value.producer, joint.dims
     if node is None or softmax.keys not in dims or len(softmax.keys) != 1:
@@ -48,11 +56,8 @@ def _without_column(joint: View, softmax: Softmax) -> tuple[Value, View | float,
         return None
     column, scores = sorted(node.inputs, key=lambda value: value.shape[axis])
     sinks = View(column, layouts.without(joint.layout, softmax.keys)).compact()
-    return (
-        (scores, sinks, node.inputs.index(scores))
-        if column.shape[axis] == 1 < scores.shape[axis]
-        else None
-    )
+    is_column = column.shape[axis] == 1 < scores.shape[axis]
+    return (scores, sinks, node.inputs.index(scores)) if is_column else None
 
 
 def with_appended_sinks(softmax: Softmax) -> Softmax:
@@ -82,83 +87,79 @@ def with_appended_sinks(softmax: Softmax) -> Softmax:
         if whole and user.outputs[0].shape == shape and starts[axis] == first:
             logits, weights = narrowed(joint, scores), narrowed(view, user.outputs[0])
             return dataclasses.replace(
-                softmax, logits=logits, keys=keys, weights=weights, sinks=sinks
+                softmax, logits=logits, keys=keys, weights=weights, sinks=array(sinks)
             )
     return softmax
 
 
-def _undo(scores: View, keys: Layout, reader: MaskReader) -> tuple[View, ScoreStep]:
-    """The scores as they were before the op that made them, and what that op does."""
-    node, dtype = scores.value.producer, scores.value.dtype
-    assert node is not None
-    earlier = scores.back()
-    if earlier and earlier.value.size == scores.value.size and earlier.factor > 0:
-        return dataclasses.replace(earlier, factor=1.0), ScoreStep(dtype, earlier.factor)
-    if node.name == "tanh":
-        return scores.operands()[0], ScoreStep(dtype, tanh=True)
-    refusal = NotFlashError(f"its scores go through {node.name}; {REPAIR}")
-    selects = node.name == "select_n" and len(node.inputs) == 3
-    if not selects and node.name not in ("add", "div", "dot_general", "mul", "sub"):
-        raise refusal
-    *which, first, second = scores.operands()
-    inner, other = sorted(
-        (first, second),
-        key=lambda v: v.value.size != scores.value.size or not scores_behind(v.value),
-    )
-    if inner.value.size != scores.value.size or (inner is second and node.name in ("div", "sub")):
-        raise refusal
-    if node.name in ("add", "sub"):
-        bias = dataclasses.replace(other, factor=1.0 if node.name == "add" else -1.0)
-        return inner, ScoreStep(dtype, bias=bias)
-    fill, compact = other.value.number, other.compact()
-    by_row = fill is None and layouts.without(keys, compact.layout) == keys
-    if by_row and not selects:
-        return inner, ScoreStep(dtype, row_factor=compact, divides=node.name == "div")
-    found = two_valued(reader.read(which[0])) if selects and (by_row or fill is not None) else None
-    if not found or (condition := found.where(inner is second)) is None:
-        raise refusal
-    if fill is None:
-        return inner, ScoreStep(dtype, condition=condition, fill=-math.inf, given_fill=compact)
-    return inner, ScoreStep(dtype, condition=condition, fill=fill)
-
-
-def as_masks(
-    step: ScoreStep, later_scale: float, reader: MaskReader, depth: int = _MAX_DEPTH
-) -> list[ScoreStep] | None:
-    """A bias of zeros and huge negative numbers is a mask, and a sum of such is several."""
-    assert step.bias
-    if not (found := two_valued(reader.read(step.bias))):
-        source = step.bias.source
-        if not (node := source.value.producer) or node.name != "add" or not depth:
-            return None
-        terms = (dataclasses.replace(each, factor=source.factor) for each in source.operands())
-        own = step._replace(dtype=source.value.dtype)
-        first, second = (
-            as_masks(own._replace(bias=term), later_scale, reader, depth // 2) for term in terms
-        )
-        if first is None or second is None:
-            return None
-        waiting = [each._replace(waits=True) for each in first + second]
-        # The last step hides nothing more, and adds the sum to the scores.
-        return waiting and [*waiting, ScoreStep(step.dtype, adds_fill=True)]
-    if found.inside == found.outside == 0:
-        return []
-    fill, condition = step.bias.factor * (found.inside or found.outside), found.where(False)
-    if condition is None or not fill * later_scale <= HIDING:
+def _multiple(expr: Expr) -> tuple[Expr, float] | None:
+    """If it only casts, negates or scales a float: that float, and the factor."""
+    if not expr.args or not {expr.dtype, expr.args[0].dtype} <= set(FLOATS):
         return None
-    return [ScoreStep(step.dtype, condition=condition, fill=fill, adds_fill=True)]
+    if expr.op in ("convert_element_type", "neg"):
+        return expr.args[0], -1.0 if expr.op == "neg" else 1.0
+    if expr.op in ("div", "mul") and views.is_tame(factor := expr.args[1].number or 0.0):
+        return expr.args[0], factor if expr.op == "mul" else 1 / factor
+    return None
 
 
-def score_steps(softmax: Softmax, reader: MaskReader) -> tuple[View, list[ScoreStep]]:
+class _ScoreReader(Reader):
+    """Reads along the scores' path, so the masks, biases and factors beside it are leaves."""
+
+    def __init__(self, path: Collection[Value], keys: Layout, masks: MaskReader) -> None:
+        super().__init__(enters=lambda view: view.value in path and is_made_pointwise(view))
+        self._path, self._keys, self._masks = path, keys, masks
+
+    def _is_scores(self, expr: Expr) -> bool:
+        return any(leaf.view and leaf.view.value in self._path for leaf in expr.leaves)
+
+    def undone(self, scores: Expr) -> tuple[Expr, ScoreStep] | None:
+        """The scores as they were before their last op, and what that op does."""
+        op, step = scores.op, ScoreStep(scores.dtype)
+        if multiple := _multiple(scores):
+            return (multiple[0], step._replace(factor=multiple[1])) if multiple[1] > 0 else None
+        if op == "tanh":
+            return scores.args[0], step._replace(tanh=True)
+        if op not in ("add", "div", "mul", "sub") and (op, len(scores.args)) != ("select_n", 3):
+            return None
+        *which, first, second = scores.args
+        inner, other = (first, second) if self._is_scores(first) else (second, first)
+        # An einsum casts its operands itself, so those have no view.
+        view = next(filter(None, map(self.view_of, (other, *other.args))), None)
+        if not view or (inner is not first and op in ("div", "sub")):
+            return None
+        if op in ("add", "sub"):
+            sign = 1.0 if op == "add" else -1.0
+            return inner, step._replace(bias=dataclasses.replace(view, factor=sign))
+        fill, compact = other.number, view.compact()
+        by_row = fill is None and layouts.without(self._keys, compact.layout) == self._keys
+        if by_row and not which:
+            return inner, step._replace(row_factor=compact, divides=op == "div")
+        mask = self.view_of(which[0]) if which and (by_row or fill is not None) else None
+        if not mask or (condition := self._masks.condition(mask, inner is second)) is None:
+            return None
+        if fill is None:
+            return inner, step._replace(condition=condition, fill=-math.inf, given_fill=compact)
+        return inner, step._replace(condition=condition, fill=fill)
+
+
+def score_steps(softmax: Softmax, masks: MaskReader) -> tuple[View, list[ScoreStep]]:
     """The result of the first matmul, and what is done to it, in order."""
-    scores, steps = softmax.logits, list[ScoreStep]()
+    path = path_to_matmul(softmax.logits.value)
+    if not path or path[0].size != softmax.weights.value.size:
+        raise NotFlashError(f"its scores are not a matmul's; {REPAIR}")
+    reader, steps = _ScoreReader(path, softmax.keys, masks), list[ScoreStep]()
+    scores = reader.read(softmax.logits)
     if softmax.where:
-        found = two_valued(reader.read(softmax.where))
-        if not found or (condition := found.where(True)) is None:
+        if (condition := masks.condition(softmax.where, True)) is None:
             raise NotFlashError(f"its scores go through select_n; {REPAIR}")
-        steps.append(ScoreStep(scores.value.dtype, condition=condition, fill=-math.inf))
-    while (node := scores.value.producer) and not views.contracts(node):
-        scores, step = _undo(scores, softmax.keys, reader)
+        steps.append(ScoreStep(scores.dtype, condition=condition, fill=-math.inf))
+    while not (scores.view and scores.view.value is path[-1]):
+        if not (undone := reader.undone(scores)):
+            node = (view := reader.view_of(scores)) and view.value.producer
+            op = node.name if node else scores.op
+            raise NotFlashError(f"its scores go through {op}; {REPAIR}")
+        scores, step = undone
         if not step.only_scales and any(later.tanh for later in steps):
             raise NotFlashError(
                 "its soft cap comes after a mask, a bias or another cap; cap the scores first"
@@ -171,9 +172,33 @@ def score_steps(softmax: Softmax, reader: MaskReader) -> tuple[View, list[ScoreS
                 f"write {HIDING:g} or less for a hidden one"
             )
         steps.insert(0, step)
-    if node is None or scores.value.size != softmax.weights.value.size:
-        raise NotFlashError(f"its scores are not a matmul's; {REPAIR}")
-    return scores, [ScoreStep(scores.value.dtype), *steps]
+    return scores.view, [ScoreStep(scores.dtype), *steps]
+
+
+def as_masks(
+    bias: Expr, dtype: DTypeLike, factor: float = 1.0, later_scale: float = 1.0
+) -> list[ScoreStep] | None:
+    """A bias of zeros and huge negative numbers is a mask, and a sum of such is several.
+
+    `factor` times the bias is added to scores of that type.
+    """
+    if found := two_valued(bias):
+        fill, condition = factor * (found.inside or found.outside), found.where(False)
+        if found.inside == found.outside == 0:
+            return []
+        hides = condition is not None and fill * later_scale <= HIDING
+        return [ScoreStep(dtype, condition=condition, fill=fill, adds_fill=True)] if hides else None
+    if (multiple := _multiple(bias)) and views.is_tame(factor * multiple[1]):
+        return as_masks(multiple[0], dtype, factor * multiple[1], later_scale)
+    if bias.op != "add":
+        return None
+    waiting = list[ScoreStep]()
+    for term in bias.args:
+        if (own := as_masks(term, bias.dtype, factor, later_scale)) is None:
+            return None
+        waiting += [each._replace(waits=True) for each in own]
+    # The last step hides nothing more, and adds the sum to the scores.
+    return waiting and [*waiting, ScoreStep(dtype, adds_fill=True)]
 
 
 def _scale_of(steps: Sequence[ScoreStep]) -> float:
@@ -182,9 +207,8 @@ def _scale_of(steps: Sequence[ScoreStep]) -> float:
 
 def second_product(steps: Sequence[ScoreStep]) -> tuple[View, list[ScoreStep]] | None:
     """A matmul's result that is added first, as a multiple of the scores, and the other steps."""
-    place, step = next(
-        ((i, s) for i, s in enumerate(steps) if not s.only_scales or s.row_factor), (0, steps[0])
-    )
+    place = next((i for i, s in enumerate(steps) if not s.only_scales or s.row_factor), 0)
+    step = steps[place]
     product = step.bias and step.bias.source
     if not product or not product.value.producer or not views.contracts(product.value.producer):
         return None
@@ -193,11 +217,12 @@ def second_product(steps: Sequence[ScoreStep]) -> tuple[View, list[ScoreStep]] |
 
 
 def with_added_masks(steps: Sequence[ScoreStep], reader: MaskReader) -> list[ScoreStep]:
-    read = [
-        as_masks(step, _scale_of(steps[place + 1 :]), reader) if step.bias else [step]
-        for place, step in enumerate(steps)
-    ]
-    # Beside a real bias, an added mask is best left a part of it.
-    if None in read:
-        return [step._replace(bias=step.bias and step.bias.compact()) for step in steps]
-    return [step for each in read for step in each or ()]
+    found = list[ScoreStep]()
+    for place, step in enumerate(steps):
+        bias, later = step.bias, _scale_of(steps[place + 1 :])
+        masks = as_masks(reader.read(bias), step.dtype, bias.factor, later) if bias else [step]
+        if masks is None:
+            # Beside a real bias, an added mask is best left a part of it.
+            return [step._replace(bias=step.bias and step.bias.compact()) for step in steps]
+        found += masks
+    return found

@@ -5,19 +5,20 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from te_plugin.ir import layouts, views
+import numpy as np
+
+from te_plugin.ir import layouts
 from te_plugin.ir.graph import Node
 from te_plugin.ir.layouts import Layout, NoLayoutError
 from te_plugin.ir.matches import Refusal, Rule, scope_path
 from te_plugin.ir.views import View
 from te_plugin.ir.weights import Weights
-from te_plugin.layers.attention.masks import MAX_DEPTH, MaskReader
-from te_plugin.layers.attention.walks import ahead, between
-from te_plugin.layers.attention.weighting import bare, kept_by
+from te_plugin.layers.attention.masks import MAX_DEPTH, MaskReader, bare, kept_by
+from te_plugin.layers.attention.walks import ahead, between, is_made_pointwise
 from te_plugin.ops.attention.as_written import LARGEST_SCORE
 from te_plugin.ops.attention.written import SoftmaxForm
 from te_plugin.runtime import private
-from te_plugin.symbolic.expressions import Expr, number
+from te_plugin.symbolic.expressions import Expr, array, number
 from te_plugin.symbolic.reader import Reader
 from te_plugin.symbolic.simplify import apply
 
@@ -28,21 +29,14 @@ _LARGE = 2**22
 _MAX_EPSILON = 1.001e-5
 # A smaller number may be flushed to zero.
 _TINY = 2.0**-126
-_OPS = frozenset(
-    {"abs", "add", "div", "eq", "exp", "gt", "integer_pow", "is_finite", "le", "log", "max"}
-    | {"mul", "ne", "reduce_max", "reduce_sum", "select_n", "stop_gradient", "sub"}
-)
+_OPS = frozenset({"is_finite", "log", "reduce_max", "reduce_sum", "stop_gradient"})
 
 
 class _RowReader(Reader):
     """Reads a softmax's own ops. It stays in one graph, so each part has its view there."""
 
     def __init__(self, keys: Layout) -> None:
-        def enters(view: View) -> bool:
-            node = view.value.producer
-            return node is not None and (node.name in _OPS or views.is_pointwise(node))
-
-        super().__init__(keys, enters=enters)
+        super().__init__(keys, enters=lambda view: is_made_pointwise(view, or_by=_OPS))
 
     def of(self, view: View) -> Expr:
         return bare(self.read(view, MAX_DEPTH))
@@ -64,7 +58,7 @@ class Softmax:
     weights: View
     total: View | None
     nodes: frozenset[Node] = frozenset()
-    sinks: View | float | None = None
+    sinks: Expr | None = None
     form: SoftmaxForm = dataclasses.field(default_factory=SoftmaxForm)
     where: View | None = None
     masked: tuple[View, Node] | None = None
@@ -144,7 +138,7 @@ def _row_maximum(peak: Expr, logits: Expr) -> tuple[Expr | None, bool] | None:
 def unshifted(shifted: View, keys: Layout, reader: _RowReader | None = None) -> Shift:
     """What a row's maximum was subtracted from, if it was. The softmax does not depend on that."""
     *_, last = shifted.copies()
-    if last.value.producer is None or last.value.producer.name != "sub":
+    if not last.value.made_by("sub"):
         return Shift(shifted)
     (logits, peak), reader = last.operands(), reader or _RowReader(keys)
     if not (found := _row_maximum(reader.of(peak), reader.of(logits))):
@@ -200,13 +194,14 @@ def _totals(plain: Softmax, shift: Shift, reader: _RowReader) -> Iterator[Softma
             sinks = _sinks(term, shift) if own is total else None
             if sinks is None or (shift.floor and sinks not in (shift.floor, floor)):
                 continue
-            source = reader.view_of(sinks) if isinstance(sinks, Expr) else None
-            yield dataclasses.replace(
-                shifted,
-                total=view,
-                sinks=source.compact() if source else float(sinks),  # type: ignore[arg-type]
-                form=dataclasses.replace(form, floor=-math.inf, counts_sinks=bool(shift.floor)),
-            )
+            counted = dataclasses.replace(form, floor=-math.inf, counts_sinks=bool(shift.floor))
+            if not isinstance(sinks, Expr):
+                sinks = number(np.float32(sinks).item(), np.float32)
+            elif source := reader.view_of(sinks):
+                sinks = array(source.compact())
+            else:
+                continue
+            yield dataclasses.replace(shifted, total=view, sinks=sinks, form=counted)
 
 
 def _through_logarithms(weights: Expr, total: Expr, peak: Expr) -> tuple[bool, bool]:

@@ -1,9 +1,9 @@
 """Finds the arrays that are worth reading, and the nodes that a reading stands for."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from te_plugin.ir import constants, views
-from te_plugin.ir.graph import Node, Value
+from te_plugin.ir.graph import Node, Value, reachable
 from te_plugin.ir.views import View
 
 
@@ -24,20 +24,22 @@ def result_of(view: View, user: Node) -> View | None:
     return view.result_of(user) if fits else None
 
 
+def is_made_pointwise(view: View, or_by: Collection[str] = ()) -> bool:
+    node = view.value.producer
+    return node is not None and (node.name in or_by or views.is_pointwise(node))
+
+
 def between(
     starts: Collection[Value], ends: Collection[Value], short_of: Collection[Node] = ()
 ) -> frozenset[Node]:
     """The nodes on the paths from one to the other that go through none of `short_of`."""
     last = max((value.position for value in ends), default=-1)
-    pending, later = list(starts), set[Node]()
-    for value in pending:
-        for user in value.users:
-            if user.position <= last and user not in later and user not in short_of:
-                later.add(user)
-                pending += user.outputs
-    needed, found = set(ends), set[Node]()
-    for node in sorted(later, key=lambda node: -node.position):
-        if not needed.isdisjoint(node.outputs):
-            found.add(node)
-            needed.update(node.inputs)
-    return frozenset(found)
+
+    def readers(values: Iterable[Value]) -> list[Node]:
+        return [n for v in values for n in v.users if n.position <= last and n not in short_of]
+
+    def makers(values: Iterable[Value]) -> list[Node]:
+        return [v.producer for v in values if v.producer and v.producer in later]
+
+    later = set(reachable(readers(starts), lambda node: readers(node.outputs)))
+    return frozenset(reachable(makers(ends), lambda node: makers(node.inputs)))

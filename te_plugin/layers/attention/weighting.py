@@ -1,89 +1,27 @@
-"""Follows attention's weights from the softmax to their matmul with the values."""
+"""Follows attention's weights from the softmax, through their matmul, to the output."""
 
 import dataclasses
 import math
 import sys
 from collections.abc import Sequence
-from typing import NamedTuple
 
-from te_plugin.ir import layouts
+from te_plugin.ir import layouts, views
 from te_plugin.ir.graph import Node
 from te_plugin.ir.layouts import Layout
 from te_plugin.ir.views import View
-from te_plugin.layers.attention.conditions import Condition
-from te_plugin.layers.attention.masks import MaskReader, two_valued
+from te_plugin.layers.attention.flash import ScoreStep, Weighting, ZeroStep
+from te_plugin.layers.attention.masks import MaskReader, kept_by
+from te_plugin.layers.attention.scores import REPAIR, NotFlashError
+from te_plugin.layers.attention.softmax import Softmax
 from te_plugin.layers.attention.walks import result_of
-from te_plugin.ops.attention.written import SoftmaxForm
-from te_plugin.quant.sources import FLOATS
-from te_plugin.symbolic.expressions import Expr, number, symbol
+from te_plugin.symbolic.expressions import number, symbol
 from te_plugin.symbolic.ranges import Range
 from te_plugin.symbolic.simplify import substituted
 
+SHARED = "its {} have another consumer; do not return or sow them in training"
 # A weight times this is finite in float16.
 _MAX_FACTOR = 2**15
 _FINITE = Range(-sys.float_info.max, sys.float_info.max)
-
-
-class ZeroStep(NamedTuple):
-    """A Zeroing, with a condition where that has a mask."""
-
-    kept: Condition | None
-    selects: bool
-    early: bool = False
-
-
-@dataclasses.dataclass
-class Weighting:
-    """How scores become weights, in the terms of `Written`, and what multiplies those.
-
-    That is a number, and arrays with a number for each row.
-    """
-
-    sinks: View | float | None = None
-    limit: Condition | None = None
-    form: SoftmaxForm = dataclasses.field(default_factory=SoftmaxForm)
-    zeroings: list[ZeroStep] = dataclasses.field(default_factory=list)
-    clears_nan: bool = False
-    factor: float = 1.0
-    row_factors: list[View] = dataclasses.field(default_factory=list)
-
-
-class Kept(NamedTuple):
-    """An op multiplies an array by `factor` where `condition` holds, and zeroes the rest."""
-
-    condition: Condition
-    selects: bool
-    factor: float = 1.0
-
-
-def bare(expr: Expr) -> Expr:
-    """Before any casts from one float to another."""
-    while expr.op == "convert_element_type" and {expr.dtype, expr.args[0].dtype} <= set(FLOATS):
-        (expr,) = expr.args
-    return expr
-
-
-def _given(view: View, reader: MaskReader) -> Expr:
-    reader.given[view] = symbol(view, view.value.dtype, view.layout)
-    return reader.given[view]
-
-
-def kept_by(user: Node, array: View, reader: MaskReader) -> Kept | None:
-    """What `user` leaves of `array`, if it applies a mask to it, as dropout does."""
-    own, result = _given(array, reader), result_of(array, user)
-    if not result or (expr := reader.read(result)).op not in ("mul", "select_n"):
-        return Kept((), False) if result and bare(expr) is own else None
-    mask, *others = [arg for arg in expr.args if bare(arg) is not own] or [own]
-    if any(leaf.op == "symbol" for leaf in mask.leaves) or not (two := two_valued(mask)):
-        return None
-    if expr.op == "select_n":
-        zeroes = len(expr.args) == 3 and [each.number for each in others] == [0]
-        kept = two.where(expr.args[2] is own) if zeroes else None
-        return None if kept is None else Kept(kept, True)
-    factor, kept = two.inside or two.outside, two.where(True)
-    alike = two.inside == two.outside or not (two.inside and two.outside)
-    usable = kept is not None and alike and not others and math.isfinite(factor)
-    return Kept(kept or (), False, factor) if usable else None
 
 
 def _guard(result: View, trail: Sequence[View], reader: MaskReader) -> bool | None:
@@ -91,7 +29,7 @@ def _guard(result: View, trail: Sequence[View], reader: MaskReader) -> bool | No
 
     It may test the weights as they were earlier on their trail.
     """
-    *_, own = weights = [_given(each, reader) for each in trail]
+    *_, own = weights = list(map(reader.symbol_for, trail))
     if (expr := reader.read(result)).op != "select_n" or len(expr.args) != 3:
         return None
     test, *cases = expr.args
@@ -102,7 +40,7 @@ def _guard(result: View, trail: Sequence[View], reader: MaskReader) -> bool | No
     return None if usual != for_nan and cases[int(for_nan)].number != 0 else usual != for_nan
 
 
-def after_weights(
+def _after_weights(
     found: Weighting, trail: Sequence[View], user: Node, keys: Layout, reader: MaskReader
 ) -> View | None:
     """Records what `user` does to the weights, which end the trail, and returns its result."""
@@ -126,3 +64,60 @@ def after_weights(
     else:
         return None
     return result
+
+
+def _only_user(view: View, softmax: Softmax) -> Node:
+    """Apart from the softmax's own sum, the graph's outputs and tests, as for NaN."""
+    users = [
+        user
+        for user in view.value.users
+        if user not in softmax.nodes and any(each.dtype != bool for each in user.outputs)
+    ]
+    if len(users) != 1:
+        raise NotFlashError(SHARED.format("weights"))
+    return users[0]
+
+
+def to_the_values(
+    softmax: Softmax, steps: Sequence[ScoreStep], reader: MaskReader
+) -> tuple[Weighting, View, Node]:
+    """What is done to the weights, their last form, and the matmul that reads it."""
+    found, trail = Weighting(softmax.sinks, form=softmax.form), [softmax.weights]
+    early = softmax.masked and kept_by(softmax.masked[1], softmax.masked[0], reader)
+    if softmax.where and steps[-1].condition:
+        found.zeroings.append(ZeroStep(steps[-1].condition, selects=True))
+    while not views.contracts(user := _only_user(trail[-1], softmax)):
+        if not (later := _after_weights(found, trail, user, softmax.keys, reader)):
+            raise NotFlashError(f"its weights go through {user.name}; {REPAIR}")
+        trail.append(later)
+
+    form = softmax.form
+    if found.clears_nan and (softmax.total or form.guards_total or not form.shifted):
+        raise NotFlashError(f"its weights go through select_n; {REPAIR}")
+    hiding = {part for step in steps for part in step.condition or ()}
+    found.zeroings = [
+        # A total of NaN divides the result later, whatever was selected.
+        ZeroStep(None if set(kept or ()) == hiding else kept, selects and not softmax.total)
+        for kept, selects, _ in found.zeroings
+    ]
+    if softmax.masked:
+        if not early or set(early.condition) != hiding:
+            raise NotFlashError(
+                "its exponentials are masked otherwise than its scores; apply one mask to both"
+            )
+        found.zeroings.append(ZeroStep(None, early.selects, early=True))
+    return found, trail[-1], user
+
+
+def divided(output: View, softmax: Softmax, found: Weighting) -> View:
+    """The matmul's result, once a softmax that is divided last has been divided."""
+    while softmax.total:
+        user = _only_user(output, softmax)
+        if (result := result_of(output, user)) and softmax.divides(output, result):
+            return result
+        if not (later := output.ahead(user)):
+            raise NotFlashError(
+                f"its result goes through {user.name} before it is divided; {REPAIR}"
+            )
+        output, found.factor = dataclasses.replace(later, factor=1.0), found.factor / later.factor
+    return output
