@@ -54,12 +54,8 @@ def _proven(anchor: Node, function: FunctionOf, result: View) -> Activation | No
     read = functools.cache(functools.partial(function.read, result))
     positive = read(1)
     others = [each for each in positive.formula.atoms if isinstance(each, View)]
-    name = activations.name_of(
-        lambda sign: read(sign).formula,
-        next(iter(others), None),
-        positive.kinked,
-        positive.tolerance,
-    )
+    linear, kinked = next(iter(others), None), positive.kinked
+    name = activations.name_of(lambda sign: read(sign).formula, linear, kinked, positive.tolerance)
     if not name or others[1:]:
         return None
     inputs = [view.narrowest() for view in (positive.x, *others)]
@@ -68,7 +64,7 @@ def _proven(anchor: Node, function: FunctionOf, result: View) -> Activation | No
     dtypes = (result.value.dtype, *(view.value.dtype for view in inputs))
     if type_obstacle(positive.nodes) or not positive.rounds_only_to(*dtypes):
         return None
-    faithful = not positive.kinked or activations.keeps_special_values(
+    faithful = not kinked or activations.keeps_special_values(
         name, positive.expr, [function.reader.read(view) for view in (positive.x, *others)]
     )
     return Activation(

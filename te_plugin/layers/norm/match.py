@@ -1,90 +1,79 @@
 """LayerNorm and RMSNorm, however they are written."""
 
+import contextlib
 import functools
 import math
 
 from te_plugin.ir import layouts, views
-from te_plugin.ir.graph import Node, Value
+from te_plugin.ir.graph import Node, reachable
 from te_plugin.ir.layouts import Layout, NoLayoutError
 from te_plugin.ir.matches import Rule, type_obstacle
 from te_plugin.ir.views import View
 from te_plugin.ir.weights import Weights, stored_vector
 from te_plugin.quant.sources import FLOATS
 from te_plugin.symbolic import functions
-from te_plugin.symbolic.formulas import ONE, Applied, Formula, NoFormulaError, atom
-from te_plugin.symbolic.functions import (
-    MEAN,
-    MEAN_SQUARE,
-    TOLERANCE,
-    VARIANCE,
-    FunctionOf,
-    Reading,
-    X,
-)
+from te_plugin.symbolic.formulas import ONE, ZERO, Applied, NoFormulaError, atom
+from te_plugin.symbolic.functions import MEAN, MEAN_SQUARE, TOLERANCE, FunctionOf, Reading, X
 from te_plugin.symbolic.prologues import Norm
+
+_MAX_VIEWS = 64
 
 
 def _columns(anchor: Node, result: View) -> Layout:
     """The axes of `result` that the anchor's value, one number for each row, is repeated along."""
-    pending = [result]
-    for view in pending:
+
+    def operands(view: View) -> list[View]:
         node = view.value.producer
-        if node is anchor:
+        if not node or node.position <= anchor.position or not views.is_pointwise(node):
+            return []
+        return [earlier] if (earlier := view.back()) else view.operands()
+
+    for view in reachable([result], operands, _MAX_VIEWS):
+        if view.value.producer is anchor:
             return layouts.without(result.layout, view.layout)
-        if node and node.position > anchor.position and views.is_pointwise(node):
-            earlier = view.back()
-            pending += [earlier] if earlier else view.operands()
-        if len(pending) > 64:
-            break
     raise NoLayoutError
 
 
 def _proven(
-    anchor: Node, x: Value, result: View, columns: Layout, reading: Reading, weights: Weights
+    anchor: Node, result: View, columns: Layout, reading: Reading, weights: Weights
 ) -> Norm | None:
-    formula = reading.formula
+    formula, x, source = reading.formula, reading.x.value, reading.x.narrowest()
     roots = [a for a in formula.atoms if isinstance(a, Applied) and a.function == "sqrt"]
-    if len(roots) != 1 or x.dtype not in FLOATS or type_obstacle(reading.nodes):
+    if len(roots) != 1 or x.dtype not in FLOATS or x.size != result.value.size:
         return None
     # Under the root is size * (variance + epsilon). A sum in place of a mean only changes the size.
     (root,), (square,) = roots, MEAN_SQUARE.atoms
     size = root.argument.split(square)[0].number or 0.0
     epsilon = dict(root.argument.terms).get(frozenset(), 0.0)
-    spread = Formula.of(term for term in root.argument.terms if term[0])
-    centered = spread.is_close(VARIANCE * size, TOLERANCE)
-    if size <= 0 or epsilon < 0 or not (centered or spread.is_close(MEAN_SQUARE * size, TOLERANCE)):
+    centered = MEAN.atoms <= root.argument.atoms
+    mean = MEAN if centered else ZERO
+    spread = (MEAN_SQUARE - mean * mean) * size + ONE * epsilon
+    if size <= 0 or epsilon < 0 or not root.argument.is_close(spread, TOLERANCE):
         return None
     scaled, beta = formula.split(root, -1)
     gamma = scaled.split(X)[0]
-    if not scaled.is_close(gamma * (atom(X) - MEAN if centered else atom(X)), TOLERANCE):
+    if not scaled.is_close(gamma * (atom(X) - mean), TOLERANCE):
         return None
     gamma *= 1 / math.sqrt(size)
-    if gamma.is_close(ONE, reading.tolerance):
-        gamma = ONE
-    atoms = gamma.atoms | beta.atoms
-    if gamma.number not in (None, 1) or not all(isinstance(each, View) for each in atoms):
-        return None
-    if any(power < 0 for part in (gamma, beta) for term, _ in part.terms for _, power in term):
+    gamma = ONE if gamma.is_close(ONE, reading.tolerance) else gamma
+    factors = [factor for part in (gamma, beta) for term, _ in part.terms for factor in term]
+    arrays = [each for each, power in factors if isinstance(each, View) and power > 0]
+    if gamma.number not in (None, 1) or len(arrays) < len(factors):
         return None
 
     read = [v for node in sorted(reading.nodes, key=lambda n: n.position) for v in node.inputs]
-    ordered = sorted((a for a in atoms if isinstance(a, View)), key=lambda a: read.index(a.value))
-    vectors = {each: stored_vector(each, weights) for each in ordered}
-    source = reading.x.narrowest()
+    arrays.sort(key=lambda each: read.index(each.value))
+    vectors = {each: stored_vector(each, weights) for each in arrays}
     rows = layouts.without(result.layout, columns)
     for vector in vectors.values():
         by_row = bool(rows) and not layouts.without(rows, vector.layout)
         if by_row or vector.value.dtype not in FLOATS:
             return None
-    dtypes = (source.value.dtype, result.value.dtype)
-    if x.size != result.value.size or not reading.rounds_only_to(*dtypes):
+    dtypes = source.value.dtype, result.value.dtype
+    if type_obstacle(reading.nodes) or not reading.rounds_only_to(*dtypes):
         return None
-    named = [
-        weights.nearest([v.value], 8)
-        for p in (gamma, beta)
-        for a, v in vectors.items()
-        if a in p.atoms and not layouts.without(v.layout, columns)
-    ]
+    gains = (v for part in (gamma, beta) for each, v in vectors.items() if each in part.atoms)
+    named = (weights.nearest([v.value], 8) for v in gains if not layouts.without(v.layout, columns))
     return Norm(
         anchor=anchor,
         nodes=reading.nodes,
@@ -102,25 +91,17 @@ def _proven(
 
 
 def match(anchor: Node, weights: Weights) -> Norm | None:
-    rows = anchor.outputs[0].size
-    inputs = [x for x in functions.inputs_behind(anchor) if x.size != rows]
-    if not inputs:
-        return None
-    readers = functools.cache(FunctionOf)
-    for output in functions.results_after(anchor, inputs[0].size):
-        result, best = View(output, layouts.whole(X, output.size)), None
+    inputs = [x for x in functions.inputs_behind(anchor) if x.size != anchor.outputs[0].size]
+    readers, best = functools.cache(FunctionOf), None
+    for output in functions.results_after(anchor, inputs[0].size) if inputs else ():
+        result = View(output, layouts.whole(X, output.size))
         for x in inputs:
-            try:
+            with contextlib.suppress(NoFormulaError, NoLayoutError):
                 columns = _columns(anchor, result)
-                found = _proven(
-                    anchor, x, result, columns, readers(x, columns).read(result), weights
-                )
-            except (NoFormulaError, NoLayoutError):
-                continue
-            best = found if found and (not best or found.centered) else best
+                found = _proven(anchor, result, columns, readers(x, columns).read(result), weights)
+                best = found if found and (not best or found.centered) else best
             # A LayerNorm is also an RMSNorm, of x minus its mean.
-            behind = best and best.x.source.value.producer
-            if best and (best.centered or not behind or behind.name != "sub"):
+            if best and (best.centered or not best.x.source.value.made_by("sub")):
                 break
         if best:
             return best

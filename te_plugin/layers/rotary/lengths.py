@@ -1,14 +1,13 @@
 """Proves that a rotation changes the length of every pair by one factor, so a norm can go first."""
 
 import contextlib
-import functools
 import math
 from collections.abc import Sequence
 
 import jax.numpy as jnp
 import numpy as np
 
-from te_plugin.ir.graph import Value
+from te_plugin.ir.graph import Value, reachable
 from te_plugin.ir.layouts import NoLayoutError
 from te_plugin.ir.moves import Integers
 from te_plugin.layers.rotary.rotations import Coefficient, Rotation
@@ -25,14 +24,9 @@ _FLOAT32 = np.dtype(np.float32)
 _TOLERANCE = 1e-6
 
 
-def _behind(tables: Sequence[Value]) -> set[Value]:
-    """The nearest values that they are computed from."""
-    found = list(tables)
-    for value in found:
-        earlier = value.producer.inputs if value.producer else filter(None, [value.outer])
-        if len(found) < _MAX_VALUES:
-            found += [each for each in earlier if each.number is None and each not in found]
-    return set(found)
+def _operands(value: Value) -> list[Value]:
+    earlier = value.producer.inputs if value.producer else filter(None, [value.outer])
+    return [each for each in earlier if each.number is None]
 
 
 def _entries(reader: ColumnReader, coefficient: Coefficient, pairs: Integers) -> Expr:
@@ -93,11 +87,12 @@ def _of_one_angle(entries: Sequence[Expr], dtype: np.dtype) -> list[float]:
 
 def squared_stretch(rotation: Rotation, dtype: np.dtype) -> float | None:
     """The factor by which it multiplies a sum of squares, up to the roundings of `dtype`."""
-    reader = ColumnReader(_behind([table.value for table in rotation.tables]))
+    tables = (table.value for table in rotation.tables)
+    reader = ColumnReader(set(reachable(tables, _operands, _MAX_VALUES)))
     sides = rotation.cos[0], rotation.cos[-1], rotation.sin[0], rotation.sin[-1]
 
     def squares(pairs: Integers) -> list[float]:
-        entries = list(map(functools.partial(_entries, reader, pairs=pairs), sides))
+        entries = [_entries(reader, side, pairs) for side in sides]
         try:
             return _of_constants(entries)
         except NoValueError:

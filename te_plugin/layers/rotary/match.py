@@ -1,9 +1,8 @@
 """Rotary positions, and an RMSNorm over each head before or after them."""
 
 import dataclasses
-import heapq
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +10,7 @@ from jaxtyping import Array
 
 from te_plugin.config import Rule as ConfigRule
 from te_plugin.ir import layouts, moves, views
-from te_plugin.ir.graph import Graph, Node, Steps, Value
+from te_plugin.ir.graph import Graph, Node, Steps, Value, reachable
 from te_plugin.ir.layouts import Layout, arranged, relaid, size_of
 from te_plugin.ir.matches import (
     Context,
@@ -42,9 +41,8 @@ from te_plugin.symbolic.columns import COLUMN, PARTS, columns_of
 ROTARY = "rotary"
 # Wider rows are no heads, and following each of their columns would slow the pass.
 _MAX_WIDTH = 512
-_MAX_NODES = 64
+_MAX_VALUES = 96
 _FUSED = "in one kernel with the rotary positions"
-_SPLITS = frozenset({"slice", "split", "unstack"})
 _SUMS = frozenset({"add", "add_any", "sub", *PARTS})
 _FOLLOWED = (
     _SUMS
@@ -85,7 +83,7 @@ class Rotary(Match):
             return None
         if not self.rotation.interleaved and 2 * self.rotation.pairs == self._width:
             return "XLA turns the halves of a whole head about as fast as the kernel"
-        if (maker := self.x.source.value.producer) and maker.name in _SPLITS:
+        if self.x.source.value.made_by("slice", "split", "unstack"):
             return "XLA fuses it with the split before it"
         return None
 
@@ -178,7 +176,7 @@ def _row_rank(cut: Node) -> int | None:
 
 def _uncut(value: Value, rank: int) -> Value:
     """Before the casts that widen it, and the reshapes that leave its rows alone."""
-    while (node := value.producer) and node.inputs and not node.bodies:
+    while node := value.made_by("convert_element_type", "pvary", "reshape"):
         earlier = node.inputs[0]
         widens = node.name == "convert_element_type" and value.dtype in (jnp.float32, jnp.complex64)
         reshapes = node.name in ("reshape", "pvary") and earlier.shape[:rank] == value.shape[:rank]
@@ -196,47 +194,32 @@ def _in_stored_order(x: View) -> list[Layout]:
     return [layouts.whole(name, size) for name, size in sizes.items()]
 
 
-def _reached(x: Value, rank: int) -> list[Value]:
-    """The nearest values with its rows that sums, products and moves make of x, in their order."""
-    found, met = list[Value](), {user.position: user for user in x.users}
-    pending = sorted(met)
-    for _ in range(_MAX_NODES):
-        if not pending:
-            break
-        node = met[heapq.heappop(pending)]
-        if node.name not in _FOLLOWED and not views.step_of(node):
-            continue
-        for value in node.outputs:
-            if value.dtype in _DTYPES and value.shape[:rank] == x.shape[:rank] and value.size != 0:
-                found.append(value)
-                for user in (user for user in value.users if user.position not in met):
-                    met[user.position] = user
-                    heapq.heappush(pending, user.position)
-    return found
+def _reached(x: Value, rank: int) -> dict[Value, set[Node]]:
+    """The nearest values with its rows that sums, products and moves make of x, in their order.
 
+    Each has the nodes between x and it.
+    """
 
-def _between(value: Value, reached: Collection[Value]) -> set[Node]:
-    """The nodes between x and it."""
-    found, pending = set[Node](), [value]
-    for each in pending:
-        if each in reached and each.producer and each.producer not in found:
-            found.add(each.producer)
-            pending += each.producer.inputs
-    return found
+    def made_of(value: Value) -> list[Value]:
+        users = (user for user in value.users if user.name in _FOLLOWED or views.step_of(user))
+        results = (v for user in users for v in user.outputs if v.dtype in _DTYPES and v.size != 0)
+        return [v for v in results if v.shape[:rank] == x.shape[:rank]]
+
+    between = dict[Value, set[Node]]()
+    for value in sorted(reachable([x], made_of, _MAX_VALUES), key=lambda value: value.position):
+        if value is not x and (node := value.producer):
+            between[value] = {node}.union(*(between.get(each, ()) for each in node.inputs))
+    return between
 
 
 def _rotary(anchor: Node, rank: int, survey: Survey) -> Rotary | None:
     if (value := _uncut(anchor.inputs[0], rank)).dtype not in FLOATS:
         return None
-    rows, reached = layouts.numbered(value.shape[:rank]), dict.fromkeys(_reached(value, rank))
+    rows, between = layouts.numbered(value.shape[:rank]), _reached(value, rank)
     x = View(value, layouts.joined(rows, layouts.whole(COLUMN, math.prod(value.shape[rank:]))))
-    between = {
-        v: _between(v, reached) for v in reached if v.size == value.size and v.dtype in FLOATS
-    }
-    summed = [
-        v for v, nodes in between.items() if anchor in nodes and any(n.name in _SUMS for n in nodes)
-    ]
-    rotation_of = Rotations(x, reached).of
+    alike = (v for v in between if v.size == value.size and v.dtype in FLOATS)
+    summed = [v for v in alike if anchor in between[v] and any(n.name in _SUMS for n in between[v])]
+    rotation_of = Rotations(x, between).of
     if not (first := next(filter(rotation_of, summed), None)):
         return None
     found = norms.norm_before(x, between[first], survey)

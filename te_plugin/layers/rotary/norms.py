@@ -1,14 +1,14 @@
 """The RMSNorm over each head that the rotary kernel can compute, before or after the rotation."""
 
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array
 
 from te_plugin.ir import layouts, views
-from te_plugin.ir.graph import Node, Value
+from te_plugin.ir.graph import Node, Value, reachable
 from te_plugin.ir.layouts import Axis, Layout
 from te_plugin.ir.matches import Survey
 from te_plugin.ir.views import View
@@ -18,7 +18,7 @@ from te_plugin.symbolic.columns import columns_of
 from te_plugin.symbolic.formulas import ZERO
 from te_plugin.symbolic.prologues import Norm
 
-_MAX_DEPTH = 32
+_MAX_VALUES = 32
 
 
 class HeadNorm(NamedTuple):
@@ -39,8 +39,7 @@ class HeadNorm(NamedTuple):
 
     @property
     def annotations(self) -> list[View]:
-        made = (view for view in reversed(self.trail) if view.value.producer)
-        return [view for view in made if view.value.producer.name in views.ANNOTATIONS]  # type: ignore[union-attr]
+        return [view for view in reversed(self.trail) if view.value.made_by(*views.ANNOTATIONS)]
 
     def gain(self, arrays: Mapping[Value, Array], columns: Layout) -> Array | None:
         width = layouts.size_of(columns)
@@ -62,29 +61,21 @@ class HeadNorm(NamedTuple):
         return [table * factor for table in tables]
 
 
-def _norms(
-    value: Value, onward: Callable[[Value], Iterable[tuple[Node, Sequence[Value]]]], survey: Survey
-) -> Iterator[Norm]:
-    """Those whose root is among the nearest nodes that way."""
-    pending = [value]
-    for each in pending:
-        for node, values in onward(each):
-            if found := survey.find(node, Norm):
-                yield found
-            elif len(pending) < _MAX_DEPTH:
-                pending += [v for v in dict.fromkeys(values) if v not in pending]
+def _norms(start: Value, onward: Callable[[Value], list[Value]], survey: Survey) -> Iterator[Norm]:
+    """Those whose root is among the nearest values that way."""
+    nodes = (value.producer for value in reachable([start], onward, _MAX_VALUES))
+    return filter(None, (survey.find(node, Norm) for node in nodes if node))
 
 
-def _behind(value: Value) -> list[tuple[Node, Sequence[Value]]]:
-    node = value.producer
-    return [(node, node.inputs)] if node and views.is_pointwise(node) else []
+def _behind(value: Value) -> list[Value]:
+    return value.producer.inputs if value.producer and views.is_pointwise(value.producer) else []
 
 
-def _ahead(value: Value) -> list[tuple[Node, Sequence[Value]]]:
+def _ahead(value: Value) -> list[Value]:
     def sums(node: Node) -> bool:
         return node.name == "reduce_sum" or (views.contracts(node) and len({*node.inputs}) == 1)
 
-    return [(n, n.outputs) for n in value.users if views.is_pointwise(n) or sums(n)]
+    return [user.outputs[0] for user in value.users if views.is_pointwise(user) or sums(user)]
 
 
 def _checked(found: HeadNorm, frame: Layout, x: View, readers: Collection[Node]) -> HeadNorm | str:
@@ -122,17 +113,9 @@ def norm_before(x: View, readers: Collection[Node], survey: Survey) -> HeadNorm 
     return _checked(found, frame, found.end, readers)
 
 
-def _onward(view: View, passes: Callable[[Node], bool]) -> Iterator[View]:
-    """Itself, and each step ahead while there is only one."""
-    yield view
-    while (user := view.value.only_user) and passes(user) and (later := view.ahead(user)):
-        yield (view := later)
-
-
 def _input_of(norm: Norm) -> View:
     """After the widening casts that `norm.x` comes before."""
-    *_, wide = _onward(norm.x, lambda user: user not in norm.nodes)
-    return wide
+    return norm.x.onward(lambda view: view.value.producer not in norm.nodes)[-1]
 
 
 def norm_reading(
@@ -160,8 +143,7 @@ def _results(norm: Norm, frame: Layout) -> list[View]:
         if earlier.value.size != norm.output.size or earlier.value.only_user is None:
             break
         found.insert(0, earlier)
-    _, *later = _onward(found[-1], lambda user: user.name not in views.ANNOTATIONS)
-    return found + later
+    return found[:-1] + found[-1].onward(lambda view: not view.value.made_by(*views.ANNOTATIONS))
 
 
 def norm_after(norm: Norm, trail: Sequence[View], x: View, rotation: Rotation) -> HeadNorm | str:

@@ -81,8 +81,8 @@ def _step(places: Sequence[int]) -> int:
 def _stored(table: Columns) -> Columns:
     view = table.view.compact()
     # A shard_map marks a table anew for each product.
-    while view.value.producer and view.value.producer.name == "pvary":
-        view = View(view.value.producer.inputs[0], view.layout)
+    while marking := view.value.made_by("pvary"):
+        view = View(marking.inputs[0], view.layout)
     return table.of(view)
 
 
@@ -162,11 +162,8 @@ class Rotations:
     def _of(self, value: Value) -> Rotation | None:
         """Each turned column must be a sum of itself and its partner, and each other unchanged."""
         earlier = View(value, self._x.layout).back()
-        if (
-            earlier
-            and earlier.value in self._reached
-            and earlier == View(earlier.value, self._x.layout)
-        ):
+        same = earlier and earlier == View(earlier.value, self._x.layout)
+        if earlier and same and earlier.value in self._reached:
             return self.of(earlier.value)
         try:
             return self._proven(value)
