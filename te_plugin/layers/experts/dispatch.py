@@ -110,6 +110,7 @@ def match(node: Node, survey: Survey) -> Dispatch | None:
     gathers, tokens = _back_to_tokens(gather, survey)
     return Dispatch(
         anchor=node,
+        nodes=[node],
         kind=kind,
         path=path_beside(experts, kind),
         experts=experts,
