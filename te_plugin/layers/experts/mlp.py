@@ -14,13 +14,13 @@ from te_plugin.ir.graph import Value
 from te_plugin.ir.groups import Arrays, Grouped, Mlp, RowMove
 from te_plugin.ir.layouts import relaid, size_of
 from te_plugin.ir.linear import DEPTH, FEATURES
-from te_plugin.ir.lookups import RowGather
 from te_plugin.ir.matches import Context, type_obstacle
 from te_plugin.layers.experts.branches import Branch, BranchReader, branch_of
 from te_plugin.layers.experts.combine import Combine
 from te_plugin.layers.experts.dispatch import Dispatch
 from te_plugin.layers.experts.hidden import Hidden, taken_apart, unclamped
 from te_plugin.layers.experts.rows import WIDE, Scaling, as_rows, kept_by, product, unscaled
+from te_plugin.symbolic.lookups import RowGather
 from te_plugin.symbolic.prologues import Activation
 from te_plugin.symbolic.simplify import substituted
 
@@ -92,7 +92,7 @@ def _annotated(branch: Branch, linear: bool, reader: BranchReader, hidden: Hidde
     """With the annotations of its projection's result, up to the activation."""
     trail = []
     for view, expr in reader.read.items():
-        if view.value.producer and view.value.producer.name in views.ANNOTATIONS:
+        if view.value.made_by(*views.ANNOTATIONS):
             of = branch_of(unclamped(substituted(reader.in_branches(expr), hidden.kept), linear))
             ours = of and of.linear is branch.linear and of.columns in (None, branch.columns)
             trail += [view] if ours else []

@@ -13,11 +13,11 @@ from te_plugin.ir import constants, layouts, views
 from te_plugin.ir.graph import Node, Value
 from te_plugin.ir.groups import Arrays
 from te_plugin.ir.layouts import Layout, joined, size_of
-from te_plugin.ir.lookups import RowGather, row_gather
 from te_plugin.ir.views import View
 from te_plugin.ir.weights import Weights
 from te_plugin.symbolic import evaluate
 from te_plugin.symbolic.expressions import Expr, number
+from te_plugin.symbolic.lookups import RowGather, row_gather
 from te_plugin.symbolic.ranges import is_float
 from te_plugin.symbolic.reader import Reader
 from te_plugin.symbolic.simplify import apply
@@ -46,8 +46,8 @@ def row_reader(
             return view.value.outer is None
         if layouts.without(view.layout, rows):
             return enters(view)
-        cast = views.behind(view.value).producer
-        return bool(cast and cast.name == "convert_element_type" and cast.inputs[0].dtype == bool)
+        cast = views.behind(view.value).made_by("convert_element_type")
+        return cast is not None and cast.inputs[0].dtype == bool
 
     def kept(expr: Expr) -> bool:
         return (not expr.args or expr.op in constants.OPS) if is_by_row(expr, rows) else keeps(expr)
