@@ -27,6 +27,7 @@ def _cut_from(view: View, dims: Sequence[Layout], place: int) -> Value | None:
         width, whole = layouts.size_of((*dims[2], *dims[3])), cut.inputs[0]
         rank = next(rank for rank in range(len(shape) + 1) if math.prod(shape[rank:]) <= width)
         with contextlib.suppress(NoLayoutError):
+            # These cuts have no array of indices to look up.
             _, columns = moves.sources(third.value, rank, np.asarray)
             in_place = np.array_equal(columns, place * width + np.arange(width))
             return whole if in_place and whole.size == 3 * third.value.size else None
