@@ -85,3 +85,33 @@ def by_blocks(x, kind, block, dtype=E4M3):
             )
         values[at] = np.float64(data[at]) * factor
     return data, scales, values
+
+
+def finite_amax(x):
+    x = np.asarray(x).astype(np.float64)
+    return np.abs(x[np.isfinite(x)]).max(initial=0)
+
+
+def power_within(top, amax):
+    return np.float32(2.0 ** min(np.floor(np.log2(top / amax)), 126) if amax else 2.0**126)
+
+
+def fits(x, scale, dtype):
+    return finite_amax(x) * float(scale) <= limit(dtype) * 33 / 32
+
+
+def sampled_scale(x, dtype):
+    """A guess from 128 columns of each 256 rows, along the diagonal, if the matrix fits it."""
+    runs, across = -(-x.shape[0] // 256), -(-x.shape[1] // 128)
+    pieces = (x[256 * i :, i * across // runs * 128 :][:256, :128] for i in range(runs))
+    sample = max(map(finite_amax, pieces))
+    guess = power_within(limit(dtype) / 8, sample)
+    return guess if sample and fits(x, guess, dtype) else scale_of(x, dtype, True)
+
+
+def token_scales(x, sampled=False):
+    def one(row):
+        guess = power_within(448 / 64, finite_amax(row[:64]))
+        return guess if sampled and fits(row, guess, E4M3) else power_within(448, finite_amax(row))
+
+    return np.float32([one(row) for row in np.asarray(x)])[:, None]

@@ -16,7 +16,7 @@ from jax import lax
 from jaxtyping import Array, Float32, PyTree
 
 from te_plugin.fused import scale_marks
-from te_plugin.fused.dense_gemms import DenseGemms
+from te_plugin.fused.dense_gemms import DenseGemms, Factor
 from te_plugin.fused.observer import CastRecord
 from te_plugin.fused.quantizer import Quantizer, salt_of
 from te_plugin.fused.scale_marks import LayerRef, ScaleSite, WeightPath
@@ -24,7 +24,7 @@ from te_plugin.ops import ffi
 from te_plugin.ops.cast.op import cast, ends_with_a_block
 from te_plugin.ops.cast.types import CastRequest, ScaleInputs
 from te_plugin.ops.cross_entropy.adjusting import adjusted
-from te_plugin.ops.cross_entropy.gemms import Key, Layouts
+from te_plugin.ops.cross_entropy.gemms import Key, Layouts, PlainGemms
 from te_plugin.ops.cross_entropy.op import SWEEP, Swept, logits_gradient
 from te_plugin.ops.cross_entropy.types import (
     Cotangents,
@@ -92,11 +92,12 @@ def expected_cotangents(loss: Callable[[Statistics], Array], labels: Labels) -> 
 
 @dataclasses.dataclass(frozen=True)
 class Head:
-    """Under a recipe with no casts, the GEMMs are XLA's."""
+    """Under a recipe with no casts, XLA runs the GEMMs. With `plain_logits`, it runs the first."""
 
     spec: HeadSpec
     quantizer: Quantizer
     path: WeightPath
+    plain_logits: bool = False
 
     @property
     def can_expect(self) -> bool:
@@ -128,7 +129,7 @@ class Head:
             rule, depths = gradient_cast(recipe.casts.grad), (x.shape[-1], spec.words, labels.size)
             fast = FastAccumulation(*map(self.quantizer.accumulates_fast, get_args(Gemm), depths))
             spec = dataclasses.replace(spec, grad_cast=rule, fast_accumulation=fast)
-        head = Head(spec, self.quantizer.splitting(x, kernel), self.path)
+        head = dataclasses.replace(self, spec=spec, quantizer=self.quantizer.splitting(x, kernel))
         x = mapped_with(x, (arrays, labels, expected))
         arrays = HeadArrays(x, kernel, None if bias is None else bias.astype(jnp.float32), extras)
         axes = meshes.varying_axes(*jax.tree.leaves((arrays, labels, expected)))
@@ -139,12 +140,26 @@ class Head:
         run = Differentiable(forward, backward, lambda _: 3 + len(jax.tree.leaves(extras)))
         return run(arrays, _Given(labels, layer, expected))
 
+    def _for_gradients(
+        self, x: Array, kernel: Array, layer: LayerRef, needs: HeadArrays[bool]
+    ) -> tuple[Factor | None, Factor | None]:
+        """Each as the backward GEMM that reads it takes it."""
+        gemms = DenseGemms(self.quantizer.with_input(per_token=False), self.spec.dtype)
+        request = CastRequest(columnwise=True), [layer]
+        return (
+            gemms.cast_rows(Plain(x), "input", [request])[0].by_tokens if needs.kernel else None,
+            gemms.cast_kernel(kernel, layer, self.spec.transposed, True)[1] if needs.x else None,
+        )
+
     def _operands(
         self, arrays: HeadArrays[PyTree], layer: LayerRef, needs: HeadArrays[bool]
     ) -> tuple[Layouts, Layouts, Key]:
-        if not self.spec.grad_cast:
+        if self.plain_logits or not self.spec.grad_cast:
             x, kernel = (array.astype(self.spec.dtype) for array in arrays[:2])
-            return Layouts(x, x), Layouts(kernel, kernel), None
+            backward = (
+                self._for_gradients(x, kernel, layer, needs) if self.spec.grad_cast else (x, kernel)
+            )
+            return Layouts(x, backward[0]), Layouts(kernel, backward[1]), None
         gemms, want = DenseGemms(self.quantizer, self.spec.dtype), CastRequest(True, needs.kernel)
         (rows,) = gemms.cast_rows(Plain(arrays.x), "input", [(want, [layer])])
         kernel = Layouts(*gemms.cast_kernel(arrays.kernel, layer, self.spec.transposed, needs.x))
@@ -169,9 +184,11 @@ class Head:
             return swept
         if observe := observer.value:
             gemms = DenseGemms(self.quantizer, self.spec.dtype)
-            products = gemms.fprop(
-                x.forward, kernel.forward, arrays.bias, None, self.spec.product_dtype
-            )
+            factors: PyTree = x.forward, kernel.forward, arrays.bias
+            if self.plain_logits:
+                products = PlainGemms(self.spec).fprop(*factors)
+            else:
+                products = gemms.fprop(*factors, None, self.spec.product_dtype)
             shift, words = swept.statistics.logsumexp, jnp.int32(self.spec.words)
             rows = products.reshape(shift.size, -1)
             read, pull_back = adjusted(

@@ -89,6 +89,26 @@ def _exemption(linear: Linear, context: Context) -> Exemption | None:
     return Exemption.ANGLES if linear.anchor in context.roles.angles else None
 
 
+def _quantizing(
+    linear: Linear, recipe: Recipe, settings: Settings
+) -> tuple[Recipe, resolver.Choice]:
+    chosen = settings.quantizing_for(recipe) if isinstance(recipe, auto) else recipe
+    avals = tuple(value.aval for value in linear.anchor.inputs)
+    return chosen, MATMUL.choose(settings.backend, Call(avals, chosen.casts or ()))
+
+
+def for_backward_gemms(head: Linear, settings: Settings) -> Decision | None:
+    """What `auto` gives a head with a fused loss, whose logits it never quantizes."""
+    recipe = settings.recipe_for(head.path)
+    if not isinstance(recipe, auto) or precision_exemption(head.anchor):
+        return None
+    chosen, choice = _quantizing(head, recipe, settings)
+    if choice.is_reference or too_small([head.contraction], False):
+        return None
+    reason = "auto: it is an output head, so only its two backward GEMMs are quantized"
+    return Decision(chosen, choice.backend, reason)
+
+
 def for_projection(linear: Linear, context: Context) -> Decision:
     settings = context.settings
     rule, recipe = settings.rule_for(linear.path), settings.recipe_for(linear.path)
@@ -100,9 +120,7 @@ def for_projection(linear: Linear, context: Context) -> Decision:
     if (automatic or not rule) and (exemption := _exemption(linear, context)):
         return exemption.decision()
 
-    chosen = settings.quantizing_for(recipe) if automatic else recipe
-    avals = tuple(value.aval for value in linear.anchor.inputs)
-    choice = MATMUL.choose(settings.backend, Call(avals, chosen.casts or ()))
+    chosen, choice = _quantizing(linear, recipe, settings)
     if not automatic:
         return named(recipe, choice, why, settings)
     if choice.is_reference:

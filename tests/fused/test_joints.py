@@ -127,7 +127,7 @@ def test_a_policy_that_saves_the_products_repeats_no_gemm(recipe, policy):
     assert counts == {"te_activated_gemm": 2, "te_gemms": 1, "te_gemm": 4}
 
 
-@pytest.mark.parametrize("change", [{"machine": B200}, {"accumulation": "split"}, {"tokens": 200}])
+@pytest.mark.parametrize("change", [{"machine": B200}, {"accumulation": "split"}, {"tokens": 15}])
 def test_what_our_gemm_cannot_take_runs_on_cublaslt(change):
     assert launches(gated, DELAYED, **change) == {"te_gemm": 9}
 

@@ -4,6 +4,9 @@ The factors are small whole numbers and the scales are powers of two, so every s
 however it is accumulated. An epilogue must then give the bytes that the cast kernel gives.
 """
 
+import dataclasses
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -12,11 +15,11 @@ from te_plugin.ops.cast.op import cast
 from te_plugin.ops.cast.types import CastRequest, ScaleInputs
 from te_plugin.ops.fused_matmul import op
 from te_plugin.ops.fused_matmul.types import ActivationSpec
-from te_plugin.quant.formats import E4M3, E5M2, Cast
+from te_plugin.quant.formats import BY_TOKEN, E4M3, E5M2, Cast, History
 from te_plugin.quant.scaled_tensor import ScaledTensor
 from te_plugin.quant.sources import ACTIVATIONS, Activated, Plain
 
-from helpers import assert_close, assert_identical, normal, on
+from helpers import PER_TOKEN, assert_close, assert_identical, normal, on
 
 BF16 = jnp.bfloat16
 ROWS, COLUMNS, DEPTH = 416, 352, 160
@@ -29,7 +32,7 @@ def factor(seed, vectors, depth=DEPTH, scale=0.25, dtype=E4M3):
 
 
 def product(lhs, rhs):
-    a, b = (np.asarray(x.data).astype(np.float32) * float(x.scale_inv) for x in (lhs, rhs))
+    a, b = (np.asarray(x.data).astype(np.float32) * np.asarray(x.scale_inv) for x in (lhs, rhs))
     return a @ b.T
 
 
@@ -45,6 +48,9 @@ def bias(seed, size):
         (ROWS, (COLUMNS, 96), 1056, E4M3),
         # Many tiles for each block, and a last band that is short.
         (4640, (1568, 1056), 288, E5M2),
+        # The last rows end inside a run of 32, in the first and in the second tile of a pair.
+        (33, (96, 32), DEPTH, E4M3),
+        (479, (COLUMNS, 96), DEPTH, E4M3),
         # Our kernel declines this, and cuBLASLt takes it.
         (48, (80, 16), 48, E4M3),
     ],
@@ -59,7 +65,7 @@ def test_products_side_by_side(backend, rows, widths, depth, dtype):
 
 
 @pytest.mark.parametrize("added", [False, True])
-@pytest.mark.parametrize(("rows", "depths"), [(ROWS, (DEPTH, 32, 288)), (9056, (96, 928))])
+@pytest.mark.parametrize(("rows", "depths"), [(ROWS, (DEPTH, 32, 288)), (9055, (96, 928))])
 def test_products_summed(backend, rows, depths, added):
     lhs = tuple(factor(i, rows, k, 2.0**-i, E5M2) for i, k in enumerate(depths))
     rhs = tuple(factor(9 + i, COLUMNS, k) for i, k in enumerate(depths))
@@ -213,3 +219,71 @@ def test_real_valued_factors(backend, seed):
     lhs, rhs = drawn(seed, ROWS, 2080), (drawn(2, COLUMNS, 2080), drawn(3, 64, 2080))
     outputs = op.SIDE_BY_SIDE.on(on(backend))(lhs, rhs, (None, None), dtype=BF16)
     assert_close(outputs, tuple(product(lhs, x) for x in rhs), 4e-3)
+
+
+def by_token(lhs):
+    powers = np.random.default_rng(0).integers(-4, 1, (len(lhs.data), 1))
+    return dataclasses.replace(lhs, scale_inv=jnp.float32(2.0**powers), _rule=BY_TOKEN)
+
+
+def test_products_of_rows_with_a_scale_each(backend):
+    lhs, rhs = by_token(factor(0, 479)), (factor(1, COLUMNS), factor(2, 96))
+    outputs = op.SIDE_BY_SIDE.on(on(backend))(lhs, rhs, (None, None), dtype=BF16)
+    for y, each in zip(outputs, rhs, strict=True):
+        assert_identical(y + 0, product(lhs, each).astype(BF16) + 0)
+
+
+@pytest.mark.parametrize("rows", [ROWS, 4227])
+@pytest.mark.parametrize("gated", [False, True])
+def test_an_epilogue_casts_by_token_as_the_cast_kernel_does(backend, gated, rows):
+    (lhs, rhs, biases, _), spec, *_ = problem("squared_relu", gated, False, rows)
+    # Some rows have a sample of zeros, and one has nothing else. Others overflow late.
+    lhs = by_token(dataclasses.replace(lhs, data=lhs.data.at[3].set(0)))
+    first = jnp.zeros(COLUMNS).at[:64].set(-10).at[300].set(-3)
+    biases, rule, wanted = (first, *biases[1:]), PER_TOKEN.casts.input, (CastRequest(True),)
+    spec = dataclasses.replace(spec, rules=(rule,), wanted=wanted)
+    written, results = op.CAST.on(on(backend))(lhs, rhs, biases, (), (ScaleInputs(),), spec=spec)
+    for y, each, b in zip(written, rhs, biases, strict=True):
+        assert_identical(y + 0, (product(lhs, each) + np.asarray(b)).astype(BF16) + 0)
+    ((source, _),) = spec.sources(written, ())
+    assert_same_casts(results, cast_apart(backend, [(source, rule, 1)], (ScaleInputs(),), wanted))
+    peaks = np.abs(np.float32(results[0].rowwise.data)).max(1)
+    assert (peaks > 200).any() and ((peaks > 0) & (peaks < 100)).any()
+
+
+def checked(dtype):
+    return Cast(dtype, history=History(4, 0, False, checked=True))
+
+
+@pytest.mark.parametrize("rows", [4224, 1003])
+@pytest.mark.parametrize("outlier", [1, 3e4])
+@pytest.mark.parametrize("gated", [False, True])
+def test_an_epilogue_guesses_from_the_sample_that_the_cast_kernel_takes(
+    backend, gated, outlier, rows
+):
+    (lhs, rhs, biases, inputs), spec, products, _ = problem("silu", gated, True, rows)
+    inputs = (*inputs[:-1], inputs[-1].at[1, -1].set(outlier))
+    rule, count = PER_TOKEN.casts.grad, len(spec.rules)
+    wanted, scales = (CastRequest(True, rows % 16 == 0, True),) * count, (ScaleInputs(),) * count
+    spec = dataclasses.replace(spec, rules=(rule,) * count, wanted=wanted)
+    _, results = op.CAST.on(on(backend))(lhs, rhs, biases, inputs, scales, spec=spec)
+    sources = [(x, rule, len(wanted[own])) for x, own in spec.sources(products, inputs)]
+    assert_same_casts(results, cast_apart(backend, sources, scales, wanted))
+
+
+@pytest.mark.parametrize("pooled", [False, True])
+@pytest.mark.parametrize("backward", [False, True])
+def test_an_epilogue_runs_again_if_a_stored_scale_is_wrong(backend, backward, pooled):
+    arrays, spec, _, sources = problem("silu", True, backward)
+    sources = [(source, checked(rule.dtype), count) for source, rule, count in sources]
+    spec = dataclasses.replace(spec, rules=tuple(checked(rule.dtype) for rule in spec.rules))
+    pool = {"pool": lambda amaxes: amaxes} if pooled else {}
+    run = jax.jit(lambda *arrays: op.CAST.alone(on(backend))(*arrays, spec=spec, **pool))
+    unset = (ScaleInputs(jnp.float32(0)),) * len(spec.rules)
+    own = [1 / done.columnwise.scale_inv for done in run(*arrays, unset)[1]]
+    for factors in ([0.5, 0.5, 0.5], [3, 0.5, 0.5], [0.5, 0.5, 1e-3], [0, 0, 0]):
+        scales = tuple(ScaleInputs(s * f) for s, f in zip(own, factors, strict=False))
+        results = run(*arrays, scales)[1]
+        assert_same_casts(results, cast_apart(backend, sources, scales, spec.wanted))
+        for done, scale, f in zip(results, own, factors, strict=False):
+            assert_close(1 / done.columnwise.scale_inv, scale * (f if f == 0.5 else 1), 1e-6)

@@ -54,7 +54,7 @@ def test_auto_takes_large_layers_but_no_head_or_router(head):
         (1, 4096, "too few"),
         (128, 4096, "too few"),
         (65536, 256, "too narrow"),
-        (8191, 4096, "padding"),
+        (65536, 900, "too narrow"),
     ],
 )
 def test_auto_leaves_what_would_be_slower_and_a_named_recipe_does_not(tokens, width, reason):

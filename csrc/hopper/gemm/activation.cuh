@@ -105,7 +105,10 @@ class Activating {
     asm volatile("");
 #pragma unroll
     for (int i = 0; i < kValues * kPatchRows; ++i) {
-      if (i % kPatchRows >= at.Live()) values[i / kPatchRows][i % kPatchRows] = {};
+#pragma unroll
+      for (uint32_t& pair : values[i / kPatchRows][i % kPatchRows].words) {
+        pair = i % kPatchRows < at.Live() ? pair : 0;
+      }
     }
   }
 

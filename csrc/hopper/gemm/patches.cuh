@@ -59,7 +59,8 @@ class Peaks {
   template <bool kKeepsNan>
   __device__ __forceinline__ void Raise(const BF16s& row) {
 #pragma unroll
-    for (const uint32_t pair : row.words) {
+    for (int i = 0; i < BF16s::kWords; ++i) {
+      const uint32_t pair = row.words[i];
       if constexpr (kKeepsNan) {
         asm("max.NaN.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(pair_) : "r"(pair));
       } else {

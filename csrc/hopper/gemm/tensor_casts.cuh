@@ -32,7 +32,7 @@ class ValueWriter {
   __device__ __forceinline__ void Measure(Rows& patch) {
     InfinitiesToNan(patch);
 #pragma unroll
-    for (const BF16s& row : patch) peaks_.Raise<false>(row);
+    for (int r = 0; r < kPatchRows; ++r) peaks_.Raise<false>(patch[r]);
   }
 
   // It measures too.
@@ -44,7 +44,7 @@ class ValueWriter {
     }
     Peaks raised = peaks_;
 #pragma unroll
-    for (const BF16s& row : patch) raised.Raise<true>(row);
+    for (int r = 0; r < kPatchRows; ++r) raised.Raise<true>(patch[r]);
     if (__builtin_expect(raised.Bits() >= 0x7f800000u, 0)) {
       RecordOverflow(target.amax, raised.Bits());
       Measure(patch);

@@ -52,6 +52,8 @@ class CrossEntropy(FusedLoss):
             reason += "; they are also returned, and computed whole if the caller uses them"
         if (head := self._head_decision(context)).backend:
             return Decision(head.recipe, head.backend, reason)
+        if backward := policy.for_backward_gemms(self.linear, settings):
+            return dataclasses.replace(backward, reason=f"{reason}; only gradients are quantized")
         wanted = REFERENCE if settings.backend == REFERENCE else "auto"
         choice = SWEEP.choose(wanted, Call((logits.aval,)))
         if isinstance(recipes[0], auto) and logits.size <= FEW_LOGITS:
@@ -94,7 +96,8 @@ class CrossEntropy(FusedLoss):
         if not decision.backend:
             return
         linear, settings = self.linear, context.settings
-        narrow = decision.recipe.casts or len({value.dtype for value in linear.anchor.inputs}) == 1
+        quantized = self._head_decision(context).backend is not None
+        narrow = quantized or len({value.dtype for value in linear.anchor.inputs}) == 1
         spec = HeadSpec(
             size_of(self.region.words),
             linear.transposed,
@@ -106,7 +109,8 @@ class CrossEntropy(FusedLoss):
             self.work.logged,
         )
         quantizer = Quantizer(decision.recipe, decision.backend, settings.fallback == "error")
-        head = Head(spec, quantizer, linear.weight.scale_path(settings.name, context.owner))
+        path = linear.weight.scale_path(settings.name, context.owner)
+        head = Head(spec, quantizer, path, plain_logits=not quantized)
         self.install_sweep(graph, head, self._marked(context))
 
     def finish(self, graph: Graph, outcomes: dict[Match, Outcome], context: Context) -> None:
@@ -119,6 +123,10 @@ class CrossEntropy(FusedLoss):
         for match, (decision, fused_with) in outcomes.items():
             if match.anchor is self.linear.anchor:
                 own = decision if self.returned else self._head_decision(context)
+                if not own.backend and (
+                    backward := policy.for_backward_gemms(self.linear, context.settings)
+                ):
+                    own = dataclasses.replace(own, reason=backward.reason)
                 outcomes[match] = Outcome(own, (*fused_with, self.path))
             elif isinstance(match, Linear) and match.anchor in self.work.adapters:
                 own = decision if self.returned else self._adapter_decision(match, context)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Float32, UInt32
+from jaxtyping import Array, Float, Float32, PyTree, UInt32
 
 from te_plugin.ops import ffi
 from te_plugin.ops.cast.op import CAST, MEASURE
@@ -45,8 +45,8 @@ class PlainGemms:
         return lax.dot_general(lhs, rhs, dims, self.spec.precision, dtype)
 
     def fprop(self, x: Array, kernel: Array, bias: Array | None) -> Products:
-        y = self._dot(x, kernel, (1, int(self.spec.transposed)), self.spec.product_dtype)
-        return y if bias is None else y + bias.astype(y.dtype)[None]
+        y = self._dot(x, kernel, (x.ndim - 1, int(self.spec.transposed)), self.spec.product_dtype)
+        return y if bias is None else y + lax.broadcast_to_rank(bias.astype(y.dtype), y.ndim)
 
     def cast(self, source: LogitsGradient | Plain, want: CastRequest, key: Key) -> CastGradient:
         (exact,) = source.values()
@@ -67,7 +67,9 @@ class ScaledGemms:
     spec: HeadSpec
     backend: Backend
 
-    def fprop(self, x: ScaledTensor, kernel: ScaledTensor, bias: Array | None) -> Products:
+    def fprop(self, x: PyTree, kernel: PyTree, bias: Array | None) -> Products:
+        if not isinstance(x, ScaledTensor):
+            return PlainGemms(self.spec).fprop(x, kernel, bias)
         dtype, fast = self.spec.product_dtype, self.spec.fast_accumulation.fprop
         multiply = MATMUL.alone(self.backend)
         return multiply(x, kernel, bias, None, out_dtype=dtype, fast_accumulation=fast)

@@ -43,7 +43,7 @@ from te_plugin.ops.dimensions import STRADDLING, numbered
 from te_plugin.ops.dispatch import Device, Op
 from te_plugin.ops.matmul.op import materialized, side_names
 from te_plugin.quant import rounding
-from te_plugin.quant.scaled_tensor import LazyTranspose, ScaledTensor
+from te_plugin.quant.scaled_tensor import Operand, sizes_of
 from te_plugin.quant.scaling import finite_amax, from_bits, to_bits
 from te_plugin.quant.sources import LogitsGradient, Squash
 from te_plugin.sharding.plans import GATHERED_DIM, WHOLE_DIM
@@ -78,7 +78,7 @@ def _dim_names(
 
     def names(layouts: Layouts, own: list[str], plain: str) -> Layouts:
         def one(operand: Factor | None, free: list[str], contracted: list[str]) -> PyTree:
-            if not isinstance(operand, ScaledTensor | LazyTranspose):
+            if not isinstance(operand, Operand):
                 return plain
             found, own_units = side_names(operand, free, contracted)
             units.update(own_units)
@@ -182,16 +182,18 @@ def _local(
     needs: HeadArrays[bool],
 ) -> Swept:
     shape, tokens = labels.shape, numbered("t", labels.ndim)
-    gemms: PyTree
-    if spec.grad_cast:
-        x, kernel = (
-            Layouts(*(each and flattened(materialized(device, each)) for each in layouts))  # type: ignore[arg-type]
-            for layouts in (x, kernel)
-        )
-        gemms, (columns, width) = ScaledGemms(spec, device.backend), kernel.forward.data.shape  # type: ignore[union-attr]
+    gemms: PyTree = ScaledGemms(spec, device.backend) if spec.grad_cast else PlainGemms(spec)
+
+    def matrix(operand: Factor | None) -> PyTree:
+        if isinstance(operand, Operand):
+            return flattened(materialized(device, operand))
+        return None if operand is None else ffi.as_matrix(operand, operand.ndim - 1)
+
+    x, kernel = Layouts(*map(matrix, x)), Layouts(*map(matrix, kernel))
+    if isinstance(kernel.forward, Operand):
+        columns, width = sizes_of(kernel.forward)
     else:
-        x = jax.tree.map(lambda rows: rows.reshape(labels.size, rows.shape[-1]), x)
-        gemms, (columns, width) = PlainGemms(spec), kernel.forward.shape[:: 2 * spec.transposed - 1]  # type: ignore[union-attr]
+        columns, width = kernel.forward.shape[:: 1 if spec.transposed else -1]
     first_word = device.index([_WORDS]) * columns
     words = jnp.clip(jnp.int32(spec.words - first_word), 0, columns)
     labels, cotangents = jax.tree.map(jnp.ravel, (labels, cotangents))
