@@ -140,6 +140,8 @@ ffi::Error ActivatedGemm(cudaStream_t stream, ffi::RemainingArgs operands,
                      (!a.seen || !a.stored_scale == !target.stored_scale),
                  "all the values are cast from one kind of guess, or from none");
     call.Require(inputs || !target.seen || target.stored_scale, "a forward guess is a stored one");
+    call.Require(!target.column_sum || i < std::max<size_t>(inputs, 1),
+                 "a result that is cast again has no column sums");
     call.Require(!target.columnwise || rows % 16 == 0, "a transposed layout needs runs of 16 rows");
   }
   if (const ffi::Error mistake = call.Check(); mistake.failure()) return mistake;

@@ -3,6 +3,7 @@
 // A block covers a 128 x 128 tile in two slabs of 64 rows, and a thread 4 rows by 8 columns of a
 // slab. It transposes its bytes in registers; swizzled shared memory then makes the stores wide.
 
+#include "overlap.cuh"
 #include "prologues.cuh"
 #include "scales.cuh"
 
@@ -22,6 +23,7 @@ struct Targets {
 };
 
 __global__ void ResetKernel(const __grid_constant__ Targets targets) {
+  LetNextKernelStart();
   Reset(targets.each[threadIdx.x]);
 }
 
@@ -30,6 +32,7 @@ template <class P>
 __global__ void __launch_bounds__(kThreads) MeasureKernel(const __grid_constant__ CastArgs args) {
   __shared__ uint32_t scratch[P::kOutputs][kWarps];
   const Source& source = args.source;
+  if (args.targets[0].scale_inv) LetNextKernelStart();
   bool needed = false;
 #pragma unroll
   for (int o = 0; o < P::kOutputs; ++o) {
@@ -77,7 +80,7 @@ __device__ __forceinline__ float FirstScale(const CastArgs& args, int output, ui
   const CastTarget& target = args.targets[output];
   return FirstScale(args.rule, target, [&] {
     static_assert(kAmaxSlots == 4 * kThreads);
-    const uint4 slots = reinterpret_cast<const uint4*>(target.partial_amax)[threadIdx.x];
+    const uint4 slots = __ldcg(reinterpret_cast<const uint4*>(target.partial_amax) + threadIdx.x);
     return __uint_as_float(BlockMax(max(max(slots.x, slots.y), max(slots.z, slots.w)), scratch));
   });
 }
@@ -106,6 +109,11 @@ __device__ __forceinline__ void CastTile(const CastArgs& args, unsigned tile,
 #pragma unroll
   for (int i = 0; i < kAhead; ++i) patches[i].Load(source, row0 + i * kSlabRows + thread_row, col);
   const P prologue = PrologueAt<P>(source, row0, col);
+
+  if constexpr (!kRepairs) {
+    AwaitKernelBefore();
+    if (args.targets[0].seen && args.passes == Passes::kAll) LetNextKernelStart();
+  }
 
   float amax[kOutputs] = {};
   Floats sums[kOutputs] = {};
@@ -189,11 +197,14 @@ __global__ void __launch_bounds__(kThreads, 2)
     RepairKernel(const __grid_constant__ CastArgs args, unsigned tiles) {
   __shared__ uint32_t scratch[P::kOutputs][kWarps];
   float scales[P::kOutputs];
+#pragma unroll
+  for (int o = 0; o < P::kOutputs; ++o) scales[o] = FirstScale(args, o, scratch[o]);
+  AwaitKernelBefore();
   bool wrong = false;
 #pragma unroll
   for (int o = 0; o < P::kOutputs; ++o) {
-    const float seen = __ldg(args.targets[o].seen), guess = FirstScale(args, o, scratch[o]);
-    scales[o] = CheckedScale(args.rule, guess, seen);
+    const float guess = scales[o];
+    scales[o] = CheckedScale(args.rule, guess, __ldcg(args.targets[o].seen));
     wrong |= scales[o] != guess;
     if (blockIdx.x == 0 && threadIdx.x == 0) *args.targets[o].scale_inv = __frcp_rn(scales[o]);
   }
@@ -220,7 +231,8 @@ cudaError_t LaunchCast(const CastArgs& args, cudaStream_t stream) {
   only_values.source.factor_grad = nullptr;
   const bool starts = args.passes != Passes::kRepair;
   const bool measures = !args.measured && !(first.seen && first.stored_scale);
-  if (starts && !measures && (first.amax || first.seen)) {
+  const bool resets = !measures && (first.amax || first.seen);
+  if (starts && resets) {
     if (const cudaError_t error = LaunchReset({&first, &second}, stream)) return error;
   }
   const cudaError_t error = WithPrologue(source, [&](auto tag) {
@@ -231,10 +243,14 @@ cudaError_t LaunchCast(const CastArgs& args, cudaStream_t stream) {
           ResidentBlocks(MeasureKernel<P>, kThreads, std::min<int64_t>(slabs, kAmaxSlots));
       MeasureKernel<P><<<blocks, kThreads, 0, stream>>>(only_values);
     }
-    if (starts && first.scale_inv) CastKernel<P><<<across * down, kThreads, 0, stream>>>(args);
+    // Each reads its source early, and so may overlap only the launches above.
+    const unsigned tiles = across * down;
+    if (starts && first.scale_inv) {
+      LaunchEarly(measures || resets, CastKernel<P>, tiles, kThreads, stream, args);
+    }
     if (first.seen && args.passes != Passes::kUntilRepair) {
-      const int blocks = ResidentBlocks(RepairKernel<P>, kThreads, across * down);
-      RepairKernel<P><<<blocks, kThreads, 0, stream>>>(only_values, across * down);
+      const int blocks = ResidentBlocks(RepairKernel<P>, kThreads, tiles);
+      LaunchEarly(starts, RepairKernel<P>, blocks, kThreads, stream, only_values, tiles);
     }
     return cudaGetLastError();
   });

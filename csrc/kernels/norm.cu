@@ -49,6 +49,14 @@ __device__ Vec<T> GatedSum(const Vec<T>& x, const Vec<float>& gate, const Vec<T>
   return Vec<T>::Pack(total);
 }
 
+// Rounding is monotonic, so rounding the maximum gives the maximum of the rounded values.
+template <class T>
+__device__ float RoundedAmax(DType round_to, float amax) {
+  Floats rounded = {amax};
+  Round<T>(round_to, rounded);
+  return rounded[0];
+}
+
 template <class T, Sum kSum, bool kCasts = false>
 __global__ void __launch_bounds__(kMaxThreads, kSum != Sum::kNone && sizeof(T) == 4 ? 1 : 2)
     NormForwardKernel(const __grid_constant__ NormForwardArgs args) {
@@ -119,18 +127,17 @@ __global__ void __launch_bounds__(kMaxThreads, kSum != Sum::kNone && sizeof(T) =
         others[v].Unpack(residual);
 #pragma unroll
         for (int i = 0; i < kLanes; ++i) x[i] += residual[i];
-      } else if constexpr (!kCasts) {
+      } else {
         UpdateFiniteAmax(amax, x, RoundsToInfinity<T>(args.round_to));
       }
       if (active && args.y) Vec<T>::Pack(x).Store(args.y, row * cols + RowGroup::Column(v));
       if constexpr (kCasts) {
-        Round<T>(args.round_to, x);
-        UpdateFiniteAmax(amax, x);
+        if constexpr (sizeof(T) == 4) Round<T>(args.round_to, x);
         inputs[v] = Vec<T>::Pack(x);
       }
     }
     if constexpr (kCasts) {
-      const float scale = TokenScale(group.Max(amax));
+      const float scale = TokenScale(group.Max(RoundedAmax<T>(args.round_to, amax)));
       if (active && threadIdx.x == 0) args.scale_inv[row] = Inverse(scale);
 #pragma unroll
       for (int v = 0; v < kMaxVectors; ++v) {
@@ -143,10 +150,7 @@ __global__ void __launch_bounds__(kMaxThreads, kSum != Sum::kNone && sizeof(T) =
   }
 
   if (!args.partial_amax) return;
-  // Rounding is monotonic, so rounding the maximum gives the maximum of the rounded values.
-  Floats rounded = {amax};
-  Round<T>(args.round_to, rounded);
-  WritePartialAmax(rounded[0], args.partial_amax, amax_scratch);
+  WritePartialAmax(RoundedAmax<T>(args.round_to, amax), args.partial_amax, amax_scratch);
 }
 
 template <class T, int kVectors>
@@ -296,8 +300,11 @@ cudaError_t LaunchNormForward(const NormForwardArgs& args, cudaStream_t stream) 
                            : NormForwardKernel<T, Sum::kNone, true>;
     }
     const dim3 block = RowGroup::Block(args.cols / kLanes, kMaxVectors, kBlockThreads);
-    const int blocks = ResidentBlocks(kernel, block.x * block.y,
-                                      std::min<int64_t>(CeilDiv(args.rows, block.y), kAmaxSlots));
+    // Blocks that stay would all load, and then all compute. Only an amax needs them to be few.
+    const int64_t all = CeilDiv(args.rows, block.y);
+    const int blocks =
+        args.data ? all
+                  : ResidentBlocks(kernel, block.x * block.y, std::min<int64_t>(all, kAmaxSlots));
     kernel<<<blocks, block, 0, stream>>>(args);
     return cudaGetLastError();
   });

@@ -88,8 +88,8 @@ template <class P>
 cudaError_t Launch(const TokenCastArgs& args, cudaStream_t stream) {
   const int64_t vectors = std::min<int64_t>(args.source.cols / kLanes, kMaxThreads * kVectors);
   const dim3 block = RowGroup::Block(vectors, kVectors, kBlockThreads);
-  const int blocks =
-      ResidentBlocks(TokenCastKernel<P>, block.x * block.y, CeilDiv(args.source.rows, block.y));
+  const int64_t all = CeilDiv(args.source.rows, block.y);
+  const int blocks = args.only ? ResidentBlocks(TokenCastKernel<P>, block.x * block.y, all) : all;
   TokenCastKernel<P><<<blocks, block, 0, stream>>>(args);
   return cudaGetLastError();
 }

@@ -13,7 +13,7 @@ from jaxtyping import Array, PyTree
 
 import te_plugin as te
 from te_plugin.errors import FallbackWarning
-from te_plugin.recipe import RECIPES
+from te_plugin.recipe import RECIPES, DelayedScaling, Float8CurrentScaling, Recipe
 from te_plugin.runtime import registry
 
 # No size is a multiple of a tile, so that the kernels' edges run too.
@@ -39,7 +39,7 @@ def _dense(recipe: str, backend: str, x: Array, kernel: Array, bias: Array) -> A
     return te.ops.dense(x, kernel, bias, recipe=recipe, name="dense", backend=backend)
 
 
-def _mlp(recipe: str, backend: str, x: Array, *weights: Array) -> Array:
+def _mlp(recipe: Recipe, backend: str, x: Array, *weights: Array) -> Array:
     def layer(params: Sequence[Array], x: Array) -> Array:
         (gain, gate, up, down), wide = params, x.astype(jnp.float32)
         h = (wide * jax.lax.rsqrt((wide * wide).mean(-1, keepdims=True) + 1e-6) * gain).astype(
@@ -47,8 +47,7 @@ def _mlp(recipe: str, backend: str, x: Array, *weights: Array) -> Array:
         )
         return x + (jax.nn.silu(h @ gate) * (h @ up)) @ down / _HIDDEN
 
-    config = {"recipe": recipe, recipe: {"accumulation": "fast"}, "backend": backend}
-    return te.swap_function(layer, config)(weights, x)
+    return te.swap_function(layer, {"recipe": recipe, "backend": backend})(weights, x)
 
 
 def _conditioned(backend: str, x: Array, vectors: Array, *weights: Array) -> Array:
@@ -93,7 +92,7 @@ def _loss(backend: str, x: Array, kernel: Array) -> Array:
     return te.ops.linear_cross_entropy(x / 16, kernel, labels, backend=backend)  # type: ignore[arg-type]
 
 
-def _experts(recipe: str, backend: str, x: Array, *weights: Array) -> Array:
+def _experts(recipe: Recipe | str, backend: str, x: Array, *weights: Array) -> Array:
     picks = np.random.default_rng(0).choice(_EXPERTS, (_TOKENS, 2), p=[0.5, 0, 0.3, 0.19, 0.01])
     return te.ops.moe(x / 16, picks, *weights, recipe=recipe, backend=backend)  # type: ignore[arg-type, misc]
 
@@ -110,12 +109,18 @@ def _checks() -> Iterator[Check]:
             limit, avoidance = _FP4 if "FP4" in name else _FP8, "use a recipe that passes, or BF16"
             run = functools.partial(_dense, name)
             yield Check(f"casts and GEMMs, {name}", run, (rows, up, up[1:]), limit, avoidance)
-    shapes, run = (rows, rows[1:], up, up, down), functools.partial(_mlp, "Float8CurrentScaling")
+    fast = {
+        "Float8CurrentScaling": Float8CurrentScaling(accumulation="fast"),
+        "DelayedScaling": DelayedScaling(accumulation="fast"),
+        "auto": Float8CurrentScaling(fp8_format="E4M3", accumulation="fast", per_token=True),
+    }
+    shapes = rows, rows[1:], up, up, down
+    run = functools.partial(_mlp, fast["Float8CurrentScaling"])
     yield Check("fused norm and activation", run, shapes, _FP8_IN_A_ROW, "use the recipe BF16")
     # Our own GEMM takes multiples of 32.
     wider = [tuple(size + 16 for size in shape) for shape in shapes]
-    for name in ("Float8CurrentScaling", "DelayedScaling"):
-        run, avoidance = functools.partial(_mlp, name), "set the recipe's accumulation to split"
+    for name, recipe in fast.items():
+        run, avoidance = functools.partial(_mlp, recipe), "set the recipe's accumulation to split"
         yield Check(f"GEMM epilogues, {name}", run, wider, _FP8_IN_A_ROW, avoidance)
     # The cast finds a gate's gradient only for examples that are whole tiles.
     blocks = (3, 128, _WIDTH), (3, 3, 1, _WIDTH), (_WIDTH, _WIDTH), (_WIDTH, _WIDTH)
@@ -134,8 +139,9 @@ def _checks() -> Iterator[Check]:
     yield Check("fused loss", _loss, shapes_of_head, _BF16, "swap the model, and not its loss")
     yield Check("embedding gradient", _embedding, [(_WORDS, _WIDTH)], _BF16, by_rule("the table"))
     stacks = rows, (_TOKENS, 2), *((_EXPERTS, *shape) for shape in (up, up, down))
-    for name in ("BF16", "Float8CurrentScaling", "Float8BlockScaling"):
-        run, limit = functools.partial(_experts, name), _BF16 if name == "BF16" else _FP8_IN_A_ROW
+    for name in ("BF16", "Float8CurrentScaling", "auto", "Float8BlockScaling"):
+        run = functools.partial(_experts, fast[name] if name == "auto" else name)
+        limit = _BF16 if name == "BF16" else _FP8_IN_A_ROW
         yield Check(f"experts, {name}", run, stacks, limit, by_rule("the experts"))
     alone: dict[Callable[..., Array], Sequence[tuple[int, ...]]] = {
         te.ops.layernorm: (rows, rows[1:], rows[1:]),

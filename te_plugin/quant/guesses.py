@@ -78,7 +78,7 @@ def inverse(power: Array) -> Array:
 
 def common_scale(scale_inv: Float32[Array, "..."]) -> Scalar:
     """The `scale_inv` that serves all those tokens."""
-    return jnp.max(scale_inv, initial=2.0**-126)
+    return scale_inv.max() if scale_inv.size else jnp.float32(1)
 
 
 def rescaled(data: Array, scale_inv: Float32[Array, "*tokens"], common: Scalar) -> Array:

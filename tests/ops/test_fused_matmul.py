@@ -264,7 +264,8 @@ def test_an_epilogue_guesses_from_the_sample_that_the_cast_kernel_takes(
     (lhs, rhs, biases, inputs), spec, products, _ = problem("silu", gated, True, rows)
     inputs = (*inputs[:-1], inputs[-1].at[1, -1].set(outlier))
     rule, count = PER_TOKEN.casts.grad, len(spec.rules)
-    wanted, scales = (CastRequest(True, rows % 16 == 0, True),) * count, (ScaleInputs(),) * count
+    wanted = tuple(CastRequest(True, rows % 16 == 0, i < len(inputs)) for i in range(count))
+    scales = (ScaleInputs(),) * count
     spec = dataclasses.replace(spec, rules=(rule,) * count, wanted=wanted)
     _, results = op.CAST.on(on(backend))(lhs, rhs, biases, inputs, scales, spec=spec)
     sources = [(x, rule, len(wanted[own])) for x, own in spec.sources(products, inputs)]

@@ -15,16 +15,18 @@ from te_plugin.quant.scaled_tensor import ScaledTensor, free_shape, rule_of, sto
 
 # Every recipe's blocks divide this.
 _TOKEN_MULTIPLE = 128
+# From this many tokens on, an FP8 GEMM hides the reading and writing of the kernel's gradient.
+_LONG = 4096
 # Fewer logits than this are not worth a step of a loop.
 FEW_LOGITS = 2**20
 
 
 def chunk_size(tokens: int, width: int, words: int) -> int:
-    """Each chunk reads and writes the kernel's whole gradient, so a wide head gets long chunks.
+    """Each chunk reads and writes the kernel's whole gradient, so chunks are long.
 
     Unless the logits are few, a chunk has at most a quarter of them.
     """
-    most = max(min(3 * width // 2, tokens // 4), FEW_LOGITS // words, 1)
+    most = max(min(max(3 * width // 2, _LONG), tokens // 4), FEW_LOGITS // words, 1)
     return ffi.round_up(-(-tokens // -(-tokens // most)), _TOKEN_MULTIPLE)
 
 
