@@ -8,13 +8,10 @@ from pathlib import Path
 
 import jax
 
-# The steps that a section wants profiled, by title.
-Profiled = dict[str, Callable[[], object]]
-
 # A kernel is of the first kind that its name matches. Only weights are cast from float32.
 _KINDS = {
-    "attention": "cudnn|sdpa|fmha|AttentionKernel",
-    "GEMMs": "nvjet|cutlass|cublas|xmma|GroupedGemm|FusedGemm",
+    "attention": "cudnn|sdpa|fmha|flash|te::.*Attention",
+    "GEMMs": "(?i)nvjet|cutlass|cublas|xmma|gemm",
     "amax passes": "MeasureKernel",
     "weight casts": r"CastKernel<.*Unchanged<float>",
     "activation casts": "CastKernel<.*Activated",
@@ -24,16 +21,22 @@ _KINDS = {
     "segment sums": "SegmentsKernel",
     "norms": "Norm(Forward|Backward)Kernel",
     "rotary": "Rotary",
+    "our other kernels": "te::",
     "copies": "(?i)memcpy",
     "rest": "",
 }
+# XLA's own kernels are told apart by the first of these words in the scope that they came from.
+_SCOPES = "optimizer", "recurrence", "loss", "head", "rope", "norm", "attention", "experts", "embed"
+_LISTED = 45
 
 
-def kind_of(kernel: str) -> str:
+def kind_of(kernel: str, scope: str | None) -> str:
+    if scope is not None:
+        return "XLA's " + next((word for word in _SCOPES if word in scope), "rest")
     return next(kind for kind, names in _KINDS.items() if re.search(names, kernel))
 
 
-def kernel_ms(step: Callable[[], object], repeats: int = 5) -> dict[str, float]:
+def kernel_ms(step: Callable[[], object], repeats: int = 3) -> dict[str, float]:
     """Each kernel's time in one step. The device rests between steps, so its clock stays high."""
     with tempfile.TemporaryDirectory() as folder:
         with jax.profiler.trace(folder):
@@ -49,12 +52,14 @@ def kernel_ms(step: Callable[[], object], repeats: int = 5) -> dict[str, float]:
     return times
 
 
-def print_kinds(steps: Profiled) -> None:
-    if steps:
-        print("\nkernel ms, by kind")
-    for title, step in steps.items():
-        totals = dict.fromkeys(_KINDS, 0.0)
-        for kernel, ms in kernel_ms(step).items():
-            totals[kind_of(kernel)] += ms
-        found = ", ".join(f"{kind} {ms:.2f}" for kind, ms in totals.items() if ms)
-        print(f"  {title}: {found or 'no GPU kernels'}", flush=True)
+def print_kernels(title: str, step: Callable[[], object], compiled: jax.stages.Compiled) -> None:
+    """Milliseconds for each kind of kernel, and then for the longest kernels."""
+    found = re.findall(r'%?([\w.\-]+) = .*?op_name="([^"]*)"', compiled.as_text() or "")
+    scopes = {re.sub(r"[.\-]", "_", kernel): scope for kernel, scope in found}
+    times, totals = kernel_ms(step), collections.defaultdict[str, float](float)
+    for kernel, ms in times.items():
+        totals[kind_of(kernel, scopes.get(kernel))] += ms
+    kinds = (f"{kind} {totals[kind]:.2f}" for kind in sorted(totals, key=lambda k: -totals[k]))
+    print(f"\n{title}, kernel ms: {', '.join(kinds) or 'no GPU kernels'}")
+    for kernel in sorted(times, key=lambda kernel: -times[kernel])[:_LISTED]:
+        print(f"    {times[kernel]:7.2f} {kernel[:110]} {scopes.get(kernel, '')[-110:]}")

@@ -1,4 +1,4 @@
-# The contender `ours_head` of whole_steps.py, for `te-plugin run --config`.
+# The contender `ours_head`. `te-plugin run --config` takes this file too.
 recipe: DelayedScaling
 DelayedScaling: {accumulation: fast}
 rules: [{match: embed|lm_head, recipe: DelayedScaling}]

@@ -1,128 +1,153 @@
-"""Forward-and-backward steps for the workloads, and a table of their times."""
+"""Whole training steps: their time, and the bias of their gradients."""
 
+import argparse
+import concurrent.futures
+import contextlib
 import functools
-import runpy
-from collections.abc import Callable, Mapping
+import math
+import statistics
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from unittest import mock
 
 import jax
-import jax.numpy as jnp
-from flax import linen as nn
-from jaxtyping import PyTree
+import optax
+from jaxtyping import Array, PyTree
 
 import te_plugin as te
-from benchmarks.workloads import LinenBlock, Size, plain_block
-from te_plugin.config import Config
-from te_plugin.demo.timing import CompiledStep, interleaved_ms, relative_error
+from benchmarks.jobs import IN_THE_MEAN, JOBS
+from benchmarks.jobs.job import Job
+from benchmarks.kernel_times import print_kernels
+from benchmarks.timing import BASELINE, CONFIGS, header, row
+from te_plugin.demo.timing import interleaved_ms
 
-# FP8 gradients are about 0.1 from BF16's. A wrong one is far more.
-MAX_ERROR, MAX_FP4_ERROR = 0.2, 0.5
-
-RECIPES: dict[str, Config] = {
-    "auto": "auto",
-    "current": "Float8CurrentScaling",
-    "current fast": te.recipe.Float8CurrentScaling(accumulation="fast"),
-    "delayed": "DelayedScaling",
-    "delayed fast": te.recipe.DelayedScaling(accumulation="fast"),
-    "row-wise": "Float8RowwiseScaling",
-    "block": "Float8BlockScaling",
-    "MXFP8": "MXFP8BlockScaling",
-    "NVFP4": "NVFP4BlockScaling",
-}
+# FP8 moves the loss and the gradient's norm by less than these shares. A wrong step is far off.
+_TOLERANCES = 0.01, 0.1
+_UNQUANTIZED = "ours_bf16"
 
 
-def random_pair(*shape: int) -> tuple[jax.Array, jax.Array]:
-    """Drawn in float32: bfloat16 draws have 128 values, whose roundings do not average out."""
-    first, second = jax.random.normal(jax.random.key(1), (2, *shape)).astype(jnp.bfloat16)
-    return first, second
+def lowered(
+    contender: str, fn: Callable[..., PyTree], *args: PyTree, donated: Sequence[int] = ()
+) -> jax.stages.Lowered:
+    """The baseline is `fn` tuned by hand. Ours is `fn` as written, under `te.install`."""
+    tuned = contender == BASELINE
+    with contextlib.nullcontext() if tuned else te.install(CONFIGS[contender]):
+        return jax.jit(functools.partial(fn, tuned), donate_argnums=donated).lower(*args)
 
 
-def step_of(
-    apply: Callable[..., PyTree], params: PyTree, x: jax.Array, dy: jax.Array
-) -> CompiledStep:
-    def step(params: PyTree, x: jax.Array, dy: jax.Array) -> PyTree:
-        y, pull_back = jax.vjp(apply, params, x)
-        return y, *pull_back(dy)
+class Contest:
+    """One job's steps. They are compiled from shapes, so one job holds memory at a time.
 
-    return CompiledStep(step, params, x, dy)
+    The learning rate is an argument, and zero: the work is the same, and every contender sees the
+    same parameters.
+    """
 
+    def __init__(self, job: Job, contenders: list[str], pool: concurrent.futures.Executor) -> None:
+        # The baseline's experts have other values, so they cannot vouch for ours.
+        self.job, self.reference = job, _UNQUANTIZED if job.has_experts else contenders[0]
+        state = job.params, jax.eval_shape(job.optimizer(0.0).init, job.params)
+        args = state, job.frozen, job.batch, 0.0
+        self.programs = {
+            name: pool.submit(lowered(name, job.step, *args, donated=[0]).compile)
+            for name in dict.fromkeys([*contenders, self.reference])
+        }
 
-def halves(
-    fn: Callable[..., PyTree], inputs: PyTree, fixed: PyTree, dy: jax.Array
-) -> Callable[[], PyTree]:
-    """`fn(*inputs, fixed)` and its gradients, compiled apart, as other layers would keep them."""
-    forward = jax.jit(lambda inputs, fixed: jax.vjp(lambda *xs: fn(*xs, fixed), *inputs))
-    backward = jax.jit(lambda pull_back, dy: pull_back(dy))
+    @contextlib.contextmanager
+    def running(self) -> Iterator[dict[str, Callable[[], list[Array]]]]:
+        """Each step returns the loss and the gradient's norm."""
+        state, *inputs = self.job.arrays()
+        state = state, self.job.optimizer(0.0).init(state)
 
-    def step() -> PyTree:
-        y, pull_back = forward(inputs, fixed)
-        return y, *backward(pull_back, dy)
+        def step(name: str) -> list[Array]:
+            nonlocal state
+            state, *seen = self.programs[name].result()(state, *inputs, 0.0)
+            return seen
 
-    return step
+        try:
+            yield {name: functools.partial(step, name) for name in self.programs}
+        finally:
+            state, inputs = None, []
 
+    def wrong(self, seen: Mapping[str, Sequence[float]]) -> list[str]:
+        """The contenders whose loss or gradient norm is not the reference's."""
+        return [
+            name
+            for name, own in seen.items()
+            if not (name == BASELINE and self.job.has_experts)
+            and not all(
+                abs(got - want) < share * abs(want)
+                for got, want, share in zip(own, seen[self.reference], _TOLERANCES, strict=True)
+            )
+        ]
 
-def peers(path: str | None, name: str) -> dict[str, PyTree]:
-    """The contenders that the file of `--peers` has under this name."""
-    return runpy.run_path(path).get(name, {}) if path else {}
-
-
-class BlockSteps:
-    """Steps of the block at one size, all on the same inputs and parameters."""
-
-    def __init__(self, size: Size, flash: bool = True) -> None:
-        self.size, self.stock = size, LinenBlock(size, flash)
-        self.x, self.dy = random_pair(size.batch, size.tokens, size.width)
-        self.params = self.stock.init(jax.random.key(0), self.x)["params"]
-
-    def linen(self, model: nn.Module) -> CompiledStep:
-        return step_of(lambda p, x: model.apply({"params": p}, x), self.params, self.x, self.dy)
-
-    def swapped(self, config: Config) -> CompiledStep:
-        return self.linen(te.swap(self.stock, config))
-
-    def plain(self, config: Config) -> CompiledStep:
-        apply = te.swap_function(functools.partial(plain_block, self.size), config)
-        return step_of(apply, self.params, self.x, self.dy)
-
-    def on_mesh(self, config: Config, kind: str) -> CompiledStep:
-        """On a mesh of one device: "Auto", "Explicit" or "shard_map"."""
-        axis_type = getattr(jax.sharding.AxisType, kind, jax.sharding.AxisType.Auto)
-        mesh, model = jax.make_mesh((1,), ("data",), (axis_type,)), te.swap(self.stock, config)
-        specs = jax.P(), jax.P("data"), jax.P("data")
-
-        def apply(params: PyTree, x: jax.Array) -> PyTree:
-            return model.apply({"params": params}, x)
-
-        shardings = tuple(jax.NamedSharding(mesh, spec) for spec in specs)
-        by_shard = jax.shard_map(apply, mesh=mesh, in_specs=specs[:2], out_specs=specs[2])
-        with jax.set_mesh(mesh):
-            arrays = jax.device_put((self.params, self.x, self.dy), shardings)
-            return step_of(by_shard if kind == "shard_map" else apply, *arrays)
-
-    def foreign(self, model: nn.Module) -> CompiledStep:
-        """A block with variables of its own."""
-        return step_of(model.apply, jax.jit(model.init)(jax.random.key(0), self.x), self.x, self.dy)
+    def measure(self, title: str) -> tuple[dict[str, float], list[str]]:
+        """Prints the job's rows. Returns the speed-ups over the first, and those that are wrong."""
+        with self.running() as runs:
+            # The third step has the scales of the first two.
+            seen = {k: [*map(float, [run() for _ in range(3)][-1])] for k, run in runs.items()}
+            times = interleaved_ms(runs, rounds=3, steps=4)
+        gains = {name: next(iter(times.values())) / ms for name, ms in times.items()}
+        for name, ms in times.items():
+            memory: PyTree = self.programs[name].result().memory_analysis()
+            gib, values = memory.temp_size_in_bytes / 2**30, (f"{x:.4f}" for x in seen[name])
+            row(title, name, f"{ms:.1f}", f"{gains[name]:.2f}", f"{gib:.1f}", *values)
+        return gains, self.wrong(seen)
 
 
-def _error(result: PyTree, baseline: PyTree) -> float | None:
-    """The worst of the output's and the gradients' errors, where the two can be compared."""
-    if result[1].keys() != baseline[1].keys():
-        assert all(jnp.isfinite(x).all() for x in jax.tree.leaves(result[::2]))
-        return None
-    return max(float(relative_error(*pair)) for pair in zip(result, baseline, strict=True))
+def steps(args: argparse.Namespace) -> None:
+    """Whole training steps: the loss, its gradient and the optimizer. It needs 80 GB."""
+    contests, gains, faults = {}, {}, []
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        for title in args.jobs or IN_THE_MEAN:
+            job = JOBS[title](args.shrunk)
+            job = job.with_rows(args.batch) if args.batch else job
+            contests[title] = Contest(job, args.contenders, pool)
+    header("Job", "Contender", "ms", "Speed-up", "Temporary GiB", "Loss", "Gradient norm")
+    for title, contest in contests.items():
+        try:
+            gains[title], wrong = contest.measure(title)
+        except jax.errors.JaxRuntimeError as error:
+            faults.append(f"{title} failed: {error}")
+            continue
+        faults += [f"{title}: {name} differs from {contest.reference}." for name in wrong]
+    counted = [gains[title] for title in gains if title in IN_THE_MEAN]
+    for name in args.contenders[1:] if counted else ():
+        mean = statistics.geometric_mean(each[name] for each in counted)
+        label = f"Geometric mean of {len(counted)} of the {len(IN_THE_MEAN)} jobs"
+        row(label, name, "", f"{mean:.2f}", "", "", "")
+    # Last, so that nothing is timed once the profiler has attached to the device.
+    for title in gains if args.kernels else ():
+        with contests[title].running() as runs:
+            for name in args.contenders:
+                program = contests[title].programs[name].result()
+                print_kernels(f"{title}, {name}", runs[name], program)
+    if faults:
+        raise SystemExit("\n".join(faults))
 
 
-def compare(title: str, steps: Mapping[str, CompiledStep], rounds: int = 7) -> dict[str, float]:
-    """Prints each step's time and error against the first."""
-    times, first = interleaved_ms(steps, rounds), next(iter(steps))
-    print(f"\n{title:24}{'ms':>8}{'speed-up':>10}{'error':>8}{'temp MiB':>10}{'compile s':>11}")
-    for name, step in steps.items():
-        error = _error(step(), steps[first]())
-        print(
-            f"  {name:22}{times[name]:8.3f}{times[first] / times[name]:9.3f}x"
-            f"{'-' if error is None else f'{error:.3f}':>8}"
-            f"{step.temporary_mib:10.0f}{step.compile_seconds:11.1f}",
-            flush=True,
-        )
-        if error is not None and not error < (MAX_FP4_ERROR if "FP4" in name else MAX_ERROR):
-            raise SystemExit(f"{name} does not compute what {first} does.")
-    return times
+@jax.jit
+def _slope_and_noise(actual: PyTree[Array], desired: PyTree[Array]) -> tuple[Array, Array]:
+    slope = optax.tree.vdot(actual, desired) / optax.tree.vdot(desired, desired)
+    rest = optax.tree.add_scale(actual, -slope, desired)
+    return slope, optax.tree.norm(rest) / optax.tree.norm(desired)
+
+
+def gradient_bias(args: argparse.Namespace) -> None:
+    """Whether a gradient is smaller than BF16's, or only noisier.
+
+    The slope is that of the gradient on BF16's, so 1 is unbiased. The noise is what the slope
+    leaves unexplained, as a share of BF16's norm. Only a GPU shows what fast accumulation does.
+    """
+    job = JOBS[args.job](args.shrunk)
+    arrays = job.arrays()
+    limits = dict.fromkeys(("dgrad", "wgrad") if args.long_fast_sums else (), math.inf)
+
+    def gradient(name: str) -> PyTree[Array]:
+        with mock.patch.dict(te.recipe._LONGEST_FAST_SUM, limits):
+            run = lowered(name, job.gradient, *arrays).compile()
+        jax.block_until_ready(run(*arrays))  # Delayed scaling takes its scales from this step.
+        return run(*arrays)[1]
+
+    desired = gradient(_UNQUANTIZED)
+    header(args.job, "Slope", "Noise")
+    for name in args.contenders:
+        row(name, *(f"{x:.4f}" for x in _slope_and_noise(gradient(name), desired)))

@@ -91,7 +91,7 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_pages_that_the_source_names_exist():
-    sources = [*ROOT.glob("te_plugin/**/*.py"), *ROOT.glob("benchmarks/*.py")]
+    sources = [*ROOT.glob("te_plugin/**/*.py"), *ROOT.glob("benchmarks/**/*.py")]
     sources += [
         file for kind in ("h", "cc", "cu", "cuh") for file in ROOT.glob(f"csrc/**/*.{kind}")
     ]

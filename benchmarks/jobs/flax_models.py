@@ -1,13 +1,10 @@
-"""Whole models with published sizes, in plain Flax as people write them, and their losses.
+"""Six models at published sizes, in plain Flax as people write them.
 
-`attention="xla"` is the model as written, and what is swapped. `"cudnn"` is the baseline, tuned by
-hand as far as JAX alone allows: cuDNN's attention, packed documents as offsets, and experts as one
-batched matmul over equal groups. That last has the FLOPs of the model but not its values; JAX's own
-`ragged_dot` takes 60 times as long.
+`attention="xla"` is the model as written. `"cudnn"` is the baseline: cuDNN's attention, packed
+documents as offsets, and experts over equal groups.
 """
 
 import dataclasses
-import itertools
 from typing import Literal
 
 import jax
@@ -17,6 +14,8 @@ import optax
 from flax import linen as nn
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
 from jaxtyping import PyTree
+
+from benchmarks.jobs.job import Job, text
 
 BF16 = jnp.bfloat16
 Attention = Literal["xla", "cudnn"]
@@ -37,10 +36,10 @@ class Sizes:
     qk_norm: bool = False
     gemma: bool = False  # norms on both sides, gelu, soft caps, a window in every other layer
     packed: bool = False
-    given_mask: bool = False  # the batch has the whole mask, and the model no ids
     scanned: bool = False  # with the projections saved and the rest recomputed
     experts: int = 0
     experts_per_token: int = 0
+    gpt: bool = False  # layers with LayerNorm, biases, gelu with no gate, and no rotary positions
 
 
 SIZES = {
@@ -55,8 +54,6 @@ SIZES = {
     ),
     "dit": Sizes(64, 256, 28, 1152, 4608, 16, 16, 72),
 }
-# These are timed only if they are asked for.
-VARIANTS = {"qwen_given_mask": dataclasses.replace(SIZES["qwen_packed"], given_mask=True)}
 
 
 def shrunk(s: Sizes) -> Sizes:
@@ -158,24 +155,22 @@ class Layer(nn.Module):
         s = self.sizes
 
         def norm(name: str, y: jax.Array, wanted: bool = True) -> jax.Array:
-            return nn.RMSNorm(dtype=BF16, name=name)(y) if wanted else y
+            kind = nn.LayerNorm if s.gpt else nn.RMSNorm
+            return kind(dtype=BF16, name=name)(y) if wanted else y
 
         y = norm("norm1", x)
         q, k, v = (
-            dense(n * s.head_dim, name)(y).reshape(*x.shape[:2], n, s.head_dim)
+            dense(n * s.head_dim, name, s.gpt)(y).reshape(*x.shape[:2], n, s.head_dim)
             for name, n in (("q", s.heads), ("k", s.kv_heads), ("v", s.kv_heads))
         )
-        q, k = (
-            rope(norm("q_norm", q, s.qk_norm), positions),
-            rope(norm("k_norm", k, s.qk_norm), positions),
-        )
+        if not s.gpt:
+            q = rope(norm("q_norm", q, s.qk_norm), positions)
+            k = rope(norm("k_norm", k, s.qk_norm), positions)
         with jax.named_scope("attention"):
             if s.gemma:
                 y = capped_attention(q, k, v, self.window)
             elif s.packed and self.attention == "cudnn":
                 y = packed_attention(q, k, v, documents)
-            elif s.given_mask:
-                y = jax.nn.dot_product_attention(q, k, v, mask=documents)
             else:
                 same = (
                     (documents[:, :, None] == documents[:, None, :])[:, None] if s.packed else None
@@ -183,10 +178,12 @@ class Layer(nn.Module):
                 y = jax.nn.dot_product_attention(
                     q, k, v, mask=same, is_causal=True, implementation=self.attention
                 )
-        x = x + norm("post_norm1", dense(s.width, "o")(y.reshape(*x.shape[:2], -1)), s.gemma)
+        x = x + norm("post_norm1", dense(s.width, "o", s.gpt)(y.reshape(*x.shape[:2], -1)), s.gemma)
         y = norm("norm2", x)
         if s.experts:
             return x + Experts(s, self.attention == "cudnn", name="experts")(y)
+        if s.gpt:
+            return x + dense(s.width, "down", True)(nn.gelu(dense(s.mlp, "up", True)(y)))
         y = (nn.gelu if s.gemma else nn.silu)(dense(s.mlp, "gate")(y)) * dense(s.mlp, "up")(y)
         return x + norm("post_norm2", dense(s.width, "down")(y), s.gemma)
 
@@ -214,8 +211,7 @@ class Decoder(nn.Module):
     @nn.compact
     def __call__(self, batch: dict[str, jax.Array]) -> jax.Array:
         s = self.sizes
-        given = s.given_mask and self.attention == "xla"
-        rest = batch["positions"], batch["mask" if given else "documents"]
+        rest = batch["positions"], batch["documents"]
         embed = nn.Embed(
             s.vocab, s.width, dtype=BF16, embedding_init=nn.initializers.normal(0.02), name="embed"
         )
@@ -276,8 +272,8 @@ class Diffusion(nn.Module):
         return dense(16, "out", True)(nn.LayerNorm(dtype=BF16)(x))
 
 
-def model_of(s: Sizes, attention: Attention) -> nn.Module:
-    return (Decoder if s.vocab else Diffusion)(s, attention)
+def flash() -> Attention:
+    return "cudnn" if jax.default_backend() == "gpu" else "xla"
 
 
 def loss_of(output: jax.Array, batch: dict[str, jax.Array]) -> jax.Array:
@@ -289,38 +285,24 @@ def loss_of(output: jax.Array, batch: dict[str, jax.Array]) -> jax.Array:
 
 
 def batch_of(s: Sizes) -> dict[str, np.ndarray]:
-    """Tokens follow Zipf's law, as text does, and packed documents average an eighth of a row."""
+    """Packed documents average an eighth of a row."""
     random, shape = np.random.default_rng(0), (s.batch, s.seq)
     if not s.vocab:
         sizes = {"noisy": (*shape, 16), "noise": (*shape, 16), "time": (s.batch, 256)}
         return {name: random.standard_normal(size, np.float32) for name, size in sizes.items()}
-    frequency = 1 / np.arange(1, s.vocab + 1)
-    tokens = random.choice(s.vocab, (s.batch, s.seq + 1), p=frequency / frequency.sum()).astype(
-        np.int32
-    )
+    batch = text(random, s.vocab, *shape)
     starts, place = random.random(shape) < s.packed * 8 / s.seq, np.arange(s.seq, dtype=np.int32)
-    documents = starts.cumsum(1, dtype=np.int32)
-    batch = {
-        "tokens": tokens[:, :-1],
-        "targets": tokens[:, 1:],
-        "weights": np.ones(shape, np.float32),
-        "documents": documents,
-        "positions": place - np.maximum.accumulate(starts * place, 1),
-    }
-    if s.given_mask:
-        same = documents[:, None, :, None] == documents[:, None, None]
-        batch["mask"] = same & np.tri(s.seq, dtype=bool)
-    return batch
+    positions = place - np.maximum.accumulate(starts * place, 1)
+    return batch | {"documents": starts.cumsum(1, dtype=np.int32), "positions": positions}
 
 
-def random_params(shapes: PyTree[jax.ShapeDtypeStruct]) -> PyTree[jax.Array]:
-    """Draws each array alone, since compiling a deep model's `init` would take a minute."""
-    seeds = itertools.count()
+def job_of(sizes: Sizes, small: bool) -> Job:
+    s = shrunk(sizes) if small else sizes
+    model, batch = Decoder if s.vocab else Diffusion, batch_of(s)
 
-    def draw(path: jax.tree_util.KeyPath, like: jax.ShapeDtypeStruct) -> jax.Array:
-        name = path[-1].key
-        if name in ("bias", "scale"):
-            return jnp.full(like.shape, float(name == "scale"), like.dtype)
-        return jax.random.normal(jax.random.key(next(seeds)), like.shape) * 0.02
+    def loss(params: PyTree, _: PyTree, batch: PyTree, tuned: bool) -> jax.Array:
+        output: PyTree = model(s, flash() if tuned else "xla").apply(params, batch)
+        return loss_of(output, batch)
 
-    return jax.tree.map_with_path(draw, shapes)
+    params = jax.eval_shape(model(s).init, jax.random.key(0), batch)
+    return Job(params, batch, loss, has_experts=bool(s.experts))
