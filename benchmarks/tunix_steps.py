@@ -74,8 +74,8 @@ def report(args: argparse.Namespace) -> None:
     trainer, times = trainer_of(model_of(args), args), []
     words = _TOY["vocab_size"] if args.shrunk else _MODELS[args.model][1].vocab_size
     # No token is 0, which is padding.
-    ids = text(np.random.default_rng(0), words - 1, args.batch, args.length)["tokens"]
-    tokens = jnp.asarray(ids + 1)
+    ids = text(np.random.default_rng(0), words - 1, args.batch * args.length)["tokens"]
+    tokens = jnp.asarray(ids.reshape(args.batch, -1) + 1)
 
     def now() -> None:
         jax.block_until_ready(jax.tree.leaves(trainer.model))
