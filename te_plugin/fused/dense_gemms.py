@@ -9,6 +9,7 @@ from jaxtyping import Array, Float, Float32, PyTree, UInt32
 
 from te_plugin.fused.pending import PendingProduct, summed
 from te_plugin.fused.quantizer import Quantizer
+from te_plugin.fused.running_sums import offered_for_sums
 from te_plugin.fused.scale_marks import LayerRef
 from te_plugin.ops.cast.types import CastRequest, CastResult
 from te_plugin.quant.formats import Gemm, Role
@@ -117,6 +118,7 @@ class DenseGemms:
         lhs, rhs = (dy, x) if transposed else (x, dy)
         # Shards add theirs in stock's dtype. It is widened only after XLA has sliced the sum.
         sent = self.dtype if spans_devices(dy) else dtype
-        return self.pending(
+        product = self.pending(
             "wgrad", lhs, rhs, sent, swapped=transposed, finish=lambda y: y.astype(dtype)
         )
+        return offered_for_sums(product)

@@ -107,6 +107,27 @@ def mapped_with(tree: _T, others: object) -> _T:
     return jax.tree.map(lambda x: _mapped_p.bind(x, *jax.tree.leaves(others)), tree)
 
 
+# Its operands are a result, and those from which `onto` computes it again on top of a total.
+summable_p = Primitive("te_summable")
+summable_p.def_impl(lambda y, *_, **__: y)
+summable_p.def_abstract_eval(lambda y, *_, **__: y)
+mlir.register_lowering(summable_p, lambda _, y, *__, **___: [y], cacheable=False)
+batching.primitive_batchers[summable_p] = lambda args, axes, **_: (args[0], axes[0])
+ad.primitive_jvps[summable_p] = lambda primals, tangents, **_: (primals[0], tangents[0])
+
+
+def summable(
+    y: jax.Array, onto: Callable[..., jax.Array], operands: Sequence[object], takes_a_factor: bool
+) -> jax.Array:
+    """y. A pass over the step may run `onto(total, factor, *operands)` for `total + factor * y`."""
+    leaves, structure = jax.tree.flatten(operands)
+
+    def flat(total: jax.Array, factor: float, *leaves: jax.Array) -> jax.Array:
+        return onto(total, factor, *jax.tree.unflatten(structure, leaves))
+
+    return summable_p.bind(y, *leaves, onto=flat, takes_a_factor=takes_a_factor)
+
+
 @jax.custom_jvp
 def _borrowing(differentiated: jax.Array, value: jax.Array) -> jax.Array:
     return value

@@ -19,9 +19,9 @@ from flax.linen import transforms
 from jax._src import config, core, distributed, shard_map
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
 from jax._src.interpreters import ad, partial_eval
-from jax._src.interpreters.mlir import register_attribute_handler
+from jax._src.interpreters.mlir import _lowerings, register_attribute_handler
 from jax.extend import source_info_util
-from jax.extend.core import JaxprEqn, Primitive
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive
 from jax.interpreters import mlir
 from jaxtyping import PyTree
 
@@ -56,6 +56,34 @@ def context_of(eqn: JaxprEqn, callers: Sequence[JaxprEqn] = ()) -> Iterator[None
         eqn.ctx.manager,
     ):
         yield
+
+
+def without_names(eqn: JaxprEqn) -> JaxprEqn:
+    """For an equation whose name scopes have been entered already."""
+    info = eqn.source_info
+    return eqn.replace(source_info=info.replace(name_stack=info.name_stack[:0]))
+
+
+def has_effects(eqn: JaxprEqn) -> bool:
+    """Whether it must run even if nothing reads its results."""
+    return not all(isinstance(each, core.NamedAxisEffect) for each in eqn.effects)
+
+
+def without_dead_code(closed: ClosedJaxpr) -> tuple[Jaxpr, Sequence[jax.Array]]:
+    """The program with its constants as its first arguments, and those."""
+    jaxpr = partial_eval.convert_constvars_jaxpr(closed.jaxpr)
+    return partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), True)[0], closed.consts
+
+
+def wrap_lowerings(
+    primitives: Sequence[Primitive], rule: Callable[..., PyTree]
+) -> Callable[[], None]:
+    """Lowers each by `rule(primitive, its own rule, ctx, ...)`, until the result is called."""
+    stock = {primitive: _lowerings[primitive] for primitive in primitives}
+    for primitive, entry in stock.items():
+        wrapped = functools.partial(rule, primitive, entry.rule)
+        _lowerings[primitive] = dataclasses.replace(entry, rule=wrapped)
+    return lambda: _lowerings.update(stock)
 
 
 class Operation(NamedTuple):
@@ -400,6 +428,11 @@ def is_exporting(ctx: mlir.LoweringRuleContext) -> bool:
 def device_count(ctx: mlir.LoweringRuleContext) -> int:
     """Of the program that is being lowered."""
     return getattr(ctx.module_context.axis_context, "num_devices", 1)
+
+
+def is_for_one_device(ctx: mlir.LoweringRuleContext) -> bool:
+    """Whether a whole program is. A shard's part of one is not."""
+    return getattr(ctx.module_context.axis_context, "num_devices", None) == 1
 
 
 def with_devices(ctx: mlir.LoweringRuleContext) -> mlir.LoweringRuleContext:

@@ -31,6 +31,15 @@ def copy_all(backend: Backend, scales: Sequence[jax.Array]) -> list[jax.Array]:
     return UNPACK.on(backend)(PACK.on(backend)(scales), shapes=tuple(x.shape for x in scales))
 
 
+def advance_rows(
+    scale: jax.Array, history: jax.Array, newest: jax.Array, limit: np.ndarray, rule: History
+) -> tuple[jax.Array, jax.Array]:
+    """A row whose layer did not run stays as it is."""
+    skipped = newest < 0
+    next_scale, rotated = scaling.advance(scale, history, newest, limit, rule)
+    return jnp.where(skipped, scale, next_scale), jnp.where(skipped[:, None], history, rotated)
+
+
 def advance_all(
     backend: Backend, tracked: Sequence[Tracked], rule: History
 ) -> list[tuple[jax.Array, jax.Array]]:
@@ -40,10 +49,7 @@ def advance_all(
     scale, newest, history = jnp.split(
         PACK.on(backend)(scales + amaxes + histories), [limit.size, 2 * limit.size]
     )
-    history, skipped = history.reshape(-1, rule.length), newest < 0
-    next_scale, rotated = scaling.advance(scale, history, newest, limit, rule)
-    scale = jnp.where(skipped, scale, next_scale)
-    history = jnp.where(skipped[:, None], history, rotated)
+    scale, history = advance_rows(scale, history.reshape(-1, rule.length), newest, limit, rule)
     parts = UNPACK.on(backend)(
         jnp.concatenate([scale, history.ravel()]),
         shapes=tuple(x.shape for x in scales + histories),

@@ -23,6 +23,7 @@ from te_plugin.runtime.tracing import PureCall, StructureChangedError, trace, tr
 from te_plugin.sharding.meshes import AxisName, manual_axes, ordered, vary
 from te_plugin.sharding.shards import max_magnitude
 from te_plugin.step.histories import Tracked, advance_all, copy_all
+from te_plugin.step.rewrite import with_loops_rewritten
 
 # Name, path, operand.
 Key = tuple[str, str, str]
@@ -30,7 +31,7 @@ Scales = dict[str, dict[str, dict[str, dict[str, Array]]]]
 # Each amax so far. They are compared by their bits, which order as magnitudes do, with NaN on top.
 Amaxes = dict[Key, Array]
 # It is below every amax, and stands for a layer that has not run.
-_NOT_RUN = np.float32(-1)
+NOT_RUN = np.float32(-1)
 
 _REPAIR = "Make the state with te.init_scales, from the same step and config."
 
@@ -53,7 +54,7 @@ def _check_shared(known: ScaleSite, other: ScaleSite) -> None:
         )
 
 
-class _Sites:
+class Sites:
     """The sites in a program and in each equation of it."""
 
     def __init__(self) -> None:
@@ -99,7 +100,7 @@ def _larger(a: Array, b: Array) -> Array:
 class _Threader:
     """Runs a program, answering its reads from `scales`, and merging its records by maximum."""
 
-    def __init__(self, sites: _Sites, scales: Mapping[Key, Array]) -> None:
+    def __init__(self, sites: Sites, scales: Mapping[Key, Array]) -> None:
         self._sites, self._scales = sites, scales
 
     def run(
@@ -132,7 +133,7 @@ class _Threader:
             amax, stack = vary(amax, manual_axes()), site.weight.stack
             if stack:
                 amax = jnp.where(
-                    jnp.arange(math.prod(stack)).reshape(stack) == _here(layer), amax, _NOT_RUN
+                    jnp.arange(math.prod(stack)).reshape(stack) == _here(layer), amax, NOT_RUN
                 )
             amaxes[key] = _larger(_here(amaxes[key]), amax) if key in amaxes else amax
             return [carried]
@@ -159,10 +160,18 @@ class _Threader:
         if name in ("scan", "while", "cond"):
             # These need the same state coming out as going in.
             for key in sites.keys() - carried.keys():
-                carried[key] = vary(jnp.full(sites[key].weight.stack, _NOT_RUN), outer_axes)
+                carried[key] = vary(jnp.full(sites[key].weight.stack, NOT_RUN), outer_axes)
         outputs, carried = control_flow.emit(eqn, args, run_body, carried)
         amaxes.update(carried)
         return outputs
+
+
+def threaded(
+    program: Program, sites: Sites, scales: Mapping[Key, Array]
+) -> tuple[list[Array], Amaxes]:
+    """The outputs of a program with no inputs, and the amaxes that it recorded on any device."""
+    outputs, amaxes = _Threader(sites, scales).run(program, [], {})
+    return outputs, _across_devices(amaxes, manual_axes())
 
 
 def _fresh(site: ScaleSite) -> dict[str, Array]:
@@ -180,7 +189,7 @@ def init_scales(step: Callable[..., PyTree], /, *args: PyTree, **kwargs: PyTree)
     keeps scales. docs/recipes.md describes it.
     """
     scales: Scales = {}
-    sites = _Sites().in_program(trace_abstractly(step, *args, **kwargs))
+    sites = Sites().in_program(trace_abstractly(step, *args, **kwargs))
     for (name, path, operand), site in sites.items():
         scales.setdefault(name, {}).setdefault(path, {})[operand] = _fresh(site)
     return scales
@@ -211,7 +220,7 @@ def _state_of(scales: PyTree, key: Key, site: ScaleSite) -> dict[str, Array] | N
     return state
 
 
-def _packer(sites: Mapping[Key, ScaleSite], arrays: Iterable[Array]) -> Backend:
+def packer(sites: Mapping[Key, ScaleSite], arrays: Iterable[Array]) -> Backend:
     wanted = REFERENCE if all(site.backend == REFERENCE for site in sites.values()) else "auto"
     return PACK.choose(wanted, Call(tuple(map(jax.typeof, arrays)))).backend
 
@@ -236,7 +245,7 @@ def _advanced(
             )
             for key in keys
         ]
-        backend = _packer(sites, (each.amax for each in tracked))
+        backend = packer(sites, (each.amax for each in tracked))
         for (name, path, operand), state in zip(
             keys, advance_all(backend, tracked, history), strict=True
         ):
@@ -251,17 +260,17 @@ def _run_with(scales: Scales, call: PureCall) -> tuple[PyTree, Scales]:
         raise UsageError(
             f"te.with_scales cannot run this step: {error}. Do that outside the step."
         ) from None
-    finder = _Sites()
+    finder = Sites()
     sites = finder.in_program(traced.jaxpr)
     found = {key: _state_of(scales, key, site) for key, site in sites.items()}
     states = {key: state for key, state in found.items() if state}
     stored = [(found[key] or _fresh(site))["scale"] for key, site in sites.items()]
-    copies = copy_all(_packer(sites, stored), stored) if stored else []
-    threader = _Threader(finder, dict(zip(sites, copies, strict=True)))
-    outputs, amaxes = threader.run(traced.jaxpr, [], {})
+    copies = copy_all(packer(sites, stored), stored) if stored else []
+    run = functools.partial(threaded, traced.jaxpr, finder, dict(zip(sites, copies, strict=True)))
+    outputs, amaxes = with_loops_rewritten(run, traced.jaxpr)
     result, changes = traced.rebuild(outputs)
     call.write_back(changes)
-    return result, _advanced(scales, states, sites, _across_devices(amaxes, manual_axes()))
+    return result, _advanced(scales, states, sites, amaxes)
 
 
 def with_scales(step: Callable[..., PyTree]) -> Callable[..., tuple[PyTree, Scales]]:

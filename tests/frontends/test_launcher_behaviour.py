@@ -306,8 +306,8 @@ def test_threads_share_a_step_from_its_first_call_and_lose_no_update(monkeypatch
     finally:
         sys.setswitchinterval(usual)
     assert_close(got, [train(PARAMS)] * threads, 0.25)
-    (arrays,) = [state._arrays for state in made if state._arrays]
-    assert (arrays["model_0"]["params"]["input"]["amax_history"] > 0).sum() == threads * steps
+    ((table,),) = [state._arrays for state in made if state._arrays]
+    assert (table.amax_history > 0).sum(1).tolist() == [threads * steps] * 3
 
 
 @needs_eight

@@ -48,7 +48,7 @@ def _title(fn: Function) -> str:
 class Swapper:
     def __init__(self, settings: Settings, gpu: str | None) -> None:
         self._settings, self._gpu, self._rules = settings, gpu, audit.RuleAudit(settings)
-        self.keeper = ScaleKeeper(self._fall_back)
+        self.keeper = ScaleKeeper(self.fall_back)
         # Each model has a name, which keeps its scales apart, and is reported once.
         self._names: dict[Hashable, str] = {}
         self._reported: set[str | None] = set()
@@ -61,7 +61,7 @@ class Swapper:
     def _note(self, obstacle: str | None) -> None:
         self._obstacle = self._obstacle and obstacle
 
-    def _fall_back(self, problem: str, instead: str) -> None:
+    def fall_back(self, problem: str, instead: str) -> None:
         if self._settings.fallback == "error":
             raise UsageError(f"{problem}. With fallback=warn, {instead}.")
         resolver.warn_once(f"{problem}. So {instead}.")
@@ -69,7 +69,7 @@ class Swapper:
     def _cannot_swap(self, title: str, cause: str) -> None:
         problem = f"{title} cannot be swapped: {cause}"
         self._note(problem)
-        self._fall_back(problem, "it runs as it was written")
+        self.fall_back(problem, "it runs as it was written")
 
     def swapped(self, fn: Function, argnums: PyTree, has_aux: bool) -> Function:
         """For a gradient that is about to be taken. The result calls `fn` exactly once."""

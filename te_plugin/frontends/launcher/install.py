@@ -21,6 +21,7 @@ _PATCHED = {"jax": (*_GRADIENTS, "jit"), "flax.nnx": _GRADIENTS}
 # The last one is in force.
 _installed: list["Installation"] = []
 _stock: dict[tuple[ModuleType, str], Callable[..., object]] = {}
+_undo_lowerings: list[Callable[[], None]] = []
 
 
 class Installation:
@@ -39,9 +40,12 @@ class Installation:
 
     def get_swapper(self) -> "Swapper":
         from te_plugin.frontends.launcher.gradients import Swapper
+        from te_plugin.frontends.launcher.lowering import rewrite_loops
 
         with self._lock:
             self.swapper = self.swapper or Swapper(self.settings, self.preview)
+            if not _undo_lowerings and self in _installed:
+                _undo_lowerings.append(rewrite_loops(_fall_back))
         return self.swapper
 
     def undo(self) -> None:
@@ -55,6 +59,8 @@ class Installation:
         while _stock and not _installed:
             (module, name), stock = _stock.popitem()
             setattr(module, name, stock)
+        while _undo_lowerings and not _installed:
+            _undo_lowerings.pop()()
         _forget_traces()
         atexit.unregister(self._conclude)
 
@@ -77,6 +83,10 @@ class Installation:
 
 def _current() -> Installation | None:
     return _installed[-1] if _installed else None
+
+
+def _fall_back(problem: str, instead: str) -> None:
+    _installed[-1].get_swapper().fall_back(problem, instead)
 
 
 def _forget_traces() -> None:

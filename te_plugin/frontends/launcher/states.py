@@ -10,10 +10,10 @@ from jaxtyping import PyTree
 
 
 class LacksEntriesError(Exception):
-    """A step's trace has met layers that its state has no entries for yet."""
+    """A step's trace has met layers that its `count` tables have no entries for yet."""
 
-    def __init__(self, needed: PyTree) -> None:
-        self.needed = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), needed)
+    def __init__(self, count: int, needed: PyTree) -> None:
+        self.count, self.needed = count, needed
 
 
 def replicated_beside(tree: PyTree) -> Sharding | None:
@@ -32,46 +32,38 @@ def replicated_beside(tree: PyTree) -> Sharding | None:
     return single if mesh.empty else NamedSharding(mesh, jax.P())
 
 
-def _merged(old: PyTree, new: PyTree) -> PyTree:
-    """The entries of both nested dicts. Where both have one, the old one stays."""
-    if not isinstance(old, dict):
-        return old
-    return new | {key: _merged(value, new.get(key, {})) for key, value in old.items()}
-
-
 class KeptState:
-    """Its arrays are made at the first step, as a program may be lowered for absent devices.
+    """A tuple of the tables of `step/packed.py`.
 
-    Each step uses them up and gives the next ones, so threads take turns to start a step.
+    Its arrays are made at the first step, as a program may be lowered for absent devices. Each step
+    uses them up and gives the next ones, so threads take turns to start a step.
     """
 
-    def __init__(self, sharding: Sharding | None, shapes: PyTree = None) -> None:
-        self.sharding, self.shapes, self._arrays = sharding, shapes or {}, None
+    def __init__(self, sharding: Sharding | None, shapes: PyTree = ()) -> None:
+        self.sharding, self.shapes = sharding, shapes
+        self._arrays: PyTree = ()
         self._lock = threading.RLock()
 
     def blank(self) -> "KeptState":
         return KeptState(self.sharding, self.shapes)
 
-    @staticmethod
-    def check(given: PyTree, needed: PyTree) -> None:
-        if len(jax.tree.leaves(_merged(given, needed))) > len(jax.tree.leaves(given)):
-            raise LacksEntriesError(needed)
-
-    def add(self, needed: PyTree) -> None:
-        needed = jax.tree.map(lambda x: x.update(sharding=self.sharding), needed)
+    def add(self, lack: LacksEntriesError) -> None:
         with self._lock:
-            self.shapes = _merged(self.shapes, needed)
-            self._arrays = self._arrays and _merged(self._arrays, self._fresh())
+            # Another thread may have added them since.
+            if len(self.shapes) == lack.count:
+                self.shapes += jax.tree.map(lambda x: x.update(sharding=self.sharding), lack.needed)
 
-    def _fresh(self) -> PyTree:
+    def _zeros(self, shapes: PyTree) -> PyTree:
         # Some trainers forbid transfers, to catch their own mistakes.
         with jax.transfer_guard("allow"):
-            return jax.tree.map(lambda x: jnp.zeros_like(x, device=x.sharding), self.shapes)
+            return jax.tree.map(lambda x: jnp.zeros_like(x, device=x.sharding), shapes)
 
     def run(self, step: Callable[..., PyTree], args: PyTree, kwargs: PyTree) -> PyTree:
         with self._lock:
             # A step that was interrupted may have used up the arrays that it was given.
-            if not self._arrays or jax.tree.leaves(self._arrays)[0].is_deleted():
-                self._arrays = self._fresh()
+            if self._arrays and self._arrays[0].scale.is_deleted():
+                self._arrays = ()
+            if missing := self.shapes[len(self._arrays) :]:
+                self._arrays += self._zeros(missing)
             result, self._arrays = step(self._arrays, *args, **kwargs)
         return result

@@ -1,7 +1,7 @@
 """`jax.jit` under `te.install`, where the plugin keeps the state of delayed scaling.
 
 A jitted function runs as it is until lowering meets a scale that nobody gives. From then on it is
-a step: it runs under `te.with_scales`, with the state as one more argument that its caller never
+a step: it runs as under `te.with_scales`, with the state as one more argument that its caller never
 sees.
 """
 
@@ -89,7 +89,7 @@ class _Step:
         return self._states.get(sharding) or self._states.setdefault(sharding, KeptState(sharding))
 
     def _function(self, static: Options) -> Function:
-        from te_plugin.step.scales import init_scales, with_scales
+        from te_plugin.step.packed import with_tables
 
         def step(scales: PyTree, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
             def call() -> PyTree:
@@ -98,8 +98,7 @@ class _Step:
             # Only this runs the program's own code, if the trial has not. JAX keeps the trace.
             jax.eval_shape(call)
             try:
-                KeptState.check(scales, init_scales(call))
-                return with_scales(call)(scales)
+                return with_tables(call, scales, functools.partial(LacksEntriesError, len(scales)))
             except UsageError as error:
                 raise _CannotKeepError(error) from None
 
@@ -180,11 +179,11 @@ class _Jitted(wrapt.ObjectProxy):  # type: ignore[type-arg]
                 self._self_steps[key] = step.jitted(options, *key[1:])
             jitted = self._self_steps[key]
             try:
-                try:
-                    return as_a_step(jitted, state)
-                except LacksEntriesError as lack:
-                    state.add(lack.needed)
-                    return as_a_step(jitted, state)
+                while True:
+                    try:
+                        return as_a_step(jitted, state)
+                    except LacksEntriesError as lack:
+                        state.add(lack)
             except _CannotKeepError as error:
                 keeper.give_up(fn, error)
         return as_it_is()

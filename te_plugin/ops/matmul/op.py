@@ -79,11 +79,12 @@ def _local(
     out_dtype: DTypeLike,
     sent_dtype: DTypeLike,
     fast_accumulation: bool,
+    in_place: bool = False,
 ) -> Product:
     a, b = materialized(device, lhs), materialized(device, rhs)
     contracted, multiply = numbered("c", ranks(a)[1]), MATMUL.alone(device.backend)
     if not device.axes(contracted):
-        return multiply(
+        return (MATMUL_ONTO.alone(device.backend) if in_place else multiply)(
             a, b, bias, addend, out_dtype=out_dtype, fast_accumulation=fast_accumulation
         )
     dims = numbered("m", ranks(a)[0]) + numbered("n", ranks(b)[0])
@@ -111,8 +112,13 @@ def scaled_matmul(
     fast_accumulation: bool,
     sent_dtype: DTypeLike | None = None,
     site: CallSite = CallSite(),  # noqa: B008
+    in_place: bool = False,
 ) -> Product:
-    """Shards add their products in `sent_dtype`, which is by default the result's."""
+    """Shards add their products in `sent_dtype`, which is by default the result's.
+
+    `in_place` is for an addend that nothing reads afterwards.
+    """
     dtypes = {"out_dtype": out_dtype, "sent_dtype": out_dtype if sent_dtype is None else sent_dtype}
     multiply = MATMUL.on(backend, site)
-    return multiply(lhs, rhs, bias, addend, **dtypes, fast_accumulation=fast_accumulation)
+    options = {"fast_accumulation": fast_accumulation, "in_place": in_place}
+    return multiply(lhs, rhs, bias, addend, **dtypes, **options)
