@@ -175,6 +175,6 @@ def test_build_serves_instantiate():
     ],
 )
 def test_what_auto_quantizes_with(given, fields):
-    settings = parse(given)
+    settings, expected = parse(given), te.recipe.Float8CurrentScaling(**fields, per_token=True)
     for each in (settings, parse(settings.as_config())):
-        assert each.quantizing_for(each.recipe) == te.recipe.Float8CurrentScaling(**fields)
+        assert each.quantizing_for(each.recipe) == expected

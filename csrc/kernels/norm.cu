@@ -2,8 +2,7 @@
 
 #include <climits>
 
-#include "row_group.cuh"
-#include "scales.cuh"
+#include "token_rows.cuh"
 
 namespace te {
 namespace {
@@ -47,14 +46,6 @@ __device__ Vec<T> GatedSum(const Vec<T>& x, const Vec<float>& gate, const Vec<T>
 #pragma unroll
   for (int i = 0; i < kLanes; ++i) total[i] = fmaf(gates[i], branches[i], total[i]);
   return Vec<T>::Pack(total);
-}
-
-// Rounding is monotonic, so rounding the maximum gives the maximum of the rounded values.
-template <class T>
-__device__ float RoundedAmax(DType round_to, float amax) {
-  Floats rounded = {amax};
-  Round<T>(round_to, rounded);
-  return rounded[0];
 }
 
 template <class T, Sum kSum, bool kCasts = false>
@@ -111,7 +102,6 @@ __global__ void __launch_bounds__(kMaxThreads, kSum != Sum::kNone && sizeof(T) =
     }
 
     if (!kCasts && !(active && (args.y || args.partial_amax))) continue;
-    if (kCasts) amax = 0.f;
     const int64_t own = ExampleOffset(row, args.example_rows, cols);
 #pragma unroll
     for (int v = 0; v < kMaxVectors; ++v) {
@@ -127,7 +117,7 @@ __global__ void __launch_bounds__(kMaxThreads, kSum != Sum::kNone && sizeof(T) =
         others[v].Unpack(residual);
 #pragma unroll
         for (int i = 0; i < kLanes; ++i) x[i] += residual[i];
-      } else {
+      } else if constexpr (!kCasts) {
         UpdateFiniteAmax(amax, x, RoundsToInfinity<T>(args.round_to));
       }
       if (active && args.y) Vec<T>::Pack(x).Store(args.y, row * cols + RowGroup::Column(v));
@@ -137,20 +127,18 @@ __global__ void __launch_bounds__(kMaxThreads, kSum != Sum::kNone && sizeof(T) =
       }
     }
     if constexpr (kCasts) {
-      const float scale = TokenScale(group.Max(RoundedAmax<T>(args.round_to, amax)));
-      if (active && threadIdx.x == 0) args.scale_inv[row] = Inverse(scale);
-#pragma unroll
-      for (int v = 0; v < kMaxVectors; ++v) {
-        if (!active || RowGroup::Column(v) >= cols) continue;
-        inputs[v].Unpack(x);
-        *reinterpret_cast<uint2*>(args.data + row * cols + RowGroup::Column(v)) =
-            Encode(false, x, [&](int) { return scale; });
-      }
+      const float scale = TokenScale(group.Amax(FiniteAmax(inputs)));
+      if (!active) return;
+      if (threadIdx.x == 0) args.scale_inv[row] = Inverse(scale);
+      return StoreCast(inputs, scale, args.data + row * cols, cols);
     }
   }
 
-  if (!args.partial_amax) return;
-  WritePartialAmax(RoundedAmax<T>(args.round_to, amax), args.partial_amax, amax_scratch);
+  if (kCasts || !args.partial_amax) return;
+  // Rounding is monotonic, so rounding the maximum gives the maximum of the rounded values.
+  Floats rounded = {amax};
+  Round<T>(args.round_to, rounded);
+  WritePartialAmax(rounded[0], args.partial_amax, amax_scratch);
 }
 
 template <class T, int kVectors>
@@ -300,7 +288,7 @@ cudaError_t LaunchNormForward(const NormForwardArgs& args, cudaStream_t stream) 
                            : NormForwardKernel<T, Sum::kNone, true>;
     }
     const dim3 block = RowGroup::Block(args.cols / kLanes, kMaxVectors, kBlockThreads);
-    // Blocks that stay would all load, and then all compute. Only an amax needs them to be few.
+    // A cast has a block for each turn, and so no loop.
     const int64_t all = CeilDiv(args.rows, block.y);
     const int blocks =
         args.data ? all

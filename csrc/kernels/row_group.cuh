@@ -25,8 +25,16 @@ class RowGroup {
   __device__ float Max(float v) {
     return Reduce({v, 0.f}, [](float2 a, float2 b) { return float2{fmaxf(a.x, b.x), 0.f}; }).x;
   }
-  __device__ float2 Max(float2 v) {
-    return Reduce(v, [](float2 a, float2 b) { return float2{fmaxf(a.x, b.x), fmaxf(a.y, b.y)}; });
+  // Of magnitudes, which order like their bits.
+  __device__ float Amax(float v) {
+    const uint32_t bits = __reduce_max_sync(kFullWarp, __float_as_uint(v));
+    const int warps = blockDim.x / 32, lane = threadIdx.x % 32;
+    if (warps == 1) return __uint_as_float(bits);
+    float2* partials = scratch_[turn_ ^= 1] + threadIdx.y * warps;
+    if (lane == 0) partials[threadIdx.x / 32].x = __uint_as_float(bits);
+    __syncthreads();
+    const uint32_t own = lane < warps ? __float_as_uint(partials[lane].x) : 0u;
+    return __uint_as_float(__reduce_max_sync(kFullWarp, own));
   }
   __device__ float2 Sum(float2 v) {
     return Reduce(v, [](float2 a, float2 b) { return float2{a.x + b.x, a.y + b.y}; });

@@ -57,8 +57,9 @@ __device__ inline void Reset(const CastTarget& target) {
 
 // A power of two. A row of zeros gets the largest, so that it never sets the scale of other rows.
 __device__ inline float TokenScale(float amax, float headroom = 1.f) {
-  const float scale = fminf(__fdiv_rn(Largest(false) / headroom, amax), 0x1p126f);
-  return __uint_as_float(__float_as_uint(scale) & 0x7f800000u);
+  // Subtracting the bits gives the quotient's exponent.
+  const uint32_t bits = __float_as_uint(Largest(false) / headroom) - __float_as_uint(amax);
+  return __uint_as_float(min(bits + __float_as_uint(1.f), __float_as_uint(0x1p126f)) & 0x7f800000u);
 }
 
 // Of a power of two.

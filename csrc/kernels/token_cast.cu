@@ -1,63 +1,64 @@
 // FP8 casts with a scale for each row. A group of threads holds a row, so it is read once.
 
 #include "prologues.cuh"
-#include "row_group.cuh"
-#include "scales.cuh"
+#include "token_rows.cuh"
 
 namespace te {
 namespace {
 
 constexpr int kBlockThreads = 256, kMaxThreads = 512, kVectors = 4;
 
+// The values of a row from the column `first` on, and zeros past its end.
+template <class P, class T>
+__device__ __forceinline__ void Compute(const Source& source, int64_t row, int first,
+                                        Vec<T> (&held)[kVectors]) {
+  const int cols = source.keep && !__ldg(source.keep + row) ? 0 : source.cols - first;
+  Vec<T> inputs[kVectors][P::kInputs] = {};
+#pragma unroll
+  for (int i = 0; i < P::kInputs; ++i) {
+    const T* from = static_cast<const T*>(source.inputs[i]) + row * source.cols + first;
+#pragma unroll
+    for (int v = 0; v < kVectors; ++v) {
+      if (RowGroup::Column(v) < cols) inputs[v][i] = Vec<T>::Load(from, RowGroup::Column(v));
+    }
+  }
+#pragma unroll
+  for (int v = 0; v < kVectors; ++v) {
+    held[v] = inputs[v][0];
+    if (std::is_same_v<P, Unchanged<T>> || RowGroup::Column(v) >= cols) continue;
+    Floats values[1];
+    P(source, first + RowGroup::Column(v))(source, row, inputs[v], values);
+    held[v] = Vec<T>::Pack(values[0]);
+  }
+}
+
 // A row that is wider than a group can hold goes in parts. All but the first are computed twice.
 template <class P>
 __device__ __forceinline__ void CastRow(const TokenCastArgs& args, RowGroup& group, int64_t row,
                                         bool active) {
-  using T = typename P::Element;
-  const Source& source = args.source;
-  const int part_cols = blockDim.x * kVectors * kLanes, parts = CeilDiv(source.cols, part_cols);
-  float amax = 0.f, sample = 0.f, scale = 1.f;
+  constexpr int kPartCols = kMaxThreads * kVectors * kLanes;
+  const int cols = args.source.cols, parts = unsigned(cols + kPartCols - 1) / kPartCols;
+  float amax = 0.f, scale = 1.f;
 #pragma unroll 1
   for (int step = 1 - parts; step < parts; ++step) {
-    const int first = abs(step) * part_cols;
-    const auto inside = [&](int v) { return first + RowGroup::Column(v) < source.cols; };
-    Patch<P, kVectors> patch;
-    Vec<T> held[kVectors];
-#pragma unroll
-    for (int v = 0; v < kVectors; ++v) {
-      if (inside(v)) patch.LoadRow(source, v, row, first + RowGroup::Column(v));
-    }
-#pragma unroll
-    for (int v = 0; v < kVectors; ++v) {
-      if (!inside(v)) continue;
-      Floats values[1];
-      PrologueAt<P>(source, row, first + RowGroup::Column(v))(source, row, patch.inputs[v], values);
-      UpdateFiniteAmax(amax, values[0]);
-      if (v == 0 && first + RowGroup::Column(v) < kTokenSampleCols) {
-        UpdateFiniteAmax(sample, values[0]);
-      }
-      held[v] = Vec<T>::Pack(values[0]);
-    }
+    const int first = abs(step) * kPartCols;
+    Vec<typename P::Element> held[kVectors];
+    Compute<P>(args.source, row, first, held);
+    amax = fmaxf(amax, FiniteAmax(held));
     if (step == 0) {
-      const float2 found = group.Max({amax, sample});
-      if (args.amax) {
-        if (active && threadIdx.x == 0) args.amax[row] = found.x;
-        return;
+      amax = args.measured ? __ldg(args.measured + row) : group.Amax(amax);
+      scale = TokenScale(amax);
+      if (args.sampled) {
+        const float own = RowGroup::Column(0) < kTokenSampleCols ? AmaxOf<false>(held, 1) : 0.f;
+        const float guess = TokenScale(group.Amax(own), kTokenHeadroom);
+        scale = Fits(amax, guess, false) ? guess : scale;
       }
-      scale = TokenScale(found.y, kTokenHeadroom);
-      if (!args.sampled || !Fits(found.x, scale, false)) {
-        scale = TokenScale(args.measured ? __ldg(args.measured + row) : found.x);
+      if (active && threadIdx.x == 0) {
+        (args.amax ? args.amax : args.scale_inv)[row] = args.amax ? amax : Inverse(scale);
       }
-      if (active && threadIdx.x == 0) args.scale_inv[row] = Inverse(scale);
+      if (args.amax) return;
     }
-#pragma unroll
-    for (int v = 0; v < kVectors; ++v) {
-      if (step < 0 || !active || !inside(v)) continue;
-      Floats values;
-      held[v].Unpack(values);
-      *reinterpret_cast<uint2*>(args.data + row * source.cols + first + RowGroup::Column(v)) =
-          Encode(false, values, [&](int) { return scale; });
-    }
+    if (step >= 0 && active) StoreCast(held, scale, args.data + row * cols + first, cols - first);
   }
 }
 

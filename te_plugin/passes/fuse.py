@@ -309,14 +309,18 @@ def _no_gain(why: str) -> Decision:
 def _gains(
     stage: StagePlan,
     by_output: dict[Value, Norm | Activation],
+    hidden: Collection[int],
     context: Context,
     left: dict[Match, Decision],
 ) -> bool:
-    """Gives a dense stage its prologue, and says whether it is worth running with that."""
+    """Gives a dense stage its prologue, and says whether it is worth running with that.
+
+    `hidden` has the widths of the graph's activations.
+    """
     _find_prologue(stage, by_output)
     _check_prologue(stage, context, left)
     shapes = [linear.contraction for linear in stage.linears]
-    if stage.decision.if_faster and (why := policy.too_small(shapes, bool(stage.prologue))):
+    if stage.decision.if_faster and (why := policy.too_small(shapes, bool(stage.prologue), hidden)):
         left |= dict.fromkeys(stage.linears, _no_gain(why))
         return False
     if stage.prologue:
@@ -351,12 +355,13 @@ def plan(decisions: Mapping[Match, Decision], context: Context) -> Plan:
         if move.experts not in taken or not taken[move.experts].grouped:
             changed[move] = leave("its experts are left alone")
     by_output = {m.output: m for m in decisions if isinstance(m, Norm | Activation)}
+    hidden = {n for m in decisions if isinstance(m, Activation) for n in m.output.shape[-1:]}
     stages = []
     for stage in _stages(taken, mlps):
         if (mlp := mlps.get(stage.first)) and mlp.down is stage.first:
             assert isinstance(mlp.activation, Activation)
             stage.prologue, stage.mlp = mlp.activation, mlp
-        if stage.grouped or _gains(stage, by_output, context, changed):
+        if stage.grouped or _gains(stage, by_output, hidden, context, changed):
             stages.append(stage)
     biases: set[Node] = set()
     epilogues = {

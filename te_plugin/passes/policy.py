@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 from jax import lax
@@ -19,11 +19,11 @@ from te_plugin.runtime import resolver
 from te_plugin.runtime.registry import REFERENCE, Call
 
 # From the break-even sizes in docs/performance.md. A fused norm or activation pays for its cast.
-_MIN_WIDTH = {True: 608, False: 768}
-# A width that 16 does not divide is padded, outside an MLP by copies of the activations.
-_MIN_PADDED_WIDTH = 768
+_MIN_WIDTH = {True: 384, False: 576}
+# For a width that 16 does not divide, and that is padded by copying activations.
+_MIN_PADDED_WIDTH = 1024
 _MIN_TOKENS = 512
-_MIN_DENSE_FLOPS = 2**34
+_MIN_DENSE_FLOPS = {True: 2**34, False: 2**35}
 # A GEMM with fewer columns than one tile waits on memory, and FP8's faster products are wasted.
 _MIN_COLUMNS = 128
 # For experts, which have a table of their own.
@@ -56,16 +56,24 @@ def too_thin(product: Contraction) -> str | None:
     return None
 
 
-def too_small(products: Sequence[Contraction], fused: bool) -> str | None:
-    """Why FP8 would not pay for projections of one input: GEMMs save K * N, casts cost K + N."""
+def too_small(products: Sequence[Contraction], fused: bool, inner: Collection[int]) -> str | None:
+    """Why FP8 would not pay for projections of one input: GEMMs save K * N, casts cost K + N.
+
+    The `inner` widths are those of tensors that only our kernels see, whose weights are padded.
+    """
     m, k, n = products[0].m, products[0].k, sum(each.n for each in products)
     width = k * n // max(k + n, 1)
-    padded = any(size % 16 for each in products for size in (each.k, each.n))
+    padded = any(size % 16 and size not in inner for each in products for size in (each.k, each.n))
     if width < (least := _MIN_PADDED_WIDTH if padded else _MIN_WIDTH[fused]):
         return f"too narrow to gain (K*N/(K+N) is {width}, under {least})"
-    if m < _MIN_TOKENS or 2 * m * k * n < _MIN_DENSE_FLOPS * len(products):
+    if m < _MIN_TOKENS or 2 * m * k * n < _MIN_DENSE_FLOPS[fused] * len(products):
         return f"{m} tokens are too few to gain at this width"
     return "a batched matmul would run one GEMM at a time" if products[0].batch else None
+
+
+def too_small_for_a_head(head: Linear) -> str | None:
+    """With a fused loss."""
+    return too_small([head.contraction], False, [head.contraction.n])
 
 
 def precision_exemption(node: Node) -> Exemption | None:
@@ -103,7 +111,7 @@ def for_backward_gemms(head: Linear, settings: Settings) -> Decision | None:
     if not isinstance(recipe, auto) or precision_exemption(head.anchor):
         return None
     chosen, choice = _quantizing(head, recipe, settings)
-    if choice.is_reference or too_small([head.contraction], False):
+    if choice.is_reference or too_small_for_a_head(head):
         return None
     reason = "auto: it is an output head, so only its two backward GEMMs are quantized"
     return Decision(chosen, choice.backend, reason)

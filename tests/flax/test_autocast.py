@@ -1,5 +1,6 @@
 import collections
 import concurrent.futures
+import dataclasses
 
 import jax
 import jax.numpy as jnp
@@ -148,8 +149,10 @@ def peaking_at(amax):
     return x / np.abs(x).max() * np.float32(amax)
 
 
-def test_the_gradient_of_fp8_metas_is_the_state_that_with_scales_would_keep(backend):
-    with te.autocast(True, {"recipe": DELAYED, "backend": backend}):
+@pytest.mark.parametrize("checked", [True, False])
+def test_the_gradient_of_fp8_metas_is_the_state_that_with_scales_would_keep(backend, checked):
+    recipe = dataclasses.replace(DELAYED, checked=checked)
+    with te.autocast(True, {"recipe": recipe, "backend": backend}):
         state, params = jax.jit(DENSE.init)(KEY, X)["fp8_metas"], {"params": DENSE_PARAMS}
         step = jax.jit(pulled_back(DENSE.apply))
         with pytest.raises(UsageError, match="te.with_scales"):
@@ -167,8 +170,9 @@ def test_the_gradient_of_fp8_metas_is_the_state_that_with_scales_would_keep(back
         kept = scales["default"]["."][operand]
         assert_identical(state[f"{ours}_amax_history"], kept["amax_history"])
         assert state[f"{ours}_scale"].item() == kept["scale"].item()
-    # A forward call uses the stored scale too, which clips this input at 1.
-    assert error(forward, peaking_at(100).clip(-1, 1) @ np.asarray(DENSE_PARAMS["kernel"])) < 0.05
+    # A forward call uses the stored scale too, which unless it is checked clips this input at 1.
+    seen = peaking_at(100) if checked else peaking_at(100).clip(-1, 1)
+    assert error(forward, seen @ np.asarray(DENSE_PARAMS["kernel"])) < 0.05
 
 
 class Recomputed(tf.LayerNormMLP):

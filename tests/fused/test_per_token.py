@@ -102,11 +102,10 @@ def test_a_token_depends_on_no_other(flash, layer):
     assert_identical(run(params, others.at[1, 5].set(jnp.nan))[0], run(params, x)[0])
 
 
-def assert_as_good_as_current_scaling(ours, run):
+def assert_as_good_as_current_scaling(ours, step_of, *args):
     """A spike saturates the activation, and FP8's noise then flips some of its slopes."""
-    for got, current, stock in zip(
-        *map(jax.tree.leaves, (ours, run(CURRENT), run("none"))), strict=True
-    ):
+    others = (jax.jit(step_of(recipe))(*args) for recipe in (CURRENT, "none"))
+    for got, current, stock in zip(*map(jax.tree.leaves, (ours, *others)), strict=True):
         assert not stock.any() or error(got, stock) < 1.25 * error(current, stock) < 0.4
 
 
@@ -126,7 +125,7 @@ def test_a_spike_spoils_neither_its_step_nor_the_next(flash, layer, recipe):
     for size in (1, 1, 1000, 1):
         batch = [y.at[0, 100:108, 130:].multiply(size) for y in (x, weights)]
         ours, scales = scaled(scales, params, *batch)
-        assert_as_good_as_current_scaling(ours, lambda r: jax.jit(step_of(r))(params, *batch))
+        assert_as_good_as_current_scaling(ours, step_of, params, *batch)
 
 
 def test_nvidias_arithmetic_clips_a_spike():
@@ -197,9 +196,9 @@ def test_shards_judge_a_stale_scale_together():
         step = pulled_back(under(FAST, biased))
         scaled = jax.jit(te.with_scales(step))
         _, scales = scaled(te.init_scales(step, params, x), params, x)
+        ours = scaled(scales, params, spiked)[0]
         assert_as_good_as_current_scaling(
-            scaled(scales, params, spiked)[0],
-            lambda recipe: jax.jit(pulled_back(under(recipe, biased)))(params, spiked),
+            ours, lambda recipe: pulled_back(under(recipe, biased)), params, spiked
         )
 
 

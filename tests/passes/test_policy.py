@@ -54,7 +54,7 @@ def test_auto_takes_large_layers_but_no_head_or_router(head):
         (1, 4096, "too few"),
         (128, 4096, "too few"),
         (65536, 256, "too narrow"),
-        (65536, 900, "too narrow"),
+        (65536, 1000, "too narrow"),
     ],
 )
 def test_auto_leaves_what_would_be_slower_and_a_named_recipe_does_not(tokens, width, reason):
@@ -90,12 +90,15 @@ def test_auto_takes_a_fused_mlp_at_a_width_where_a_lone_projection_would_lose():
     ("kind", "tokens", "width", "taken"),
     [
         ("lone", 16384, 1024, False),
-        ("lone", 16384, 1536, True),
+        ("lone", 16384, 1280, True),
         ("lone", 1024, 2048, False),
         ("lone", 256, 4096, False),
-        ("lone", 512, 4096, True),
-        ("mlp", 16384, 512, False),
-        ("mlp", 16384, 768, True),
+        ("lone", 2048, 2048, False),
+        ("lone", 1024, 4096, True),
+        ("lone", 16384, 1540, False),
+        ("mlp", 16384, 384, False),
+        ("mlp", 16384, 512, True),
+        ("mlp", 16383, 512, True),
         ("mlp", 1024, 1024, False),
         ("mlp", 2048, 1024, True),
     ],
@@ -110,3 +113,14 @@ def test_autos_limits_lie_between_the_measured_sizes(kind, tokens, width, taken)
         with te.preview("h100"):
             backends = {layers_of(model, {"lone": w, "out": w}, x)["lone"].backend}
     assert backends == {"cuda" if taken else "stock"}
+
+
+def test_auto_takes_an_mlp_of_any_hidden_width_and_number_of_tokens():
+    def mlp(p, x):
+        return x + jax.nn.gelu(x @ p["up"]) @ p["down"]
+
+    shapes = {"up": (1024, 2730), "down": (2730, 1024)}
+    params = {name: jax.ShapeDtypeStruct(shape, jnp.bfloat16) for name, shape in shapes.items()}
+    x = jax.ShapeDtypeStruct((7, 2047, 1024), jnp.bfloat16)
+    with te.preview("h100"):
+        assert te.explain(te.swap_function(mlp), params, x).quantized_flops_share == 1

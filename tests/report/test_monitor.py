@@ -65,12 +65,14 @@ def test_the_figures_are_those_of_the_definition(backend):
     assert layer.operands["input"].underflow > 0.1
 
 
-def test_a_stale_scale_shows_as_saturation():
-    params, step = {"w": PARAMS["a"]}, gradient_of(one_layer("DelayedScaling"))
+@pytest.mark.parametrize("checked", [True, False])
+def test_a_stale_scale_shows_as_saturation_unless_it_is_checked(checked):
+    recipe = te.recipe.DelayedScaling(checked=checked)
+    params, step = {"w": PARAMS["a"]}, gradient_of(one_layer(recipe))
     _, scales = jax.jit(te.with_scales(step))(te.init_scales(step, params, X), params, X)
     (layer,) = te.monitor(te.with_scales(step), scales, params, 4 * X).layers
     beyond = np.abs(4 * X) > np.abs(X).max() * 464 / 448
-    assert layer.operands["input"].saturation == pytest.approx(beyond.mean())
+    assert layer.operands["input"].saturation == (0 if checked else pytest.approx(beyond.mean()))
     assert layer.operands["kernel"].saturation == 0
 
 

@@ -46,8 +46,9 @@ def history(scales, operand="input", path="layer"):
     return scales["default"][path][operand]["amax_history"].tolist()
 
 
-def test_the_vectors_of_the_definition(backend):
-    step = linear(backend)
+@pytest.mark.parametrize("checked", [True, False])
+def test_the_vectors_of_the_definition(backend, checked):
+    step = linear(backend, checked=checked)
     scales, scaled = te.init_scales(step, PARAMS, UNIT), jax.jit(te.with_scales(step))
     for amax, used, after in [
         (2, 224, [0, 0, 2]),
@@ -59,6 +60,8 @@ def test_the_vectors_of_the_definition(backend):
     ]:
         assert scales["default"]["layer"]["input"]["scale"] == (0 if amax == 2 else used)
         y, scales = scaled(scales, PARAMS, UNIT * amax)
+        # The stored scale would clip this step.
+        used = 56 if checked and amax == 8 else used
         expected = oracle.cast(UNIT * amax, used, oracle.E4M3).astype(np.float32) / used * 0.5
         np.testing.assert_allclose(y, expected, rtol=1e-6)
         assert history(scales) == after
@@ -217,7 +220,7 @@ def test_without_the_state_forward_calls_use_current_scaling_and_gradients_raise
 
 
 def test_a_cached_trace_serves_calls_with_and_without_the_state():
-    apply = jax.jit(linear())
+    apply = jax.jit(linear(checked=False))
     alone = apply(PARAMS, UNIT * 8)
     assert run(apply, UNIT, UNIT * 8)[0].max() == pytest.approx(0.5)
     assert apply(PARAMS, UNIT * 8).max() == alone.max() == pytest.approx(4)

@@ -36,7 +36,7 @@ class CrossEntropy(FusedLoss):
 
     def _head_decision(self, context: Context) -> Decision:
         decision = self.linear.decide(context)
-        if decision.if_faster and (why := policy.too_small([self.linear.contraction], False)):
+        if decision.if_faster and (why := policy.too_small_for_a_head(self.linear)):
             return leave(f"auto: {why}; {policy.NAME_A_RECIPE}")
         return decision
 
