@@ -1,1 +1,1 @@
-"""The pass over a whole step, and the state of delayed scaling that it carries."""
+"""The pass over a whole step: the state of delayed scaling, and the work across its loops."""

@@ -37,8 +37,8 @@ class Value:
 
     @property
     def number(self) -> float | None:
-        """Its value, if it is a real scalar that is known while tracing."""
-        known = self.constant is not None and not isinstance(self.constant, jax.core.Tracer)
+        """Its value, if it is a real scalar that the host knows."""
+        known = self.constant is not None and not isinstance(self.constant, jax.Array)
         is_real = jnp.issubdtype(self.aval.dtype, jnp.floating)
         return float(self.constant) if known and is_real and not self.aval.shape else None
 
@@ -184,11 +184,13 @@ class Reader:
         self, program: Program, args: Sequence[Value], callers: tuple[JaxprEqn, ...]
     ) -> tuple[list[Node], list[Value]]:
         jaxpr, consts = control_flow.parts(program)
-        known = [Value(var.aval, x) for var, x in zip(jaxpr.constvars, consts, strict=True)]  # type: ignore[arg-type]
+        avals: list[PyTree] = [var.aval for var in jaxpr.constvars]
+        known = list(map(Value, avals, consts))
         env = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*known, *args), strict=True))
 
         def read(atom: PyTree) -> Value:
-            return Value(atom.aval, atom.val) if isinstance(atom, Literal) else env[atom]
+            aval: PyTree = atom.aval
+            return Value(aval, atom.val) if isinstance(atom, Literal) else env[atom]
 
         nodes = list[Node]()
         for eqn in jaxpr.eqns:

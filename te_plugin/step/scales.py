@@ -277,6 +277,7 @@ def with_scales(step: Callable[..., PyTree]) -> Callable[..., tuple[PyTree, Scal
     """Turns `step` into `(scales, *args, **kwargs) -> (step(*args, **kwargs), new_scales)`.
 
     `step` holds its own grad, accumulation and optimizer. Put the result under jax.jit or nnx.jit.
+    Under any recipe, its loops then cast a weight once and sum gradients in their GEMMs.
     """
 
     @functools.wraps(step, assigned=("__name__", "__doc__"), updated=())

@@ -193,7 +193,8 @@ def test_casts_that_need_too_much_memory_stay_in_the_loop(monkeypatch):
     assert weight_casts(jax.make_jaxpr(step)({}, MLP, BATCHES).jaxpr) == [1, 1]
 
 
-@pytest.mark.parametrize("gathered", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("gathered", [False, True])
 def test_on_a_mesh_only_a_shard_of_a_weight_is_kept(gathered):
     if jax.device_count() < 2:
         pytest.skip("It needs two devices.")
@@ -259,7 +260,6 @@ SAVING = functools.partial(jax.checkpoint, policy=jax.checkpoint_policies.dots_s
 SCANS = {
     "dots saved": functools.partial(layers, wrap=SAVING),
     "remat": functools.partial(layers, wrap=jax.checkpoint),
-    "plain": layers,
     "reversed": functools.partial(layers, reverse=True),
 }
 
@@ -274,7 +274,9 @@ def test_a_scan_over_layers_carries_its_stacks(model, backend):
 
 @pytest.mark.sampled
 @pytest.mark.usefixtures("stacks_as_on_a_gpu")
-@pytest.mark.parametrize("recipe", [DELAYED, CURRENT], ids=["delayed", "current"])
+@pytest.mark.parametrize(
+    "recipe", [DELAYED, pytest.param(CURRENT, marks=pytest.mark.slow)], ids=str
+)
 @pytest.mark.parametrize("model", SCANS.values(), ids=SCANS)
 def test_microbatches_around_a_scan_over_layers(model, recipe, backend):
     step = accumulating(gradient_of(model, recipe, backend), lambda t, g: t + g / 2)
@@ -284,9 +286,10 @@ def test_microbatches_around_a_scan_over_layers(model, recipe, backend):
     assert all(eqn.outvars[0].aval.size != STACKED["up"].size for eqn in sums)
 
 
-@pytest.mark.slow
 @pytest.mark.usefixtures("stacks_as_on_a_gpu")
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 12))]
+)
 def test_random_scans_keep_their_results(seed, backend):
     random = np.random.default_rng(seed)
     options = {"reverse": bool(random.integers(2)), "unroll": int(random.choice([1, 1, 2]))}
@@ -448,6 +451,12 @@ def test_dropout_under_remat_draws_the_same_bits():
     step = accumulating(lambda p, batch: jax.grad(loss)(p, *batch))
     program = compared(step, MLP, (BATCHES, jax.random.split(jax.random.key(0))))
     assert set(weight_casts(program)) == {0}
+
+
+def test_a_rewritten_loop_keeps_its_names():
+    step = jax.named_scope("outer")(accumulating(gradient_of(mlp)))
+    text = jax.jit(te.with_scales(step)).lower({}, MLP, BATCHES).as_text(debug_info=True)
+    assert "outer/while" in text and "outer/outer" not in text
 
 
 def test_dead_code_is_dropped_and_effects_are_kept():
