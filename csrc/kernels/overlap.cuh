@@ -25,8 +25,7 @@ template <class... Params, class... Args>
 void LaunchEarly(bool early, void (*kernel)(Params...), unsigned blocks, unsigned threads,
                  cudaStream_t stream, const Args&... args) {
   cudaFuncAttributes compiled = {};
-  early = early && !getenv("TE_X_NOPDL") && !cudaFuncGetAttributes(&compiled, kernel) &&
-          compiled.ptxVersion >= 90;
+  early = early && !cudaFuncGetAttributes(&compiled, kernel) && compiled.ptxVersion >= 90;
   cudaLaunchAttribute attribute = {cudaLaunchAttributeProgrammaticStreamSerialization};
   attribute.val.programmaticStreamSerializationAllowed = 1;
   const cudaLaunchConfig_t config = {dim3(blocks), dim3(threads), 0, stream, &attribute, early};
