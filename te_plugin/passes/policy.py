@@ -59,10 +59,12 @@ def too_thin(product: Contraction) -> str | None:
 def too_small(products: Sequence[Contraction], fused: bool, inner: Collection[int]) -> str | None:
     """Why FP8 would not pay for projections of one input: GEMMs save K * N, casts cost K + N.
 
-    The `inner` widths are those of tensors that only our kernels see, whose weights are padded.
+    The `inner` widths are those of tensors that only our kernels see, such as an MLP's hidden one.
+    They are padded in the weights, and their casts are fused.
     """
     m, k, n = products[0].m, products[0].k, sum(each.n for each in products)
     width = k * n // max(k + n, 1)
+    fused = fused or (products[0].n in inner and products[0].n > k)
     padded = any(size % 16 and size not in inner for each in products for size in (each.k, each.n))
     if width < (least := _MIN_PADDED_WIDTH if padded else _MIN_WIDTH[fused]):
         return f"too narrow to gain (K*N/(K+N) is {width}, under {least})"

@@ -115,12 +115,13 @@ def test_autos_limits_lie_between_the_measured_sizes(kind, tokens, width, taken)
     assert backends == {"cuda" if taken else "stock"}
 
 
-def test_auto_takes_an_mlp_of_any_hidden_width_and_number_of_tokens():
+@pytest.mark.parametrize(("tokens", "width", "hidden"), [(14329, 1024, 2730), (512, 2048, 8192)])
+def test_auto_takes_a_whole_mlp_of_any_hidden_width_and_number_of_tokens(tokens, width, hidden):
     def mlp(p, x):
         return x + jax.nn.gelu(x @ p["up"]) @ p["down"]
 
-    shapes = {"up": (1024, 2730), "down": (2730, 1024)}
+    shapes = {"up": (width, hidden), "down": (hidden, width)}
     params = {name: jax.ShapeDtypeStruct(shape, jnp.bfloat16) for name, shape in shapes.items()}
-    x = jax.ShapeDtypeStruct((7, 2047, 1024), jnp.bfloat16)
+    x = jax.ShapeDtypeStruct((tokens, width), jnp.bfloat16)
     with te.preview("h100"):
         assert te.explain(te.swap_function(mlp), params, x).quantized_flops_share == 1
