@@ -46,5 +46,5 @@ def test_its_loss_follows_stocks_for_200_steps(spawn, tokens):
     # Only a model that reads the context can beat the entropy of the words' frequencies.
     assert "124M parameters" in ours.stderr and found[-1] < entropy(np.bincount(np.load(tokens)))
     np.testing.assert_allclose(found, expected, rtol=0.01)
-    assert re.search(r"BF16\s+cuda", row_of("cross_entropy", ours))
+    assert re.search(r"Float8CurrentScaling\s+cuda", row_of("cross_entropy", ours))
     assert re.search(r"c_fc\s.*Float8CurrentScaling\s+cuda", ours.stderr)

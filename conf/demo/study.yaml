@@ -9,7 +9,7 @@ compare:
   recipes:
     - BF16 # the control: our kernels with no FP8
     - auto
-    - label: headline
+    - label: delayed
       recipe: DelayedScaling
       DelayedScaling: {accumulation: fast}
       rules: [{match: embed, recipe: DelayedScaling}]
