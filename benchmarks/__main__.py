@@ -77,6 +77,7 @@ COMMANDS: dict[Callable[[argparse.Namespace], None], list[Options]] = {
     steps.gradient_bias: [
         {"job": {"choices": JOBS}},
         _contenders("auto head delayed_split rowwise block current current_e4m3"),
+        _number("--draws", "how many sets of random weights to average over", 6),
         _switch("--long-fast-sums", "lift the limit on a fast sum's length, to show why it exists"),
     ],
     blocks.blocks: [

@@ -125,29 +125,35 @@ def steps(args: argparse.Namespace) -> None:
 
 
 @jax.jit
-def _slope_and_noise(actual: PyTree[Array], desired: PyTree[Array]) -> tuple[Array, Array]:
+def _fit(actual: PyTree[Array], desired: PyTree[Array]) -> tuple[Array, Array, Array]:
     slope = optax.tree.vdot(actual, desired) / optax.tree.vdot(desired, desired)
-    rest = optax.tree.add_scale(actual, -slope, desired)
-    return slope, optax.tree.norm(rest) / optax.tree.norm(desired)
+    rest, norm = optax.tree.add_scale(actual, -slope, desired), optax.tree.norm(desired)
+    return slope, optax.tree.norm(rest) / norm, optax.tree.norm(actual) / norm
 
 
 def gradient_bias(args: argparse.Namespace) -> None:
     """Whether a gradient is smaller than BF16's, or only noisier.
 
-    The slope is that of the gradient on BF16's, so 1 is unbiased. The noise is what the slope
-    leaves unexplained, as a share of BF16's norm. Only a GPU shows what fast accumulation does.
+    The slope is that of the gradient on BF16's. The noise is what the slope leaves unexplained, as
+    a share of BF16's norm. All tokens share the rounding of the weights, so the slope varies with
+    the draw of those. Only a GPU shows what fast accumulation does.
     """
-    job = JOBS[args.job](args.shrunk)
-    arrays = job.arrays()
+    job, fits = JOBS[args.job](args.shrunk), {name: list[PyTree]() for name in args.contenders}
     limits = dict.fromkeys(("dgrad", "wgrad") if args.long_fast_sums else (), math.inf)
-
-    def gradient(name: str) -> PyTree[Array]:
-        with mock.patch.dict(te.recipe._LONGEST_FAST_SUM, limits):
-            run = lowered(name, job.gradient, *arrays).compile()
-        jax.block_until_ready(run(*arrays))  # Delayed scaling takes its scales from this step.
-        return run(*arrays)[1]
-
-    desired = gradient(_UNQUANTIZED)
-    header(args.job, "Slope", "Noise")
-    for name in args.contenders:
-        row(name, *(f"{x:.4f}" for x in _slope_and_noise(gradient(name), desired)))
+    with mock.patch.dict(te.recipe._LONGEST_FAST_SUM, limits):
+        programs = {
+            name: lowered(name, job.gradient, job.params, job.frozen, job.batch).compile()
+            for name in (_UNQUANTIZED, *fits)
+        }
+    for seed in range(args.draws):
+        arrays = job.arrays(seed)
+        desired = programs[_UNQUANTIZED](*arrays)[1]
+        for name, found in fits.items():
+            # Delayed scaling takes its scales from the first step.
+            jax.block_until_ready(programs[name](*arrays))
+            found.append([*map(float, _fit(programs[name](*arrays)[1], desired))])
+    header(args.job, "Slope", "Its range", "Noise", "Norm")
+    for name, found in fits.items():
+        slopes, *others = zip(*found, strict=True)
+        slope, noise, norm = (f"{statistics.fmean(each):.3f}" for each in (slopes, *others))
+        row(name, slope, f"{min(slopes):.3f} to {max(slopes):.3f}", noise, norm)

@@ -145,13 +145,13 @@ def test_a_comparison_from_the_last_release_is_drawn_and_carried_on(cli, trained
 def test_the_study_gives_each_contender_its_own_te_keys(cli, trained):
     study = "compare", "--config-name", "study", *toy.RUN, "compare.seeds=2", "out_dir=out"
     cli(*study, "te.rules=[{match: down, recipe: BF16}]", "compare.recipes.1=DelayedScaling")
-    headline, plain = trained["headline-seed2"].te, trained["DelayedScaling"].te
-    assert headline.recipe == plain.recipe == "DelayedScaling"
-    assert headline.DelayedScaling.accumulation == "fast" != plain.DelayedScaling.accumulation
-    assert [headline.rules[0].match, plain.rules[0].match] == ["embed", "down"]
+    delayed, plain = trained["delayed-seed2"].te, trained["DelayedScaling"].te
+    assert delayed.recipe == plain.recipe == "DelayedScaling"
+    assert delayed.DelayedScaling.accumulation == "fast" != plain.DelayedScaling.accumulation
+    assert [delayed.rules[0].match, plain.rules[0].match] == ["embed", "down"]
     assert (trained["none"].te.rules, len(trained)) == ([], 10)
-    changed = "compare.recipes=[{label: headline, recipe: DelayedScaling}]"
-    assert "run of headline with other settings" in cli(*study, changed, status=2).err
+    changed = "compare.recipes=[{label: delayed, recipe: DelayedScaling}]"
+    assert "run of delayed with other settings" in cli(*study, changed, status=2).err
 
 
 @pytest.mark.parametrize("seed", range(5))

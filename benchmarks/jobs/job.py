@@ -59,9 +59,10 @@ class Job:
             updates, moments = self.optimizer(rate).update(grads, moments, params)
             return (optax.apply_updates(params, updates), moments), value, optax.tree.norm(grads)
 
-    def arrays(self) -> tuple[PyTree, PyTree, PyTree]:
+    def arrays(self, seed: int = 0) -> tuple[PyTree, PyTree, PyTree]:
         """The parameters, the frozen weights and the batch, on the device."""
-        return drawn(self.params), drawn(self.frozen, _FROZEN_DEVIATION), jax.device_put(self.batch)
+        frozen = drawn(self.frozen, _FROZEN_DEVIATION, seed)
+        return drawn(self.params, seed=seed), frozen, jax.device_put(self.batch)
 
     def with_rows(self, rows: int) -> "Job":
         axis = int(self.microbatches > 1)
@@ -69,9 +70,9 @@ class Job:
         return dataclasses.replace(self, batch=batch)
 
 
-def drawn(shapes: PyTree, deviation: float = 0.02) -> PyTree:
+def drawn(shapes: PyTree, deviation: float = 0.02, seed: int = 0) -> PyTree:
     """Draws each array alone, since compiling a deep model's `init` would take a minute."""
-    keys = map(jax.random.key, itertools.count())
+    keys = map(jax.random.key, itertools.count(seed << 16))
 
     def draw(path: jax.tree_util.KeyPath, like: jax.ShapeDtypeStruct) -> Array:
         name = path[-1].key

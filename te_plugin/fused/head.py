@@ -188,7 +188,7 @@ class Head:
             if self.plain_logits:
                 products = PlainGemms(self.spec).fprop(*factors)
             else:
-                products = gemms.fprop(*factors, None, self.spec.product_dtype)
+                products = gemms.fprop(*factors, None, self.spec.product_dtype)  # type: ignore[call-arg]
             shift, words = swept.statistics.logsumexp, jnp.int32(self.spec.words)
             rows = products.reshape(shift.size, -1)
             read, pull_back = adjusted(

@@ -16,6 +16,7 @@ from te_plugin.ops.cast.api import quantize
 from te_plugin.ops.matmul.contraction import Contraction, Dims, Side, checked_contraction
 from te_plugin.ops.matmul.op import MATMULS, scaled_matmul
 from te_plugin.ops.matmul.reference import Problem
+from te_plugin.ops.matmul.token_scales import by_token
 from te_plugin.quant.formats import E5M2, WHOLE, Cast
 from te_plugin.quant.scaled_tensor import (
     ScaledTensor,
@@ -147,7 +148,8 @@ def gemm(
 def _side_by_side(
     backend: Backend, views: Sequence[Contraction], problems: Sequence[Problem]
 ) -> list[Array]:
-    if backend.name in (CUDA, REFERENCE) and not meshes.spans_devices(problems):
+    alone = meshes.spans_devices(problems) or any(by_token(a, b) for a, b, _ in problems)
+    if backend.name in (CUDA, REFERENCE) and not alone:
         products = MATMULS.on(backend)(tuple(problems))
     else:
         products = [

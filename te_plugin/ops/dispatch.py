@@ -46,6 +46,7 @@ class Op(Implementations, Generic[P, R]):
     to exchange something, `local(device, *arrays, **options)` runs the op and does that.
     `describe(*arrays)` gives what the kernels judge a call by, if that is more than its types.
     An op that `loops` over a dimension is split by us even in plain JAX, as XLA would gather that.
+    `adapted(run)` wraps an implementation that a user has registered.
     """
 
     def __init__(
@@ -57,10 +58,11 @@ class Op(Implementations, Generic[P, R]):
         local: Callable[..., R] | None = None,
         describe: Callable[..., Call] = _described,
         loops: bool = False,
+        adapted: Callable[[Callable[..., R]], Callable[..., R]] = lambda run: run,
     ) -> None:
         super().__init__(name, [*kernels, Implementation("jax", REFERENCE, reference)])
         self._dim_names, self._local, self._describe = dim_names, local, describe
-        self._loops = loops
+        self._loops, self._adapted = loops, adapted
 
     def alone(self, backend: Backend, call: Call | None = None) -> Callable[P, R]:
         """The op on one device's arrays. `call` describes them as they were first given."""
@@ -69,8 +71,10 @@ class Op(Implementations, Generic[P, R]):
             # With no elements there is nothing to launch, and every back end agrees.
             chosen = PLAIN_JAX if _is_empty(arrays) else backend
             picked = self.pick(chosen, call or self._describe(*arrays))
+            own: PyTree = picked.run
+            own = own if picked.backend in (CUDA, REFERENCE) else self._adapted(own)
             with probes.posing_as(backend.machine):
-                return picked.run(*arrays, **options)  # type: ignore[return-value]
+                return own(*arrays, **options)
 
         return run
 

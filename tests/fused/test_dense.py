@@ -74,6 +74,14 @@ def test_empty_operands(backend, shape):
     jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-6), actual, expected)
 
 
+@pytest.mark.parametrize("shape", [(0, 8, 16), (4, 0, 16), (4, 8, 0)])
+def test_empty_operands_trace_for_a_gpu(shape):
+    arrays = normal(0, *shape[:2]), normal(1, *shape[1:])
+    with posing_as(H100):
+        _, grads = jax.eval_shape(pulled_back(te.ops.dense), *arrays)
+    assert [grad.shape for grad in grads] == [x.shape for x in arrays]
+
+
 @pytest.mark.parametrize("bad", [np.inf, np.nan])
 @pytest.mark.parametrize("where", [0, 1, 2])
 def test_non_finite_operands_stay_visible(backend, where, bad):

@@ -12,6 +12,7 @@ from jax import P
 from jax._src.interpreters.partial_eval import dce_jaxpr
 
 import te_plugin as te
+from te_plugin.ops.matmul.reference import matmul
 from te_plugin.passes import policy
 from te_plugin.runtime import probes
 
@@ -134,6 +135,19 @@ def test_nvidias_arithmetic_clips_a_spike():
     scaled = jax.jit(te.with_scales(step))
     _, scales = scaled(te.init_scales(step, params, x), params, x)
     assert error(scaled(scales, params, 1000 * x)[0], biased(params, 1000 * x)) > 0.9
+
+
+def test_a_users_gemm_is_given_one_scale_for_each_operand(registries):
+    def gemm(lhs, rhs, bias, addend, *, out_dtype, fast_accumulation):
+        assert lhs.scale_inv.shape == rhs.scale_inv.shape == ()
+        return matmul(lhs, rhs, bias, addend, out_dtype=out_dtype, fast_accumulation=False)
+
+    te.register_backend("gemm", "mine", gemm)
+    own, plain = (
+        jax.jit(pulled_back(under({"recipe": PER_TOKEN, "backend": name}, biased)))(*arguments())
+        for name in ("mine", "reference")
+    )
+    assert_close(used(own), used(plain), 0.02)
 
 
 def operations(jaxpr):

@@ -1,6 +1,8 @@
 """Casts that start from a guess, and casts with a scale for each token, against NumPy."""
 
 import dataclasses
+import functools
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -15,10 +17,22 @@ from te_plugin.ops.matmul.op import materialized, scaled_matmul
 from te_plugin.ops.norm.op import NORM_FORWARD
 from te_plugin.quant.scaled_tensor import LazyTranspose
 from te_plugin.quant.sources import Activated, GatedSum, Plain
+from te_plugin.runtime.probes import posing_as
 from te_plugin.runtime.resolver import Backend
 
 import oracle
-from helpers import DTYPES, PER_TOKEN, assert_close, assert_identical, normal, on
+from helpers import (
+    DTYPES,
+    PER_TOKEN,
+    assert_close,
+    assert_identical,
+    cuda_equations,
+    normal,
+    on,
+    pulled_back,
+)
+from machines import B200, H100, L40
+from op_catalog import quantized_products
 
 BF16 = jnp.bfloat16
 ROWS, EVERYTHING = CastRequest(rowwise=True), CastRequest(True, True, True)
@@ -176,3 +190,22 @@ def test_a_gemm_applies_each_tokens_scale(backend, capability, dtype):
     a, b = (np.float64(each.dequantize(jnp.float32)) for each in (rows, kernel))
     assert y.dtype == dtype
     assert_close(y, a @ b.T + np.float64(bias) + np.float64(addend), 4e-3)
+
+
+@pytest.mark.parametrize("machine", [H100, L40, B200], ids=["Hopper", "Ada", "Blackwell"])
+def test_each_gpu_multiplies_tokens_in_fp8(machine):
+    with posing_as(machine), mock.patch.object(jax, "device_count", lambda: 1):
+        dense = functools.partial(te.ops.dense, recipe=PER_TOKEN)
+        kernels = cuda_equations(pulled_back(dense), normal(0, 2, 37, 64), normal(1, 64, 48))
+    gemms = [each for each in kernels if each.params["target_name"] == "te_gemm"]
+    assert [each.invars[0].aval.dtype for each in gemms] == [oracle.E4M3] * 3
+    modes = dict(gemms[0].params["attributes"])["scale_modes"]
+    assert modes == ("vector,vector" if machine is H100 else "tensor,tensor")
+
+
+def test_the_public_ops_take_a_scale_for_each_token(backend):
+    x, kernel = normal(0, 37, 64), normal(1, 64, 64)
+    found = quantized_products(PER_TOKEN, x, kernel, backend)
+    y = np.float64(x) @ np.float64(kernel)
+    exact = {"rows": x, "columns": x, "fprop": y, "wgrad": x.T @ x, "grouped": y + kernel[0]}
+    assert_close(found, exact, 0.05)

@@ -69,7 +69,7 @@ class Noise(NamedTuple):
 
 def noise_of(spec, quantized, quantized_head):
     name = "Float8CurrentScaling" if spec.recipe == "auto" else spec.recipe
-    casts = getattr(te.recipe, name)().casts if quantized else ()
+    casts = getattr(te.recipe, name)().casts if quantized or quantized_head else ()
     # A layer rounds to its dtype about a dozen times.
     ulps = [_ulp(spec)] * 12 + [float(jnp.finfo(cast.dtype).eps) for cast in casts]
     # Before training, every label's logit has the same gradient, one over the tokens. Rounding

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from jax import lax
@@ -132,7 +132,7 @@ def cast_local(
     if sharing and not (rule.blocks or pool) and scales[0].amaxes[0] is None:
         amaxes = _measure_local(device, source, scales, rule=rule, wanted=wanted)
         scales = _with_amaxes(scales, amaxes)
-    encode = functools.partial(CAST.alone(device.backend), **pool)
+    encode: Callable[..., Results] = CAST.alone(device.backend)
     return tuple(
         done._replace(
             amax=max_magnitude(done.amax, axes),
@@ -140,7 +140,7 @@ def cast_local(
             factor_grad=device.sum(done.factor_grad, [WIDTH]),
             gate_grad=device.sum(done.gate_grad, within_examples(source, done.gate_grad)),
         )
-        for done in encode(source, _with_own_keys(scales, axes), rule=rule, wanted=wanted)
+        for done in encode(source, _with_own_keys(scales, axes), rule=rule, wanted=wanted, **pool)
     )
 
 

@@ -1,6 +1,5 @@
 """GEMMs on cuBLASLt. Block scales that the GPU cannot apply are multiplied in, as bfloat16."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -8,15 +7,14 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
-from jaxtyping import Array, Shaped
+from jaxtyping import Array, PyTree, Shaped
 
 from te_plugin.ops import ffi
 from te_plugin.ops.cast.cuda import unknown_cast
-from te_plugin.ops.matmul import releases, scale_modes, tuning
+from te_plugin.ops.matmul import releases, scale_modes, token_scales, tuning
 from te_plugin.ops.matmul.race import FIRST_CHOICE
-from te_plugin.ops.matmul.reference import Bias, Problem, Product, with_epilogue
-from te_plugin.ops.matmul.scale_modes import HOPPER
-from te_plugin.quant.formats import E2M1, WHOLE, Blocks, Cast
+from te_plugin.ops.matmul.reference import Bias, Problem, Product
+from te_plugin.quant.formats import E2M1, Blocks
 from te_plugin.quant.scaled_tensor import (
     ScaledTensor,
     block_values,
@@ -40,20 +38,6 @@ def _workspace(lanes: int) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct((lanes, (32 if hopper_or_later else 4) * 2**20), jnp.uint8)
 
 
-def _by_vector(x: ScaledTensor) -> ScaledTensor:
-    """cuBLASLt takes a scale for each vector only from both operands."""
-    if rule_of(x).blocks:
-        return x
-    rule, scales = Cast(x.data.dtype.name, blocks=Blocks(WHOLE)), x.scale_inv
-    return dataclasses.replace(x, scale_inv=jnp.broadcast_to(scales, free_shape(x)), _rule=rule)
-
-
-def _without_token_scales(x: ScaledTensor) -> tuple[ScaledTensor, Array]:
-    if not rule_of(x).per_token:
-        return x, jnp.ones(1, jnp.float32)
-    return dataclasses.replace(x, scale_inv=jnp.float32(1), _rule=None), x.scale_inv.ravel()
-
-
 class _Gemm:
     """One GEMM as the handler takes it. If `decoded`, its block scales are multiplied in."""
 
@@ -62,16 +46,11 @@ class _Gemm:
     ) -> None:
         lhs, rhs, bias = problem
         self._shape, self._dtype = (free_shape(lhs), free_shape(rhs)), dtype
-        machine, self._late_scales = probes.capabilities(), None
-        self._late_bias, self._late_addend = None, None
-        if (by_token := rule_of(lhs).per_token or rule_of(rhs).per_token) and HOPPER.unmet(machine):
-            (lhs, of_rows), (rhs, of_columns) = map(_without_token_scales, (lhs, rhs))
-            self._late_scales = of_rows[:, None] * of_columns[None]
-            self._late_addend, addend = addend, None
-        elif by_token:
-            lhs, rhs = _by_vector(lhs), _by_vector(rhs)
+        if token_scales.by_token(lhs, rhs):
+            lhs, rhs = map(token_scales.by_vector, (lhs, rhs))
         rules = [rule_of(lhs), rule_of(rhs)]
         self._decoded = decoded and bool(rules[0].blocks)
+        machine = probes.capabilities()
         applied = [None if decoded else scale_modes.applied_as(rule, machine) for rule in rules]
         self.modes = list(map(scale_modes.name_of, applied))
         (a, a_scale), (b, b_scale) = (
@@ -79,13 +58,15 @@ class _Gemm:
             self._side(rhs, applied[1], _ALIGNMENT),
         )
         # bfloat16 and FP4 operands cannot give float16, and the epilogue takes only a 16-bit bias.
-        unscaled = self._late_scales is not None
-        no_float16 = self._decoded or rules[0].dtype == E2M1 or unscaled
+        no_float16 = self._decoded or rules[0].dtype == E2M1
         written = jnp.float32 if no_float16 and dtype == jnp.float16 else dtype
-        if written == jnp.float32 or unscaled:
-            self._late_bias, bias = bias, None
+        self._late_bias = bias if written == jnp.float32 else None
         if bias is not None:
-            bias = ffi.as_matrix(bias.astype(dtype), 0, (1, _ALIGNMENT))
+            bias = (
+                None
+                if written == jnp.float32
+                else ffi.as_matrix(bias.astype(dtype), 0, (1, _ALIGNMENT))
+            )
         if addend is not None:
             addend = ffi.as_matrix(
                 addend.astype(written), len(self._shape[0]), (a.shape[0], _ALIGNMENT)
@@ -148,10 +129,9 @@ class _Gemm:
     def finished(self, out: Shaped[Array, "rows columns"]) -> Product:
         rows, cols = self._shape
         out = out[: math.prod(rows), : math.prod(cols)]
-        if self._late_scales is not None:
-            out = out.astype(jnp.float32) * self._late_scales
-        bias = None if self._late_bias is None else self._late_bias.reshape(cols)
-        return with_epilogue(out.reshape(*rows, *cols), bias, self._late_addend, self._dtype)
+        if self._late_bias is not None:
+            out += self._late_bias.astype(self._dtype).astype(out.dtype).reshape(1, -1)
+        return out.reshape(*rows, *cols).astype(self._dtype)
 
 
 def _run(
@@ -225,7 +205,12 @@ def _not_side_by_side(call: Call, machine: Capabilities) -> str | None:
 
 def kernels(*, in_place: bool) -> list[Implementation]:
     """`in_place` writes over the addend. XLA would first copy one that is read again later."""
-    run = functools.partial(_matmul, in_place=in_place)
+
+    def run(*operands: PyTree, **options: PyTree) -> Product:
+        has_vectors = not scale_modes.HOPPER.unmet(probes.capabilities())
+        multiply = _matmul if has_vectors else token_scales.scaled_afterwards(_matmul)
+        return multiply(*operands, **options, in_place=in_place)
+
     native, decoded = (functools.partial(run, decoded=each) for each in (False, True))
     return [
         ffi.kernel("cublaslt", native, _not_native, cublaslt=(12, 9)),

@@ -11,6 +11,7 @@ from te_plugin.ops.dimensions import numbered
 from te_plugin.ops.dispatch import Device, Op
 from te_plugin.ops.matmul import cublaslt, reference
 from te_plugin.ops.matmul.reference import Bias, Product
+from te_plugin.ops.matmul.token_scales import scaled_afterwards
 from te_plugin.ops.transpose.op import TRANSPOSE, last_axis_first
 from te_plugin.quant import guesses
 from te_plugin.quant.scaled_tensor import (
@@ -44,7 +45,10 @@ def materialized(device: Device, operand: Operand, padded: bool = False) -> Scal
 
 def _is_padded_for_free(operand: Operand) -> bool:
     """Whether it is transposed here, and has no blocks along the contraction."""
-    return isinstance(operand, LazyTranspose) and rule_of(operand.tensor).block_length == 1
+    if not isinstance(operand, LazyTranspose):
+        return False
+    # No kernel runs on an empty array.
+    return rule_of(operand.tensor).block_length == 1 and operand.tensor.data.size > 0
 
 
 def ranks(operand: Operand) -> tuple[int, int]:
@@ -109,10 +113,17 @@ def _local(
 
 
 MATMUL: Op[..., Product] = Op(
-    "gemm", cublaslt.kernels(in_place=False), reference.matmul, _dim_names, _local
+    "gemm",
+    cublaslt.kernels(in_place=False),
+    reference.matmul,
+    _dim_names,
+    _local,
+    adapted=scaled_afterwards,
 )
 # The same on one device, for an addend that is a running sum.
-MATMUL_ONTO = Op("gemm", cublaslt.kernels(in_place=True), reference.matmul)
+MATMUL_ONTO = Op(
+    "gemm", cublaslt.kernels(in_place=True), reference.matmul, adapted=scaled_afterwards
+)
 MATMULS = Op("gemms", [cublaslt.SIDE_BY_SIDE], reference.matmuls, dimensions.on_every_device)
 
 
