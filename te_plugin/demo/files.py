@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Any
 import filelock
 
 from te_plugin.errors import UsageError
+from te_plugin.stored.files import sync
 
 
 @contextlib.contextmanager
@@ -26,16 +26,6 @@ def cannot_write(path: Path, cause: str) -> UsageError:
         f"Cannot write {path}: {cause}. Nothing finished is lost: make room, or mend the "
         "folder, and run again with the same out_dir."
     )
-
-
-def sync(path: Path) -> None:
-    """Waits until a file, or a folder's list of names, is on the disk."""
-    if sys.platform != "win32":
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
 
 
 def replace(path: Path, content: bytes) -> None:

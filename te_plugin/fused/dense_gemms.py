@@ -81,7 +81,7 @@ class DenseGemms:
         """The kernel for the forward GEMM, and for the input's gradient."""
         want = CastRequest(transposed or for_dgrad, not transposed or for_dgrad)
         request = self.laid_out(kernel, "kernel", (want, [layer]))
-        (done,) = self.quantizer(Plain(kernel), "kernel", [request])
+        (done,) = self.quantizer(Plain(kernel), "kernel", [request], transposed=transposed)
         kept = done.operand(columnwise=transposed) if for_dgrad else None
         return done.operand(columnwise=not transposed), kept
 

@@ -10,7 +10,10 @@ from te_plugin.quant.scaled_tensor import ScaledTensor
 
 
 class CastRecord(NamedTuple):
-    """`values` were cast to `tensors`, for the layer with that index in its scanned stack."""
+    """`values` were cast to `tensors`, for the layer with that index in its scanned stack.
+
+    A kernel that is `transposed` is [out, in].
+    """
 
     weight: WeightPath
     layer: LayerIndex
@@ -18,3 +21,4 @@ class CastRecord(NamedTuple):
     rule: Cast
     values: jax.Array
     tensors: tuple[ScaledTensor, ...]
+    transposed: bool = False

@@ -107,10 +107,12 @@ class Quantizer:
         salt: UInt32[Array, ""] | None = None,
         *,
         amaxes: Sequence[Array] = (),
+        transposed: bool = False,
     ) -> Results:
         """Casts each value of a source once, for all the projections that read it.
 
-        `amaxes` has an array for each value, if a GEMM has measured them already.
+        `amaxes` has an array for each value, if a GEMM has measured them already. Only an
+        observer is told whether a kernel is `transposed`.
         """
         rule = self.rule(role)
         scales = [self.scale_inputs(role, readers, salt) for _, readers in requests]
@@ -129,7 +131,7 @@ class Quantizer:
             for values, done, (_, readers) in zip(source.values(), results, requests, strict=True):
                 tensors = tuple(filter(None, (done.rowwise, done.columnwise)))
                 for weight, layer in readers if tensors and values.size else ():
-                    observe(CastRecord(weight, layer, role, rule, values, tensors))
+                    observe(CastRecord(weight, layer, role, rule, values, tensors, transposed))
         return tuple(
             self.recorded(done, role, readers)
             for done, (_, readers) in zip(results, requests, strict=True)

@@ -87,7 +87,7 @@ def free_dims(dot: Node, side: int) -> list[int]:
     return [d for d in range(len(dot.inputs[side].shape)) if d not in (*contracted, *batch)]
 
 
-def _order_of(node: Node) -> Sequence[int] | None:
+def order_of(node: Node) -> Sequence[int] | None:
     """The operand's dimensions, in the order that the result stores them."""
     if node.name == "transpose":
         return node.params["permutation"]
@@ -108,7 +108,7 @@ def _operand_layout(node: Node, operand: Value, layout: Layout) -> Layout:
     if operand.size == 1:
         return ()
     if operand.size == result.size:
-        if (order := _order_of(node)) is None:
+        if (order := order_of(node)) is None:
             return layout
         stored = dict(zip(order, by_dim(layout, [shape[d] for d in order]), strict=True))
         return joined(*(stored[d] for d in range(len(shape))))
@@ -223,7 +223,7 @@ class View:
         if not step or step.operand is not self.value or user.outputs[0].size != self.value.size:
             return None
         try:
-            order = _order_of(user)
+            order = order_of(user)
             layout = self.layout if order is None else joined(*(self.dims[d] for d in order))
         except NoLayoutError:
             return None
