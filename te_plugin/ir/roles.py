@@ -1,8 +1,9 @@
 """Tells what a matmul is for from the use of its result: a router, a head, or angles."""
 
+import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 import jax.numpy as jnp
 
@@ -17,7 +18,7 @@ _KEEPING = frozenset({"convert_element_type", "slice"})
 Test = Callable[[Node], bool]
 
 
-def _is_matmul(node: Node) -> bool:
+def is_matmul(node: Node) -> bool:
     if node.primitive == "dot_general":
         return bool(node.params["dimension_numbers"][0][0])
     return node.primitive in _MATMULS
@@ -40,7 +41,7 @@ def _crossings(node: Node) -> Iterator[tuple[Value, Sequence[Value]]]:
         yield from zip(node.outputs, zip(*results, strict=True), strict=True)
 
 
-def _upstream(graph: Graph, starts: Test, passes: Test) -> set[Value]:
+def upstream(graph: Graph, starts: Test, passes: Test) -> set[Value]:
     """The operands of the nodes that start it, and of those on the way back that let it pass."""
     nodes = list(graph.all_nodes())
     across = dict(pair for node in nodes if node.bodies for pair in _crossings(node))
@@ -53,12 +54,26 @@ def _upstream(graph: Graph, starts: Test, passes: Test) -> set[Value]:
     return set(reachable((v for node in filter(starts, nodes) for v in node.inputs), sources))
 
 
+def downstream(graph: Graph, starts: Iterable[Value], passes: Test) -> set[Value]:
+    """These values, and the results of each node that reads one and lets it pass."""
+    across = collections.defaultdict(list)
+    for value, sources in (pair for n in graph.all_nodes() if n.bodies for pair in _crossings(n)):
+        for source in sources:
+            across[source].append(value)
+
+    def onward(value: Value) -> list[Value]:
+        plain = (n for n in value.users if not (n.bodies and control_flow.bodies(n.eqn)))
+        return [*across[value], *(v for n in plain if n.outputs and passes(n) for v in n.outputs)]
+
+    return set(reachable(starts, onward))
+
+
 def _feeds_through_a_matmul(earlier: Value, later: Value) -> bool:
     def back(state: tuple[Value, bool]) -> list[tuple[Value, bool]]:
         value, crossed = state
         if not (node := value.producer) or value.position <= earlier.position:
             return []
-        return [(each, crossed or _is_matmul(node) or bool(node.bodies)) for each in node.inputs]
+        return [(each, crossed or is_matmul(node) or bool(node.bodies)) for each in node.inputs]
 
     return (earlier, True) in reachable([(later, False)], back)
 
@@ -76,10 +91,10 @@ def _matmuls_before(graph: Graph, starts: Test) -> set[Node]:
 
     def passes(node: Node) -> bool:
         floats = any(jnp.issubdtype(value.dtype, jnp.inexact) for value in node.outputs)
-        return floats and not _is_matmul(node) and not _is_residual_sum(node)
+        return floats and not is_matmul(node) and not _is_residual_sum(node)
 
-    makers = (value.producer for value in _upstream(graph, starts, passes))
-    return {node for node in makers if node and _is_matmul(node)}
+    makers = (value.producer for value in upstream(graph, starts, passes))
+    return {node for node in makers if node and is_matmul(node)}
 
 
 def _is_only_scored(indices: Value, returned: Node) -> bool:
@@ -106,7 +121,7 @@ def _is_larger(value: Value, indices: Value) -> bool:
     return value.size not in (1, indices.size)
 
 
-def _starts_a_softmax(node: Node) -> bool:
+def starts_a_softmax(node: Node) -> bool:
     """An exponential that is summed, in a softmax or a log-sum-exp."""
     if node.primitive not in ("exp", "exp2"):
         return False
@@ -123,7 +138,7 @@ def _joins_the_stream(dot: Node) -> bool:
     while (user := value.only_user) and views.is_pointwise(user):
         if user.name == "add":
             other = views.behind(user.inputs[user.inputs[0] is value])
-            projected = other.producer is not None and _is_matmul(other.producer)
+            projected = other.producer is not None and is_matmul(other.producer)
             if other.origin == Origin.DATA and other.size == value.size and not projected:
                 return True
         value = user.outputs[0]
@@ -160,6 +175,6 @@ class Roles:
         )
         cosines = feeding(graph, "cos")
         angles = cosines and cosines & feeding(graph, "sin")
-        followed = _upstream(graph, projections.__contains__, lambda _: True)
+        followed = upstream(graph, projections.__contains__, lambda _: True)
         last = {n for n in projections if n.outputs[0] not in followed and not _joins_the_stream(n)}
-        return cls(routers, angles, last | _matmuls_before(graph, _starts_a_softmax))
+        return cls(routers, angles, last | _matmuls_before(graph, starts_a_softmax))
