@@ -206,6 +206,40 @@ FUSED = {
         True,
     ),
     "logged maximum": (lambda z, y, w: (by_index(z, y).mean(), lax.stop_gradient(z.max())), True),
+    "entropy": (lambda z, y, w: mean(by_index(z, y) - entropy(z), w), True),
+    "entropy, at another temperature": (
+        lambda z, y, w: mean(entropy(z * w.mean()) + by_index(jnp.tanh(z), y), w),
+        True,
+    ),
+    "an entropy that may get a gradient": (
+        lambda z, y, w: (by_index(z, y).mean(), entropy(z).mean()),
+        True,
+    ),
+    "soft targets": (
+        lambda z, y, w: by_targets(z, jnp.sin(w[..., None] * jnp.arange(z.shape[-1])) + 1).mean(),
+        True,
+    ),
+    "a weight for each class": (
+        lambda z, y, w: by_targets(z, hot(z, y) * (w.mean() + jnp.arange(z.shape[-1]))).mean(),
+        False,
+    ),
+    "picked before the cap": (
+        lambda z, y, w: (jax.nn.logsumexp(jnp.tanh(z), -1) - picked(z, y)).mean(),
+        True,
+    ),
+    "picked before the mask": (
+        lambda z, y, w: (
+            jax.nn.logsumexp(jnp.where(real_words(z), z, 0), -1) - picked(z, y)
+        ).mean(),
+        True,
+    ),
+    "deviation from the mean and the label": (
+        lambda z, y, w: (
+            by_index(z, y) + jnp.square(z - (z.mean(-1) + picked(z, y))[..., None]).mean(-1)
+        ).mean(),
+        True,
+    ),
+    "maximum in the loss": (lambda z, y, w: (by_index(z, y) + 0.1 * z.max(-1) ** 2).mean(), False),
     "exp twice": (exp_twice, False),
     "where= of log_softmax": (
         lambda z, y, w: -mean(picked(jax.nn.log_softmax(z, where=real_words(z)), y // 2), w),
@@ -218,35 +252,13 @@ FUSED = {
 
 # Each with a part of its reason.
 LEFT = {
-    "entropy": (
-        lambda z, y, w: by_index(z, y).mean() + (jax.nn.softmax(z) * jax.nn.log_softmax(z)).mean(),
-        "its logits also go into",
-    ),
-    "soft targets": (
-        lambda z, y, w: by_targets(z, jnp.sin(w[..., None] * jnp.arange(z.shape[-1])) + 1).mean(),
+    "targets that are shifted": (
+        lambda z, y, w: by_targets(z[:, :-1], jnp.cumsum(hot(z, y), 1)[:, 1:]).mean(),
         "not known to be one-hot",
     ),
     "two labels": (
         lambda z, y, w: (by_index(z, y) + picked(z, y // 2)).mean(),
         "its logits also go into gather",
-    ),
-    "maximum in the loss": (
-        lambda z, y, w: (by_index(z, y) + 0.1 * z.max(-1) ** 2).mean(),
-        "the largest logit has a gradient",
-    ),
-    "picked before the cap": (
-        lambda z, y, w: (jax.nn.logsumexp(jnp.tanh(z), -1) - picked(z, y)).mean(),
-        "before and after their soft cap",
-    ),
-    "picked before the mask": (
-        lambda z, y, w: (
-            jax.nn.logsumexp(jnp.where(real_words(z), z, 0), -1) - picked(z, y)
-        ).mean(),
-        "before and after their soft cap, mask",
-    ),
-    "an entropy that may get a gradient": (
-        lambda z, y, w: (by_index(z, y).mean(), entropy(z).mean()),
-        "put it under stop_gradient",
     ),
     "a logged rank": (
         logging(lambda z, y: jnp.where(z > picked(z, y)[..., None], 1.0, 0.0).sum(-1)),

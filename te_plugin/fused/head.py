@@ -7,7 +7,7 @@ forward pass computes the gradients while it has each chunk, and the backward pa
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, get_args
 
 import jax
@@ -23,9 +23,9 @@ from te_plugin.fused.scale_marks import LayerRef, ScaleSite, WeightPath
 from te_plugin.ops import ffi
 from te_plugin.ops.cast.op import cast, ends_with_a_block
 from te_plugin.ops.cast.types import CastRequest, ScaleInputs
-from te_plugin.ops.cross_entropy.adjusting import adjusted
 from te_plugin.ops.cross_entropy.gemms import Key, Layouts, PlainGemms
-from te_plugin.ops.cross_entropy.op import SWEEP, Swept, logits_gradient
+from te_plugin.ops.cross_entropy.one_chunk import OneChunk
+from te_plugin.ops.cross_entropy.op import SWEEP, Swept
 from te_plugin.ops.cross_entropy.types import (
     Cotangents,
     Extras,
@@ -64,8 +64,9 @@ class _Given(NamedTuple):
 
 
 def _flattened(arrays: HeadArrays[PyTree], tokens: int) -> HeadArrays[PyTree]:
-    x, *by_token = (y.reshape(tokens, y.shape[-1]) for y in (arrays.x, *arrays.extras.by_token))
-    return arrays._replace(x=x, extras=Extras(tuple(by_token), arrays.extras.by_word))
+    rows = arrays.x, arrays.extras.by_token, arrays.extras.whole
+    x, by_token, whole = jax.tree.map(lambda y: y.reshape(tokens, y.shape[-1]), rows)
+    return arrays._replace(x=x, extras=Extras(by_token, arrays.extras.by_word, whole))
 
 
 def gradient_cast(rule: Cast) -> Cast:
@@ -76,18 +77,25 @@ def gradient_cast(rule: Cast) -> Cast:
     return rule if rule.blocks else Cast(E5M2, rule.power_of_two and not rule.sampled)
 
 
-def expected_cotangents(loss: Callable[[Statistics], Array], labels: Labels) -> Cotangents:
-    """Of a scalar loss that is linear in the statistics, but for each log-sum-exp's square."""
+def expected_cotangents(
+    loss: Callable[[Statistics], Array], labels: Labels, trained: Sequence[bool] = ()
+) -> Cotangents:
+    """Of a scalar loss that is linear in the statistics, but for each log-sum-exp's square.
+
+    `trained` says of each reduction whether the loss's gradient reaches it.
+    """
     zeros = jnp.zeros_like(labels, jnp.float32)
 
-    def of_three(logsumexp: Array, picked: Array, mean: Array) -> Array:
-        return loss(Statistics(logsumexp, picked, mean, zeros, labels))
+    def of_floats(logsumexp: Array, picked: Array, mean: Array, more: PyTree) -> Array:
+        reductions = tuple(zeros if each is None else each for each in more)
+        return loss(Statistics(logsumexp, picked, mean, zeros, labels, reductions))
 
-    def cotangents(logsumexp: Array) -> tuple[Array, ...]:
-        return jax.grad(of_three, (0, 1, 2))(logsumexp, zeros, zeros)
+    def cotangents(logsumexp: Array) -> PyTree:
+        more = tuple(zeros if each else None for each in trained)
+        return jax.grad(of_floats, (0, 1, 2, 3))(logsumexp, zeros, zeros, more)
 
-    at_zero, slopes = jax.jvp(cotangents, (zeros,), (zeros + 1,))
-    return lax.stop_gradient(Cotangents(*at_zero, slopes[0]))  # type: ignore[call-arg]
+    (logsumexp, picked, mean, more), slopes = jax.jvp(cotangents, (zeros,), (zeros + 1,))
+    return lax.stop_gradient(Cotangents(logsumexp, picked, mean, slopes[0], more))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -123,8 +131,10 @@ class Head:
             padding = 0, ffi.round_up(columns, _PADDED) - columns
             kernel = jnp.pad(kernel, [padding, (0, 0)][:: 1 if spec.transposed else -1])
             bias, columns = None if bias is None else jnp.pad(bias, padding), columns + padding[1]
-        by_word = (jnp.pad(y, [(0, 0), (0, columns - y.shape[1])]) for y in extras.by_word)
-        extras = Extras(extras.by_token, tuple(by_word))
+        by_word, whole = jax.tree.map(
+            lambda y: jnp.pad(y, [(0, 0)] * (y.ndim - 1) + [(0, columns - y.shape[-1])]), extras[1:]
+        )
+        extras = Extras(extras.by_token, by_word, whole)
         if recipe.casts:
             rule, depths = gradient_cast(recipe.casts.grad), (x.shape[-1], spec.words, labels.size)
             fast = FastAccumulation(*map(self.quantizer.accumulates_fast, get_args(Gemm), depths))
@@ -189,14 +199,10 @@ class Head:
                 products = PlainGemms(self.spec).fprop(*factors)
             else:
                 products = gemms.fprop(*factors, None, self.spec.product_dtype)
-            shift, words = swept.statistics.logsumexp, jnp.int32(self.spec.words)
-            rows = products.reshape(shift.size, -1)
-            read, pull_back = adjusted(
-                self.spec, rows, _flattened(arrays, shift.size).extras, words
-            )
-            labels, flat, shift = jax.tree.map(jnp.ravel, (given.labels, cotangents, shift))
-            known = labels, words, flat, shift, jnp.ones_like(shift), self.spec
-            source, _ = pull_back(logits_gradient(read, *known))
+            labels, flat = jax.tree.map(jnp.ravel, (given.labels, cotangents))
+            rows, extras = products.reshape(labels.size, -1), _flattened(arrays, labels.size).extras
+            whole = OneChunk(self.spec, labels, jnp.int32(self.spec.words))
+            _, source, _ = whole.with_gradients(rows, extras, flat)
             observe(_gradient_record(source.values()[0].reshape(products.shape), layer, rule, key))
         if not (own := self.quantizer.rule("grad")).history:
             return swept
@@ -251,11 +257,17 @@ def _backward(head: Head, saved: PyTree, cts: HeadOutputs) -> HeadArrays[Array |
     parts = []
     if cts.carrier is not None:
         parts.append(jax.tree.map(lambda grad: grad.astype(jnp.float32) * cts.carrier, early))
-    if any(ct is not None for ct in cts.statistics[:3]):
+    # An argmax is an integer, whose cotangent may be an array of no type.
+    reductions = tuple(
+        ct if ct is not None and _is_float(ct) else None for ct in cts.statistics.reductions
+    )
+    if jax.tree.leaves((cts.statistics[:3], reductions)):
         zeros = jnp.zeros_like(given.labels, jnp.float32)
-        own = (zeros if ct is None else ct for ct in cts.statistics[:3])
-        head = dataclasses.replace(head, spec=dataclasses.replace(head.spec, logged=()))
-        parts.append(head.sweep(arrays, given, Cotangents(*own, zeros), needs.grads).grads)  # type: ignore[call-arg]
+        logsumexp, picked, mean = (zeros if ct is None else ct for ct in cts.statistics[:3])
+        if not jax.tree.leaves(reductions):
+            head = dataclasses.replace(head, spec=dataclasses.replace(head.spec, reductions=()))
+        cotangents = Cotangents(logsumexp, picked, mean, zeros, reductions)
+        parts.append(head.sweep(arrays, given, cotangents, needs.grads).grads)
 
     def total(like: Array | None, *grads: Array | None) -> Array | None:
         present = [grad for grad in grads if grad is not None]

@@ -111,6 +111,16 @@ def test_only_a_linear_tail_has_its_cotangents_known(name):
     assert_like_stock(stock, *ARGS)
 
 
+def test_losses_that_are_added_up_by_a_parameter():
+    def stock(params, *rest):
+        return jnp.vdot(model(FUSED["each token"][0])(params, *rest), params["weights"])
+
+    args = PARAMS | {"weights": WEIGHTS}, *ARGS[1:]
+    layers = layers_of(swapped := te.swap_function(stock, CURRENT), *args)
+    assert (layers["head"].recipe, layers["weights"].recipe) == (CURRENT, "none")
+    assert_close(*(jax.jit(jax.grad(fn))(*args) for fn in (swapped, stock)), 0.1)
+
+
 @pytest.mark.parametrize("name", LEFT)
 def test_what_cannot_be_proved_is_left_with_its_reason(name):
     loss, reason = LEFT[name]
@@ -254,7 +264,7 @@ def test_the_report_says_what_swapping_the_loss_would_save():
 
 @pytest.mark.parametrize("name", ["integer labels", "one-hot", "own rule", "shifted", "metrics"])
 def test_the_logits_are_never_whole(name):
-    tokens, words = 2**12, 2**14
+    tokens, words = 2**17, 2**14
     like = functools.partial(jax.ShapeDtypeStruct, dtype=jnp.float32)
     params = {"head": like((WIDTH, words)), "bias": like((words,))}
     args = params, like((2, tokens, WIDTH)), like((2, tokens), dtype=jnp.int32), like((2, tokens))

@@ -1,8 +1,8 @@
 """Evaluates expressions on a chunk of logits, and lays out the other arrays that they read."""
 
 import dataclasses
-from collections.abc import Hashable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Mapping, Sequence, Set
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
@@ -10,10 +10,10 @@ from jaxtyping import Array
 
 from te_plugin.ir.graph import Node, Value
 from te_plugin.ir.layouts import Layout, joined, relaid, size_of
-from te_plugin.layers.loss.frames import has_words
+from te_plugin.layers.loss.frames import has_words, is_wide
 from te_plugin.layers.loss.region import Region, factors_of, uncut
 from te_plugin.layers.loss.statistics import F32, Loss, Statistic, converted, peeled
-from te_plugin.ops.cross_entropy.types import ChunkInputs, Extras
+from te_plugin.ops.cross_entropy.types import ChunkInputs, Extras, Matmul
 from te_plugin.quant.sources import FLOATS, Squash
 from te_plugin.symbolic.evaluate import in_jax
 from te_plugin.symbolic.expressions import Expr, array, symbol
@@ -22,12 +22,10 @@ from te_plugin.symbolic.simplify import substituted
 
 
 class _Extra(NamedTuple):
-    """The place of an array among those `by_token` or `by_word`. An adapter multiplies two."""
+    """A field of the Extras, or "matmuls", and a place in it."""
 
-    token: int | None
-    word: int | None
-    precision: Any = None
-    dtype: Any = None
+    field: str
+    place: int
 
 
 def value_of(leaf: Expr, arrays: Mapping[Value, Array]) -> Array:
@@ -40,25 +38,23 @@ class _Source(NamedTuple):
 
     leaf: Expr
     is_cut: bool
+    is_trained: bool
     rank: Layout = ()
-    is_a_factor: bool = False
+    keeps_its_type: bool = False
 
     def read(self, arrays: Mapping[Value, Array]) -> Array:
-        """In float32, so that its gradient is added up in that. A matmul keeps its types."""
+        """In float32, so that its gradient is added up in that. A factor keeps its type."""
         x = value_of(self.leaf, arrays)
-        return x.astype(F32) if x.dtype in FLOATS and not self.is_a_factor else x
+        x = x if self.is_trained else lax.stop_gradient(x)
+        return x.astype(F32) if x.dtype in FLOATS and not self.keeps_its_type else x
 
 
 def _array_for(name: Hashable, given: ChunkInputs) -> Array:
-    by_token, by_word = given.extras
     match name:
         case Statistic():
             return name.of(given.statistics)[:, None]  # type: ignore[arg-type]
-        case _Extra(int(token), int(word), precision, dtype):
-            sides = by_token[token], by_word[word]
-            return lax.dot_general(*sides, (((1,), (0,)), ((), ())), precision, dtype)
-        case _Extra(token, word):
-            return by_word[word] if token is None else by_token[token]  # type: ignore[index]
+        case _Extra(field, place):
+            return getattr(given if field == "matmuls" else given.extras, field)[place]
     return getattr(given, str(name))
 
 
@@ -69,11 +65,11 @@ class ChunkFunction:
     expr: Expr
 
     def __call__(self, given: ChunkInputs) -> Array:
-        real, values = jnp.arange(given.products.shape[1])[None] < given.words, {}
+        live, values = given.live, {}
         for leaf in (part for part in self.expr.parts() if part.op == "symbol"):
             x = _array_for(leaf.detail.name, given).astype(leaf.dtype)
             # Padding gets a cotangent of zero, which must not meet an infinite slope.
-            values[leaf] = jnp.where(real, x, lax.stop_gradient(x)) if is_float(x.dtype) else x
+            values[leaf] = jnp.where(live, x, lax.stop_gradient(x)) if is_float(x.dtype) else x
         return jnp.broadcast_to(in_jax(self.expr, [(), ()], {}, values), given.products.shape)
 
 
@@ -90,18 +86,19 @@ def _squash(loss: Loss, products: Expr) -> Squash | None:
 
 
 class ChunkWork:
-    """`squash`, `adjust` and `logged` are a HeadSpec's. `adapters` are the matmuls that they do.
+    """`squash`, `adjust`, `reductions` and `matmuls` are a HeadSpec's. `dots` made the last.
 
-    `by_token` and `by_word` say what their extras are made of.
+    `sources` say what the extras are made of. `trained` are the leaves that get a gradient.
     """
 
-    def __init__(self, region: Region, loss: Loss) -> None:
-        self._region, self._symbols = region, dict[Expr, Expr]()
-        self.by_token, self.by_word, self.adapters = list[_Source](), list[_Source](), list[Node]()
+    def __init__(self, region: Region, loss: Loss, trained: Set[Expr]) -> None:
+        self._region, self._trained, self._symbols = region, trained, dict[Expr, Expr]()
+        self.sources = {field: list[_Source]() for field in Extras._fields}
+        self.matmuls, self.dots = list[Matmul](), list[Node]()
         squash = _squash(loss, region.products)
         self.squash = squash or Squash(loss.factor)
         self.adjust = None if squash else self._function(loss.unit)
-        self.logged = tuple((field, self._function(expr)) for field, expr in loss.logged)
+        self.reductions = tuple((field, self._function(expr)) for field, expr in loss.reductions)
 
     def _function(self, expr: Expr) -> ChunkFunction:
         for leaf in (part for part in expr.parts() if part in expr.leaves):
@@ -111,18 +108,25 @@ class ChunkWork:
         return ChunkFunction(converted(substituted(expr, self._symbols)))
 
     def _name(self, leaf: Expr) -> Hashable:
-        source, token, word = uncut(leaf), len(self.by_token), len(self.by_word)
-        view, is_cut = source.view, source is not leaf
-        if source.op == "symbol" or view == self._region.root:
-            return "products" if view else source.detail.name
-        if view and (dot := view.value.producer) and (adapter := factors_of(view)):
-            hidden, matrix, rank = adapter
-            self.adapters.append(dot)
-            self.by_token.append(_Source(array(hidden), is_cut, rank, True))
-            self.by_word.append(_Source(array(matrix), is_cut, rank, True))
-            return _Extra(token, word, dot.params["precision"], leaf.dtype)
-        (self.by_word if has_words(leaf.axes) else self.by_token).append(_Source(source, is_cut))
-        return _Extra(None, word) if has_words(leaf.axes) else _Extra(token, None)
+        source = uncut(leaf)
+        if source.op == "symbol" or (view := source.view) == self._region.root:
+            return "products" if source.view else source.detail.name
+
+        def extra(field: str, own: Expr, rank: Layout = (), keeps_its_type: bool = False) -> _Extra:
+            is_cut, is_trained = source is not leaf, leaf in self._trained
+            self.sources[field].append(_Source(own, is_cut, is_trained, rank, keeps_its_type))
+            return _Extra(field, len(self.sources[field]) - 1)
+
+        if view and (dot := view.value.producer) and (factors := factors_of(view)):
+            hidden, matrix, rank = factors
+            token = extra("by_token", array(hidden), rank, True).place
+            word = extra("by_word", array(matrix), rank, True).place
+            self.dots.append(dot)
+            self.matmuls.append(Matmul(token, word, dot.params["precision"], leaf.dtype))
+            return _Extra("matmuls", len(self.matmuls) - 1)
+        if is_wide(leaf.axes):
+            return extra("whole", source, (), True)
+        return extra("by_word" if has_words(leaf.axes) else "by_token", source)
 
     def extras(self, arrays: Mapping[Value, Array]) -> Extras[Array]:
         tokens, first = self._region.tokens, self._region.first_word
@@ -131,10 +135,14 @@ class ChunkWork:
             layout, rank = joined(tokens.layout, extra.rank), size_of(extra.rank)
             return relaid(extra.read(arrays), extra.leaf.axes, layout, (*tokens.shape, rank))
 
-        def by_word(extra: _Source) -> Array:
+        def by_word(extra: _Source, rows: Layout, shape: Sequence[int]) -> Array:
             words = self._region.all_words if extra.is_cut else self._region.words
-            shape = size_of(extra.rank), size_of(words)
-            x = relaid(extra.read(arrays), extra.leaf.axes, joined(extra.rank, words), shape)
-            return x[:, first:] if extra.is_cut else x
+            layout = joined(rows, words)
+            x = relaid(extra.read(arrays), extra.leaf.axes, layout, (*shape, size_of(words)))
+            return x[..., first:] if extra.is_cut else x
 
-        return Extras(tuple(map(by_token, self.by_token)), tuple(map(by_word, self.by_word)))
+        return Extras(
+            tuple(map(by_token, self.sources["by_token"])),
+            tuple(by_word(x, x.rank, [size_of(x.rank)]) for x in self.sources["by_word"]),
+            tuple(by_word(x, tokens.layout, tokens.shape) for x in self.sources["whole"]),
+        )

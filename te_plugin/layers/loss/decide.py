@@ -28,10 +28,15 @@ from te_plugin.symbolic.prologues import Norm
 
 @dataclasses.dataclass(eq=False, kw_only=True)
 class CrossEntropy(FusedLoss):
-    """`returned` logits stay in the graph, and XLA drops them unless the caller uses them."""
+    """`returned` logits stay in the graph, and XLA drops them unless the caller uses them.
+
+    `others` are the further projections that it computes: adapters, and a teacher's head. `sums`
+    are those that add up its results, and that its tail may take over.
+    """
 
     path: str
-    adapters: list[Linear]
+    others: list[Linear]
+    sums: list[Linear]
     returned: bool
 
     def _head_decision(self, context: Context) -> Decision:
@@ -62,33 +67,36 @@ class CrossEntropy(FusedLoss):
 
     def _features(self) -> list[str]:
         squash, read = self.work.squash, set[Expr]().union(*(r.expr.leaves for r in self.results))
+        dots = set(self.work.dots)
         used = {
             "a slice of the words": self.region.words != self.region.all_words,
             "bias": self.bias,
-            "adapter": self.adapters,
+            "adapter": dots.difference(x.value.producer for x in self.region.others),
+            "a second head": dots.intersection(x.value.producer for x in self.region.others),
+            "an array as large as the logits": self.work.sources["whole"],
             "adjusted in plain JAX": self.work.adjust,
             "soft cap": squash.cap,
             "temperature": not math.isclose(squash.steepest, 1, rel_tol=1e-2),
             "smoothing": MEAN in read,
             "argmax": ARGMAX in read,
-            "logged statistics in plain JAX": self.work.logged,
+            "further statistics in plain JAX": self.work.reductions,
         }
         return [name for name, is_used in used.items() if is_used]
 
     def absorbed(self, decision: Decision) -> list[Node]:
-        absorbs = decision.backend and not self.returned
-        return [each.anchor for each in (self.linear, *self.adapters) if absorbs]
+        heads = () if self.returned else (self.linear, *self.others)
+        return [each.anchor for each in (*heads, *self.sums) if decision.backend]
 
-    def _adapter_decision(self, adapter: Linear, context: Context) -> Decision:
+    def _other_decision(self, other: Linear, context: Context) -> Decision:
         """One that a recipe would quantize keeps its entries in the scale state."""
-        if not (decision := adapter.decide(context)).backend:
+        if not (decision := other.decide(context)).backend:
             return decision
-        left = leave("it is an adapter on the head, which the fused loss computes as it is written")
+        left = leave("it is a part of the fused loss, which computes it as it is written")
         return dataclasses.replace(left, reserves=True)
 
     def _marked(self, context: Context) -> Callable[[Array], Array]:
         decisions = {self.linear: self._head_decision(context)}
-        decisions |= {x: self._adapter_decision(x, context) for x in self.adapters}
+        decisions |= {x: self._other_decision(x, context) for x in (*self.others, *self.sums)}
         marks = [linear.reservation(decision, context) for linear, decision in decisions.items()]
         return lambda y: functools.reduce(lambda y, mark: mark(y), filter(None, marks), y)
 
@@ -106,7 +114,8 @@ class CrossEntropy(FusedLoss):
             self.work.squash,
             linear.anchor.params["precision"],
             self.work.adjust,
-            self.work.logged,
+            self.work.reductions,
+            tuple(self.work.matmuls),
         )
         quantizer = Quantizer(decision.recipe, decision.backend, settings.fallback == "error")
         path = linear.weight.scale_path(settings.name, context.owner)
@@ -117,7 +126,7 @@ class CrossEntropy(FusedLoss):
         if not outcomes[self].decision.backend:
             return
         outcomes[self] = outcomes[self]._replace(
-            fused_with=tuple(each.path for each in (self.linear, *self.adapters))
+            fused_with=tuple(each.path for each in (self.linear, *self.others))
         )
         inputs = {view.value for view in self.linear.x.copies()}
         for match, (decision, fused_with) in outcomes.items():
@@ -128,9 +137,11 @@ class CrossEntropy(FusedLoss):
                 ):
                     own = dataclasses.replace(own, reason=backward.reason)
                 outcomes[match] = Outcome(own, (*fused_with, self.path))
-            elif isinstance(match, Linear) and match.anchor in self.work.adapters:
-                own = decision if self.returned else self._adapter_decision(match, context)
+            elif isinstance(match, Linear) and match.anchor in self.work.dots:
+                own = decision if self.returned else self._other_decision(match, context)
                 outcomes[match] = Outcome(own, (*fused_with, self.path))
+            elif isinstance(match, Linear) and match in self.sums:
+                outcomes[match] = Outcome(self._other_decision(match, context))
             elif isinstance(match, Norm) and match.output in inputs and not decision.backend:
                 reason = "the fused loss reads it, and XLA fuses it with its neighbours"
                 outcomes[match] = Outcome(dataclasses.replace(decision, reason=reason))

@@ -22,6 +22,10 @@ def has_tokens(layout: Layout) -> bool:
     return any(axis.name == TOKENS or isinstance(axis.name, Frame) for axis in layout)
 
 
+def is_wide(layout: Layout) -> bool:
+    return has_words(layout) and has_tokens(layout)
+
+
 @dataclasses.dataclass(frozen=True)
 class Frame:
     """Its arrays have `shape`. A slice keeps that much, from `starts`, of its parent's `dims`."""

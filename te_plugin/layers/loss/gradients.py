@@ -15,14 +15,15 @@ from te_plugin.layers.loss.statistics import (
     Loss,
     by_word,
     differentiated,
+    is_reduction,
     statistics_in,
 )
 from te_plugin.symbolic.expressions import Expr
 from te_plugin.symbolic.formulas import ONE, ZERO, Formula, NoFormulaError, atom, constant
 from te_plugin.symbolic.ranges import is_float
 
-SOFTMAX = "softmax"
-# The statistics that the sweep has a gradient for, and how much of an affine term each takes up.
+SOFTMAX, SINK = "softmax", "outputs"
+# The statistics that the kernels have a gradient for, and how much of an affine term each takes up.
 DEGREES = {LOGSUMEXP: 0.5, PICKED: 1.0, MEAN: 1.0}
 _POLYNOMIAL = frozenset({"add", "convert_element_type", "mul", "neg", "select_n", "sub", "symbol"})
 
@@ -35,6 +36,11 @@ def differentiated_by(starts: Iterable[Value], ends: Collection[Value] = ()) -> 
         return (v for v in later if v.dtype.kind not in "biu" and v not in ends)
 
     return reachable(starts, onward)
+
+
+def reaches_an_output(starts: Iterable[Value]) -> bool:
+    """Whether the graph returns something whose gradient comes back to one of them."""
+    return any(user.name == SINK for value in differentiated_by(starts) for user in value.users)
 
 
 class Polynomials:
@@ -97,11 +103,12 @@ class Polynomials:
 
     def is_affine(self, expr: Expr) -> bool:
         """Whether its gradient depends on no statistic, but for a multiple of the log-sum-exp."""
+        degrees = DEGREES | dict.fromkeys(filter(is_reduction, expr.leaves), 1.0)
 
         def degree(each: Expr) -> float:
-            if each in DEGREES or not statistics_in(each):
-                return DEGREES.get(each, 0)
-            return 1 if differentiated(each).isdisjoint(DEGREES) else 2
+            if each in degrees or not statistics_in(each):
+                return degrees.get(each, 0)
+            return 1 if differentiated(each).isdisjoint(degrees) else 2
 
         # The gradient is taken where all statistics are 0, and must have no pole there.
         for part in differentiated(expr):

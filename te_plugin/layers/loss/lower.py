@@ -21,7 +21,14 @@ from te_plugin.layers.loss.chunks import ChunkWork, value_of
 from te_plugin.layers.loss.frames import Frame
 from te_plugin.layers.loss.gradients import Polynomials
 from te_plugin.layers.loss.region import Region, Result
-from te_plugin.layers.loss.statistics import PEAK, PICKED, Loss, has_label
+from te_plugin.layers.loss.statistics import (
+    PEAK,
+    PICKED,
+    Loss,
+    differentiated,
+    has_label,
+    is_reduction,
+)
 from te_plugin.ops.arguments import as_index
 from te_plugin.ops.cross_entropy.types import PICKS_THE_PEAK, Cotangents, HeadArrays, Statistics
 from te_plugin.runtime.markers import with_gradient_of
@@ -39,7 +46,7 @@ def _for_each_token(
     given = {}
     for leaf in (part for part in expr.parts() if part in expr.leaves):
         if leaf.op == "symbol":
-            given[leaf] = frame.kept(leaf.detail.name.of(found))
+            given[leaf] = frame.kept(leaf.detail.name.of(found)).astype(leaf.dtype)
         else:
             given[leaf] = frame.laid_out(value_of(leaf, arrays), leaf.axes)
     dims = by_dim(frame.layout, frame.shape)
@@ -64,7 +71,7 @@ class FusedLoss(Match):
 
     @functools.cached_property
     def operands(self) -> list[Value]:
-        extras = (each.leaf for each in (*self.work.by_token, *self.work.by_word))
+        extras = (each.leaf for sources in self.work.sources.values() for each in sources)
         exprs = (self.loss.hot, *extras, *(each.expr for each in self.results))
         leaves = (part.view for expr in exprs if expr for part in expr.parts())
         return list(dict.fromkeys(v.value for v in (self.linear.x, self.bias, *leaves) if v))
@@ -84,7 +91,8 @@ class FusedLoss(Match):
 
     def _labels(self, arrays: Arrays) -> Array:
         """Those of all the head's tokens."""
-        assert self.loss.hot
+        if not self.loss.hot:
+            return jnp.full(self.region.tokens.shape, -1, jnp.int32)
         label = self.loss.hot.args[1]
         frame = self.region.tokens.of(label.axes)
         index = as_index(_for_each_token(label, frame, arrays), size_of(self.region.words))
@@ -115,14 +123,14 @@ class FusedLoss(Match):
         """Those of the statistics, given those of some results."""
 
         def total(found: Statistics) -> Array:
-            # What is logged has no gradient, and changes none.
-            fields = (field for field, _ in self.loss.logged)
-            logged = tuple(found.argmax if field == "argmax" else found.peak for field in fields)
-            values = [self._value(each, found._replace(logged=logged), arrays) for each in fed]
+            values = [self._value(each, found, arrays) for each in fed]
             pairs = zip(values, cotangents, strict=True)
             return sum((y * ct).sum(dtype=jnp.float32) for y, ct in pairs)  # type: ignore[return-value]
 
-        return expected_cotangents(total, labels)
+        reached = (leaf for each in fed for leaf in differentiated(each.expr))
+        places = {leaf.detail.name.place for leaf in reached if is_reduction(leaf)}
+        trained = [place in places for place in range(len(self.loss.reductions))]
+        return expected_cotangents(total, labels, trained)
 
     def install_sweep(self, graph: Graph, head: Head, marked: Callable[[Array], Array]) -> None:
         """`marked` is applied to what gets the gradient: the log-sum-exp, or the carrier.

@@ -1,13 +1,12 @@
 """A head whose logits go only into a cross-entropy, or into the log-probabilities of labels."""
 
 import dataclasses
-import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from te_plugin.ir import layouts, views
 from te_plugin.ir.graph import Graph, Node, Value, reachable
 from te_plugin.ir.layouts import joined, whole
-from te_plugin.ir.linear import FEATURES, Linear, flops_of
+from te_plugin.ir.linear import FEATURES, Linear
 from te_plugin.ir.matches import (
     Context,
     Found,
@@ -22,21 +21,20 @@ from te_plugin.ir.matches import (
 )
 from te_plugin.ir.views import View
 from te_plugin.ir.weights import Weights, stored_vector
+from te_plugin.layers.loss import heads
 from te_plugin.layers.loss.chunks import ChunkWork
 from te_plugin.layers.loss.decide import CrossEntropy
-from te_plugin.layers.loss.frames import Frame, has_words
-from te_plugin.layers.loss.gradients import Polynomials, differentiated_by
-from te_plugin.layers.loss.region import Region, Result, uncut
-from te_plugin.layers.loss.statistics import Loss, differentiated, statistics_in
+from te_plugin.layers.loss.frames import Frame, has_words, is_wide
+from te_plugin.layers.loss.gradients import SINK, Polynomials, differentiated_by
+from te_plugin.layers.loss.heads import MAX_STEPS, SWAPPED_RESULT
+from te_plugin.layers.loss.region import Region, Result, factors_of, uncut
+from te_plugin.layers.loss.statistics import Loss, is_reduction, statistics_in
 from te_plugin.quant.sources import FLOATS
-from te_plugin.runtime import private
 from te_plugin.symbolic.expressions import REDUCTIONS, Expr
+from te_plugin.symbolic.ranges import is_float
 from te_plugin.symbolic.simplify import COMPARISONS
 
 KIND = "cross_entropy"
-_MAX_STEPS = 48
-_ON_THE_WAY = frozenset({"clamp", "scatter", "scatter-add", "slice", "stop_gradient"})
-_SINK, _SWAPPED_RESULT = "outputs", "te_report"
 _NEEDED_WHOLE = "its logits also go into {}, which needs them whole; move that out"
 _NO_ADAPTER = (
     "its logits have a second matmul, which is no adapter with at most half of the head's width; "
@@ -59,29 +57,6 @@ def _advice(logits: int) -> str:
         f"the logits take {size} in float32, and their gradient as much again; to save most of "
         "that, swap a function that holds the model and its loss: te.swap_function(loss_fn, config)"
     )
-
-
-def _depth(node: Node) -> int:
-    """How many products a matmul adds up. A swapped call counts as more than any."""
-    return flops_of(node) // max(node.outputs[0].size, 1) if views.contracts(node) else sys.maxsize
-
-
-def _head_behind(anchor: Node) -> Node | None:
-    """The matmul, or the swapped call, that the anchor's largest operand is computed from.
-
-    It is the nearest, unless that is so much shallower than another that it is its adapter.
-    """
-
-    def makers(node: Node) -> list[Node]:
-        passes = node is anchor or views.is_pointwise(node) or node.name in _ON_THE_WAY
-        size = max(value.size for value in (*node.inputs, *node.outputs)) if passes else None
-        return [value.producer for value in node.inputs if value.producer and value.size == size]
-
-    head = None
-    for node in reachable([anchor], makers, _MAX_STEPS):
-        if views.contracts(node) or node.name == _SWAPPED_RESULT:
-            head = node if not head or _depth(node) >= 2 * _depth(head) else head
-    return head
 
 
 def _with_bias(linear: Linear, weights: Weights) -> tuple[View, View | None]:
@@ -111,30 +86,9 @@ def _outside(result: Value, anchor: Node) -> Refusal | None:
     )
 
 
-def _lost_gradient(region: Region, loss: Loss, result: Result) -> Iterator[str]:
-    """The sweep has none for the largest logit, or for a statistic that is logged."""
-    names = (each.detail.name for each in differentiated(result.expr) & statistics_in(result.expr))
-    logged = [loss.logged[name.logged] for name in names if name.logged is not None]
-    peak = not result.has_own_rule and Polynomials(loss).needs_the_peak(result.expr)
-    users = (user for value in differentiated_by([result.value]) for user in value.users)
-    if not (logged or peak) or all(user.name != _SINK for user in users):
-        return
-    if any(field == "picked" and region.products in wide.leaves for field, wide in logged):
-        yield (
-            "it reads the logits both before and after their soft cap, mask or temperature; "
-            "use the final ones"
-        )
-    if any(field != "peak" for field, _ in logged):
-        yield (
-            "its logits also go into a sum over the words that has a gradient, as an entropy's "
-            "does; put it under stop_gradient if it is only logged"
-        )
-    yield "the largest logit has a gradient; put it under stop_gradient if it needs none"
-
-
 def _not_in_chunks(region: Region, loss: Loss, results: list[Result]) -> Iterator[str]:
     """Why a chunk could not compute it as stock does."""
-    wide = [loss.unit, *(expr for _, expr in loss.logged)]
+    wide = [loss.unit, *(expr for _, expr in loss.reductions)]
     frames = [*((region.tokens, expr) for expr in wide), *((r.frame, r.expr) for r in results)]
     if not all(frame.has(expr.axes) for frame, expr in frames):
         yield (
@@ -147,28 +101,33 @@ def _not_in_chunks(region: Region, loss: Loss, results: list[Result]) -> Iterato
 
     # The kernel's statistics may differ from XLA's logits in their last bit.
     parts = (part for expr in wide[1:] for part in expr.parts() if part.op in COMPARISONS)
-    if any(has_words(part.axes) and all(map(of_logits, part.args)) for part in parts):
+    pairs = (part.args for part in parts if has_words(part.axes))
+    if any(a is not b and of_logits(a) and of_logits(b) for a, b in pairs):
         yield "its logits also go into a comparison with each other, as for a rank; move that out"
     uses = (part.op for _, expr in frames for part in expr.parts() if part.op in REDUCTIONS)
     yield from map(_NEEDED_WHOLE.format, uses)
 
 
-def _obstacles(linear: Linear, region: Region, loss: Loss, results: list[Result]) -> Iterator[str]:
+def _obstacles(
+    linear: Linear, bias: View | None, region: Region, loss: Loss, results: list[Result]
+) -> Iterator[str]:
     """Only the first may be asked for: each test relies on those before it."""
-    strangers = [node.name for node in region.strangers if node.name != _SINK]
+    strangers = [node.name for node in region.strangers if node.name != SINK]
     if "custom_vjp_call" in strangers:
         yield _UNPROVED_RULE
-    if not loss.hot:
+    if not loss.hot and _has_unread_targets(region):
         yield (
-            "its targets are not known to be one-hot; pass integer labels, and call one_hot "
-            "inside the swapped function"
+            "its targets are not known to be one-hot, or to match its logits; call one_hot "
+            "inside the swapped function, or slice both alike"
         )
     yield from map(_NEEDED_WHOLE.format, strangers)
     yield from _not_in_chunks(region, loss, results)
-    for result in results:
-        yield from _lost_gradient(region, loss, result)
+    makers = (linear.anchor, *(view.value.producer for view in region.others))
+    inputs = [*(v for node in makers if node for v in node.inputs), *([bias.value] if bias else [])]
+    if any(map(region.depends, inputs)):
+        yield "one head's input is computed from the other's logits; move that out"
     yield from filter(None, [type_obstacle(region.nodes)])
-    exprs = loss.hot, loss.unit, *(expr for _, expr in loss.logged), *loss.exprs
+    exprs = loss.hot, loss.unit, *(expr for _, expr in loss.reductions), *loss.exprs
     leaves = (uncut(leaf).view for each in exprs if each for leaf in each.leaves)
     read = [linear.output, region.root, *filter(None, leaves)]
     axes = frozenset().union(*(view.value.aval.manual_axis_type.varying for view in read))
@@ -186,36 +145,90 @@ def _has_unread_targets(region: Region) -> bool:
     )
 
 
+def _has_soft_targets(region: Region, loss: Loss) -> bool:
+    """With no logarithm, a softmax only weights a mean."""
+    leaves = (leaf for _, expr in loss.reductions for leaf in expr.leaves - loss.unit.leaves)
+    return region.has("log") and any(is_wide(leaf.axes) for leaf in leaves)
+
+
+def _is_of_the_head(region: Region, loss: Loss) -> bool:
+    """Logits that are mixed with another array of their size may owe little to this matmul."""
+    sources = (uncut(leaf).view for leaf in loss.unit.leaves - {region.products})
+    wide = (view for view in sources if view and is_wide(view.layout))
+    return all(factors_of(view) or not is_float(view.value.dtype) for view in wide)
+
+
+def _trained(results: Sequence[Result]) -> list[Expr]:
+    return [each.expr for each in results if each.is_trained]
+
+
+def _cost(loss: Loss, results: Sequence[Result]) -> tuple[int, int]:
+    """The kernels take one softmax. The best leaves plain JAX the least, and needs one sweep."""
+    exprs = _trained(results)
+    if not (count := sum(map(is_reduction, loss.differentiated(exprs)))):
+        return 0, 0
+    return sum(not Polynomials(loss).is_affine(expr) for expr in exprs), count
+
+
+def _projections(nodes: Iterable[Node | None], weights: Survey) -> list[Linear]:
+    return [found for node in nodes if node and (found := weights.find(node, Linear))]
+
+
+def _heads(nodes: Iterable[Node | None], weights: Survey) -> list[Linear]:
+    found = _projections(nodes, weights)
+    return [each for each in found if not each.contraction.batch and each.contraction.n > 1]
+
+
+def _followed(linear: Linear, weights: Survey) -> tuple[Linear, View | None, Region]:
+    """The head that learns, its bias, and what is computed from its logits and any others."""
+
+    def follow(head: Linear, others: Sequence[Value]) -> tuple[Linear, View | None, Region]:
+        products, bias = _with_bias(head, weights)
+        words, tokens = head.axis(FEATURES), Frame((*head.contraction.tokens,))
+        return head, bias, Region(products, words, tokens, heads.laid_out(others, tokens, words))
+
+    alone = follow(linear, ())
+    if not (others := heads.other_logits(alone[2])):
+        return alone
+    found = _heads((value.producer for value in others), weights)
+    alike = (head for head in found if head.contraction.n == linear.contraction.n)
+    student = heads.student_of([linear, *alike])
+    everyone = *linear.anchor.outputs, *others
+    return follow(student, [value for value in everyone if value.producer is not student.anchor])
+
+
 def match(anchor: Node, weights: Survey) -> Match | None:
-    if anchor.name == "custom_jvp_call" and not private.has_weighted_log_softmax_rule(anchor.eqn):
+    if anchor.name == "custom_jvp_call" and not heads.is_softmax(anchor):
         return None
     if not all(isinstance(value.size, int) for value in (*anchor.inputs, *anchor.outputs)):
         return None
-    if not (maker := _head_behind(anchor)) or maker.outputs[0].dtype not in FLOATS:
+    if not (maker := heads.head_behind(anchor)) or maker.outputs[0].dtype not in FLOATS:
         return None
-    if maker.name == _SWAPPED_RESULT:
+    if maker.name == SWAPPED_RESULT:
         return _outside(maker.outputs[0], anchor) if maker.outputs[0].shape else None
-    linear = weights.find(maker, Linear)
-    if not linear or linear.contraction.batch or linear.contraction.n < 2:
+    if not (first := _heads([maker], weights)):
         return None
-    products, bias = _with_bias(linear, weights)
-    region = Region(products, linear.axis(FEATURES), Frame((*linear.contraction.tokens,)))
+    linear, bias, region = _followed(first[0], weights)
     if anchor not in (*region.nodes, *region.strangers):
         return None
     path, obstacles = f"{linear.path}/loss".lstrip("/"), []
     unread = _has_unread_targets(region)
-    for loss, results in region.losses() if unread or region.may_have_labels else ():
-        if not (loss.hot or unread):
+    # A quick test, which spares each router's softmax the rest.
+    found = region.losses() if unread or region.has("eq", "ne", "log") else ()
+    found = (x for x in found if x[0].hot or unread or _has_soft_targets(region, x[0]))
+    for loss, results in sorted(found, key=lambda x: _cost(*x)):
+        if not _is_of_the_head(region, loss):
             continue
-        if obstacle := next(_obstacles(linear, region, loss, results), None):
+        if obstacle := next(_obstacles(linear, bias, region, loss, results), None):
             obstacles.append(obstacle)
             continue
-        work = ChunkWork(region, loss)
-        thin = (dot for dot in work.adapters if 2 * _depth(dot) <= _depth(maker))
-        adapters = [found for dot in thin if (found := weights.find(dot, Linear))]
-        if len(adapters) < len(work.adapters):
+        adjusting = (uncut(leaf).view for leaf in loss.unit.leaves - {region.products})
+        adapters = (view.value.producer for view in adjusting if view and factors_of(view))
+        if any(dot and 2 * heads.depth(dot) > heads.depth(linear.anchor) for dot in adapters):
             obstacles.append(_NO_ADAPTER)
         elif results:
+            work = ChunkWork(region, loss, loss.differentiated([loss.unit, *_trained(results)]))
+            later = differentiated_by(each.value for each in results)
             return CrossEntropy(
                 anchor=anchor,
                 nodes=region.nodes,
@@ -227,7 +240,8 @@ def match(anchor: Node, weights: Survey) -> Match | None:
                 loss=loss,
                 results=results,
                 work=work,
-                adapters=adapters,
+                others=_projections(work.dots, weights),
+                sums=_projections((v.producer for v in later if v.size == 1), weights),
                 returned=bool(region.strangers),
             )
     if not obstacles and not region.has_softmax_under_a_rule:
@@ -244,22 +258,20 @@ def _heads_without_a_loss(graph: Graph, matches: Sequence[Match], weights: Weigh
         return [user.outputs[0] for user in value.users if views.is_pointwise(user)]
 
     def is_returned(result: Value) -> bool:
-        later = reachable([result], onward, _MAX_STEPS)
+        later = reachable([result], onward, MAX_STEPS)
         return isinstance(result.size, int) and any(graph.sink in value.users for value in later)
 
     if any(each.kind == KIND for each in matches):
         return set()
-    heads = (
-        m for m in matches if isinstance(m, Linear) and m.contraction.n in weights.vocabularies
-    )
-    return {head for head in heads if is_returned(head.anchor.outputs[0])}
+    wide = (m for m in matches if isinstance(m, Linear) and m.contraction.n in weights.vocabularies)
+    return {head for head in wide if is_returned(head.anchor.outputs[0])}
 
 
 def _review(found: Found, context: Context) -> Callable[[Outcomes], None]:
-    heads = _heads_without_a_loss(*found[0], context.weights)
+    lone = _heads_without_a_loss(*found[0], context.weights)
 
     def advise(outcomes: Outcomes) -> None:
-        for head in heads:
+        for head in lone:
             decision, fused_with = outcomes[head]
             repair = _advice(head.anchor.outputs[0].size)
             reason = f"{decision.reason}; with no loss in the swapped call, {repair}"

@@ -11,9 +11,18 @@ from te_plugin.ir.layouts import Layout, NoLayoutError, joined
 from te_plugin.ir.linear import FEATURES
 from te_plugin.ir.views import View
 from te_plugin.layers.loss import custom_rules, labels
-from te_plugin.layers.loss.frames import Frame, has_tokens, has_words
-from te_plugin.layers.loss.statistics import Loss, converted, losses, reduces
+from te_plugin.layers.loss.frames import Frame, has_tokens, has_words, is_wide
+from te_plugin.layers.loss.gradients import Polynomials, reaches_an_output
+from te_plugin.layers.loss.statistics import (
+    Loss,
+    by_word,
+    converted,
+    differentiated,
+    losses,
+    reduces,
+)
 from te_plugin.quant.sources import FLOATS
+from te_plugin.runtime import private
 from te_plugin.symbolic.expressions import REDUCTIONS, Expr, array, symbol
 from te_plugin.symbolic.formulas import NoFormulaError
 from te_plugin.symbolic.ranges import is_float
@@ -45,6 +54,11 @@ class Result(NamedTuple):
         return layouts.without(self.frame.layout, self.view.layout)
 
     @property
+    def is_trained(self) -> bool:
+        """Whether its gradient may be asked for."""
+        return reaches_an_output([self.value])
+
+    @property
     def is_final(self) -> bool:
         """Whether it is more than its expression says, so that nothing can be read through it."""
         return bool(self.summed) or self.has_own_rule
@@ -57,7 +71,7 @@ def uncut(leaf: Expr) -> Expr:
 
 def factors_of(view: View) -> tuple[View, View, Layout] | None:
     """The two sides of a matmul of tokens by words, such as an adapter's, and what it contracts."""
-    dot, wide = view.value.producer, has_words(view.layout) and has_tokens(view.layout)
+    dot, wide = view.value.producer, is_wide(view.layout)
     if not (wide and dot and views.contracts(dot)):
         return None
     sizes = (dot.inputs[0].shape[d] for d in dot.params["dimension_numbers"][0][0])
@@ -73,20 +87,24 @@ class Region:
 
     `root` is the head's result, and `all_words` its axis of features. The vocabulary is `words`,
     which may be a slice of those from `first_word` on. `products` stands for that part of the root.
-    `hot` is the one-hot of the labels that are gathered, if any are.
+    `hot` is the one-hot of the labels that are gathered, if any are. `others` are further logits,
+    such as a teacher's, which are followed in the same way.
     """
 
-    def __init__(self, root: View, words: Layout, tokens: Frame) -> None:
-        self.root, self.tokens = root, tokens
-        self.products = self._all_products = array(root)
+    def __init__(
+        self, root: View, words: Layout, tokens: Frame, others: Sequence[View] = ()
+    ) -> None:
+        self.root, self.tokens, self.others = root, tokens, others
+        self._roots = {view.value: array(view) for view in (root, *others)}
+        self.products, self._start = array(root), min(value.position for value in self._roots)
         self.all_words, self.words, self.first_word = words, words, 0
         self.reader = Reader(words, enters=self._enters)
         self.nodes, self.strangers = set[Node](), list[Node]()
         self.hot: Expr | None = None
         self.has_softmax_under_a_rule = False
-        self._depends = {root.value: True}
-        self._found = {root.value: Result(root, tokens, self.products)}
-        pending = set(root.value.users)
+        self._depends = dict.fromkeys(self._roots, True)
+        self._found = {view.value: Result(view, tokens, array(view)) for view in (root, *others)}
+        pending = {user for value in self._roots for user in value.users}
         while pending:
             pending.remove(first := min(pending, key=lambda node: node.position))
             for result in self._visit(first):
@@ -97,16 +115,19 @@ class Region:
         self.nodes -= set(self.strangers)
         self._ends = [each for value, each in self._found.items() if self._is_read(value)]
 
-    @property
-    def may_have_labels(self) -> bool:
-        """A quick test, which spares each router's softmax the rest."""
-        return any(part.op in ("eq", "ne") for end in self._ends for part in end.expr.parts())
+    def has(self, *ops: str) -> bool:
+        """Whether what is computed from the logits has one of these."""
+        return any(part.op in ops for end in self._ends for part in end.expr.parts())
 
     def losses(self) -> Iterator[tuple[Loss, list[Result]]]:
         """Each softmax that could be the loss's, and the results in terms of its statistics."""
         for loss in losses([end.expr for end in self._ends], self.products, self.words, self.hot):
             ends = (end._replace(expr=e) for end, e in zip(self._ends, loss.exprs, strict=True))
-            yield loss, [end for end in ends if not has_words(end.view.layout)]
+            needs_the_peak, results = Polynomials(loss).needs_the_peak, []
+            for end in (end for end in ends if not has_words(end.view.layout)):
+                own = not end.has_own_rule and needs_the_peak(end.expr) and end.is_trained
+                results.append(end._replace(expr=loss.with_own_peak(end.expr)) if own else end)
+            yield loss, results
 
     def depends(self, value: Value) -> bool:
         """Whether it is computed from the products, or lies in a body and so cannot be had."""
@@ -118,14 +139,14 @@ class Region:
 
     def _operands(self, value: Value) -> list[Value]:
         """Nothing before the head can depend on it."""
-        later = value.position > self.root.value.position
+        later = value.position > self._start
         return value.producer.inputs if later and value.producer else []
 
     def _enters(self, view: View) -> bool:
         """Besides what is made of the logits, it reads indices, and what has an axis of words."""
         value, node = view.value, view.value.producer
         if self.depends(value):
-            return node is not None and value is not self.root.value and node.name != "slice"
+            return node is not None and value not in self._roots and node.name != "slice"
         if node and (node.name in REDUCTIONS or node.bodies or views.contracts(node)):
             return False
         return has_words(view.layout) or not is_float(value.dtype)
@@ -136,7 +157,7 @@ class Region:
         self._depends.update(dict.fromkeys((*body.inputs, *inner), True))
 
     def read(self, view: View) -> Expr:
-        """Its expression, which must need no array with an element for each token and word."""
+        """Its expression, which must need no array that a chunk cannot have its part of."""
         expr = self.reader.read(view)
         for count, part in enumerate(expr.parts()):
             if count > _MAX_PARTS or not self._can_compute(part):
@@ -145,11 +166,12 @@ class Region:
         return expr
 
     def _can_compute(self, part: Expr) -> bool:
-        if part.view and part is not self._all_products:
-            wide = has_words(part.axes) and has_tokens(part.axes) and not factors_of(part.view)
-            return not wide and not self.depends(part.view.value)
+        if part.view and part is not self._roots.get(part.view.value):
+            wide = is_wide(part.axes) and not factors_of(part.view)
+            fits = not wide or layouts.same_axes(part.axes, self.root.layout)
+            return fits and not self.depends(part.view.value)
         # Rounding to any other type is meant, as in simulated quantization.
-        of_logits = not part.leaves.isdisjoint((self.products, self._all_products))
+        of_logits = not part.leaves.isdisjoint((self.products, *self._roots.values()))
         odd = is_float(part.dtype) and part.dtype not in FLOATS and of_logits
         whole = part.op in REDUCTIONS and not is_float(part.args[0].dtype)
         return not (odd or whole or part.op == "custom_jvp")
@@ -205,6 +227,11 @@ class Region:
         if node.name == "custom_vjp_call":
             ruled = custom_rules.results_of(self, node, operand)
             return [Result(view, frame, expr, has_own_rule=True) for view, expr in ruled]
+        if node.name == "custom_jvp_call" and private.has_weighted_log_softmax_rule(node.eqn):
+            # For a target of zero, its rule has a gradient that its body has not.
+            targets = self.read(View(node.inputs[1], operand.layout))
+            if any(map(by_word, targets.leaves & differentiated(targets))):
+                raise NoFormulaError
         if node.name in REDUCTIONS or views.contracts(node):
             return [self._reduced(node, operand, frame)]
         return self._pointwise(node, given)

@@ -4,7 +4,7 @@ All else stays as the model wrote it, in float32. So NaN and infinity go where t
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ from jaxtyping import Array
 from te_plugin.ir.graph import reachable
 from te_plugin.ir.layouts import Layout, size_of
 from te_plugin.ir.views import is_tame
-from te_plugin.layers.loss.frames import has_words
+from te_plugin.layers.loss.frames import has_words, is_wide
 from te_plugin.ops.cross_entropy.types import Statistics
 from te_plugin.quant.sources import FLOATS
 from te_plugin.symbolic.expressions import REDUCTIONS, Expr, made, number, symbol
@@ -25,13 +25,13 @@ ZERO, ONE, TRUE, FALSE = number(0, F32), number(1, F32), number(1, bool), number
 
 
 class Statistic(NamedTuple):
-    """A field of the sweep's Statistics. One that is logged has its place among those."""
+    """A field of the sweep's Statistics. One of its `reductions` has its place among those."""
 
     field: str
-    logged: int | None = None
+    place: int | None = None
 
     def of(self, found: Statistics) -> Array:
-        return getattr(found, self.field) if self.logged is None else found.logged[self.logged]
+        return getattr(found, self.field) if self.place is None else found.reductions[self.place]
 
 
 LOGSUMEXP, PICKED, MEAN, PEAK = (
@@ -43,6 +43,10 @@ ARGMAX = symbol(Statistic("argmax"), np.int32)
 def statistics_in(expr: Expr) -> set[Expr]:
     symbols = (leaf for leaf in expr.leaves if leaf.op == "symbol")
     return {each for each in symbols if isinstance(each.detail.name, Statistic)}
+
+
+def is_reduction(expr: Expr) -> bool:
+    return expr in statistics_in(expr) and expr.detail.name.place is not None
 
 
 def differentiated(expr: Expr) -> set[Expr]:
@@ -105,17 +109,18 @@ def _masks_zeros(expr: Expr) -> bool:
 
 
 def _normalized(expr: Expr, products: Expr) -> Expr:
-    """In float32 from the products on, and with each one-hot as eq(index, label)."""
+    """In float32 from any head's products on, and with each one-hot as eq(index, label)."""
+    heads = {products, *(leaf for leaf in expr.leaves if is_wide(leaf.axes))}
 
     def change(part: Expr) -> Expr | None:
         if part.op in ("eq", "ne") and any(a.op == "index" and by_word(a) for a in part.args):
             hot = apply("eq", *sorted(part.args, key=by_word, reverse=True))
             return hot if part.op == "eq" else apply("not", hot)
-        if products not in part.leaves or part is products:
+        if not part.args or part.leaves.isdisjoint(heads):
             return None
-        if _masks_zeros(part):
-            return part.args[-1]
-        args = (converted(arg) if arg.dtype in FLOATS else arg for arg in part.args)
+        args = [converted(arg) if arg.dtype in FLOATS else arg for arg in part.args]
+        if part.op == "reduce_sum" and _masks_zeros(args[0]):
+            args = [args[0].args[-1]]
         dtype = F32 if part.dtype in FLOATS else part.dtype
         if part.op == "tanh" and peeled(inner := converted(part.args[0]))[1] < 0:
             return apply("neg", apply("tanh", apply("neg", inner)))
@@ -127,8 +132,8 @@ def _normalized(expr: Expr, products: Expr) -> Expr:
 class Loss:
     """The logits are `factor` times `unit`, and `hot` is the one-hot of the labels, if any.
 
-    `exprs` are those that were given, in terms of the statistics and of the symbol `logits`. A
-    reduction that the kernel does not give is `logged`: a name and what it runs over.
+    `exprs` are those that were given, in terms of the statistics and of the symbol `logits`. Each
+    of `reductions` is one that the kernel does not give: a name and what it runs over.
     """
 
     def __init__(
@@ -136,7 +141,7 @@ class Loss:
     ) -> None:
         self.words, self.unit, self.factor = words, unit, float(np.float32(factor))
         self.logits = symbol("logits", F32, words)
-        self.logged: list[tuple[str, Expr]] = []
+        self.reductions: list[tuple[str, Expr]] = []
         self._totals: set[Expr] = set()
         exprs = substituted(exprs, {unit: apply("div", self.logits, number(self.factor, F32))})
         hots = [part for part in exprs.parts() if self._is_one_hot(part)]
@@ -175,17 +180,32 @@ class Loss:
         if part.op == "reduce_sum":
             return converted(self._summed(wide, ONE), part.dtype)
         if self.slope(wide) <= 0:
-            found = self._log("argmax" if part.op == "argmax" else "peak", wide)
+            found = self._reduction("argmax" if part.op == "argmax" else "peak", wide)
         else:
             found = ARGMAX if part.op == "argmax" else substituted(wide, {self.logits: PEAK})
         return converted(found, part.dtype)
 
-    def _log(self, field: str, wide: Expr) -> Expr:
-        if (field, wide) not in self.logged:
-            self.logged.append((field, wide))
-        name = Statistic(field, self.logged.index((field, wide)))
+    def _reduction(self, field: str, wide: Expr) -> Expr:
+        if (field, wide) not in self.reductions:
+            self.reductions.append((field, wide))
+        name = Statistic(field, self.reductions.index((field, wide)))
         found = symbol(name, np.int32 if field == "argmax" else F32)
         return found if is_trained(wide) else apply("stop_gradient", found)
+
+    def with_own_peak(self, expr: Expr) -> Expr:
+        """The kernel's has no gradient."""
+        return substituted(expr, {PEAK: self._reduction("peak", self.logits)})
+
+    def differentiated(self, exprs: Iterable[Expr]) -> set[Expr]:
+        """The leaves that their gradient reaches, also by way of the reductions."""
+
+        def leaves(expr: Expr) -> frozenset[Expr]:
+            return expr.leaves & differentiated(expr)
+
+        def onward(leaf: Expr) -> Iterable[Expr]:
+            return leaves(self.reductions[leaf.detail.name.place][1]) if is_reduction(leaf) else ()
+
+        return set(reachable((leaf for expr in exprs for leaf in leaves(expr)), onward))
 
     def _on_and_off(self, expr: Expr) -> tuple[Expr, Expr]:
         """At the label and elsewhere. A one-hot's zero hides an infinity, as in compiled code."""
@@ -202,7 +222,7 @@ class Loss:
         if expr is self.logits or not by_word(expr):
             return PICKED if expr is self.logits else expr
         if self.logits not in expr.leaves:
-            return converted(self._log("picked", converted(expr)), expr.dtype)
+            return converted(self._reduction("picked", converted(expr)), expr.dtype)
         return apply(expr.op, *map(self._picked, expr.args), dtype=expr.dtype, detail=expr.detail)
 
     def _at_label(self, expr: Expr, weight: Expr) -> Expr:
@@ -230,6 +250,8 @@ class Loss:
             return apply(op, *(self._summed(arg, weight) for arg in args))
         if op == "div" and not by_word(args[1]):
             return self._summed(args[0], apply("div", weight, args[1]))
+        if op == "select_n" and not by_word(args[0]):
+            return apply(op, args[0], *(self._summed(arg, weight) for arg in args[1:]))
         if op == "select_n":
             on, off = (substituted(expr, {args[0]: test}) for test in self._on_and_off(args[0]))
             if on is off and off is not expr:
@@ -237,7 +259,7 @@ class Loss:
             if on is not off and not by_word(self._on_and_off(args[0])[1]):
                 step = self._at_label(apply("sub", on, off), weight)
                 return apply("add", self._summed(off, weight), step)
-        return apply("mul", self._log("sum", expr), weight)
+        return apply("mul", self._reduction("sum", expr), weight)
 
 
 def losses(

@@ -23,9 +23,9 @@ SUM_UNIT = 2.0**-24
 
 
 class Statistics(NamedTuple):
-    """All that a loss may know of each token's logits. The first three have gradients.
+    """All that a loss may know of each token's logits. `peak` and `argmax` have no gradient.
 
-    `picked` is the label's logit, or 0 with no label. `logged` has those that a HeadSpec asks for.
+    `picked` is the label's logit, or 0 with no label. `reductions` are those of a HeadSpec.
     """
 
     logsumexp: PerToken
@@ -33,19 +33,21 @@ class Statistics(NamedTuple):
     mean: PerToken
     peak: PerToken
     argmax: Labels
-    logged: tuple[Array, ...] = ()
+    reductions: tuple[Array, ...] = ()
 
 
 class Cotangents(NamedTuple):
     """Those of the statistics. That of the log-sum-exp is `logsumexp + slope * its value`.
 
-    So a z-loss's cotangent, too, can be stated before the logits are known.
+    So a z-loss's cotangent, too, can be stated before the logits are known. A reduction that
+    gets no gradient has None.
     """
 
     logsumexp: PerToken
     picked: PerToken
     mean: PerToken
     slope: PerToken
+    reductions: tuple[PerToken | None, ...] = ()
 
 
 class PartialStatistics(NamedTuple):
@@ -65,18 +67,29 @@ def shift_of(peak: PerToken) -> PerToken:
 
 
 class Extras(NamedTuple, Generic[T]):
-    """What else the logits are made of: arrays of [*tokens, n] and of [n, words], for a small n."""
+    """What else a chunk reads: arrays of [*tokens, n], of [n, words] and of [*tokens, words]."""
 
     by_token: tuple[T, ...] = ()
     by_word: tuple[T, ...] = ()
+    whole: tuple[T, ...] = ()
+
+
+class Matmul(NamedTuple):
+    """An adapter or a teacher's head, by the places of its factors among the extras."""
+
+    by_token: int
+    by_word: int
+    precision: lax.PrecisionLike
+    dtype: DTypeLike
 
 
 class ChunkInputs(NamedTuple):
-    """The first `words` columns are real. Only a statistic that is logged gets the last two."""
+    """Only elements that are `live` pass a gradient on. Only a reduction gets the last two."""
 
     products: Array
     extras: Extras[Array]
-    words: Int32[Array, ""]
+    matmuls: tuple[Array, ...]
+    live: Array
     logits: Array | None = None
     statistics: Statistics | None = None
 
@@ -101,8 +114,8 @@ class HeadSpec:
     `dtype` is that of the matmul's operands, and `product_dtype` that of its result. `transposed`
     means that the kernel is [words, width]. With no `grad_cast`, nothing is quantized.
 
-    `adjust` changes the products before the `squash`. Each of `logged` is a further statistic with
-    no gradient: a field of PartialStatistics, and the function that it is taken of.
+    `adjust` changes the products before the `squash`. Each of `reductions` is a further statistic:
+    a field of PartialStatistics, and the function that it is taken of. Both may read `matmuls`.
     """
 
     words: int
@@ -112,6 +125,7 @@ class HeadSpec:
     squash: Squash
     precision: lax.PrecisionLike = None
     adjust: Elementwise | None = None
-    logged: tuple[tuple[str, Elementwise], ...] = ()
+    reductions: tuple[tuple[str, Elementwise], ...] = ()
+    matmuls: tuple[Matmul, ...] = ()
     grad_cast: Cast | None = None
     fast_accumulation: FastAccumulation = FastAccumulation(False, False, False)
