@@ -48,6 +48,7 @@ def test_the_examples_run(number, registries):
         "choose-a-recipe.md",
         "distributed.md",
         "experts.md",
+        "export.md",
         "flax.md",
         "head.md",
         "left-alone.md",

@@ -2,6 +2,7 @@ from . import flax as flax
 from . import ops as ops
 from . import recipe as recipe
 from . import testing as testing
+from .exporter.api import export as export
 from .flax.context import autocast as autocast
 from .flax.context import fp8_autocast as fp8_autocast
 from .flax.sharding import MeshResource as MeshResource

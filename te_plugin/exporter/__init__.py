@@ -1,0 +1,1 @@
+"""`te.export`. The package has another name, since a module would hide the function."""
