@@ -87,7 +87,10 @@ class Chain:
         def wide(vector: Array | None) -> Array | None:
             return None if vector is None else vector.astype(jnp.float32)
 
-        weights = tuple(tuple(w._replace(bias=wide(w.bias)) for w in ws) for ws in operands.weights)
+        weights = tuple(
+            tuple(w._replace(bias=wide(w.bias), cast=lax.stop_gradient(w.cast)) for w in ws)
+            for ws in operands.weights
+        )
         if summands := operands.summands:
             summands = dataclasses.replace(summands, x=mapped_with(summands.x, operands))
         operands = operands._replace(

@@ -9,6 +9,7 @@ from jaxtyping import Array, Float
 
 from te_plugin.errors import UsageError
 from te_plugin.fused.chain import Chain, Operands
+from te_plugin.fused.quantized import as_kernel
 from te_plugin.fused.quantizer import Quantizer
 from te_plugin.fused.scale_marks import WeightPath
 from te_plugin.fused.stage import Projection, Stage, Weights
@@ -16,6 +17,7 @@ from te_plugin.ops.arguments import check_bias, float_array
 from te_plugin.ops.matmul.contraction import Contraction, Dims, checked_contraction
 from te_plugin.ops.matmul.op import MATMUL
 from te_plugin.quant.formats import Cast
+from te_plugin.quant.scaled_tensor import ScaledTensor
 from te_plugin.recipe import Recipe, as_recipe, auto
 from te_plugin.runtime import resolver
 from te_plugin.runtime.registry import Call
@@ -62,7 +64,7 @@ def only_output(chain: Chain, operands: Operands[Array]) -> Array:
 
 def dense(
     x: Float[Array, "*tokens k"],
-    kernel: Float[Array, " k *features"],
+    kernel: Float[Array, " k *features"] | ScaledTensor,
     bias: Float[Array, "*features"] | None = None,
     contracting_dims: Dims = ((-1,), (0,)),
     recipe: Recipe | str = "Float8CurrentScaling",
@@ -72,30 +74,36 @@ def dense(
 ) -> Float[Array, "..."]:
     """x by kernel, plus bias, in the dtype of x. All three training GEMMs follow the recipe.
 
-    Under delayed scaling, `name` is the path that this layer's scales are kept under.
+    Under delayed scaling, `name` is the path that this layer's scales are kept under. A kernel
+    from `te.ops.quantize` is read as it is, and gets no gradient.
     """
+    given = lax.stop_gradient(kernel) if isinstance(kernel, ScaledTensor) else None
+    kernel = given.dequantize() if given else kernel
     x, kernel = float_array(x, "x"), float_array(kernel, "kernel")
     view = checked_contraction(x.shape, kernel.shape, contracting_dims)
     check_bias(bias, view.features)
     recipe = recipe_for_op(recipe, name)
 
-    def plain(x: Array, kernel: Array, bias: Array | None) -> Array:
+    def plain(x: Array, kernel: Array, bias: Array | None, _: ScaledTensor | None) -> Array:
         dims = (view.input.contracted, view.kernel.contracted), ((), ())
         y = lax.dot_general(x, kernel.astype(x.dtype), dims)
         return y if bias is None else y + lax.broadcast_to_rank(jnp.asarray(bias, y.dtype), y.ndim)
 
-    def quantized(x: Array, kernel: Array, bias: Array | None) -> Array:
+    def quantized(x: Array, kernel: Array, bias: Array | None, given: ScaledTensor | None) -> Array:
         projection = Projection(
             WeightPath(None, name or ""), x.dtype, kernel.dtype, view.transposed
         )
         chosen = gemm_backend(recipe.name, recipe.casts or (), backend, x, kernel)
         chain = Chain((None,), (Stage((projection,), Quantizer(recipe, chosen), x.dtype, view.k),))
         vector = None if bias is None else jnp.ravel(bias)
+        cast = as_kernel(given, view.kernel, recipe) if given else None
 
         def project(x: Array, kernel: Array) -> Array:
-            return only_output(chain, Operands((x,), ((Weights(kernel, vector),),)))
+            return only_output(chain, Operands((x,), ((Weights(kernel, vector, cast=cast),),)))
 
         return view.apply(project, x, kernel)
 
     run = quantized if recipe.casts else plain
-    return meshes.with_auto_axes(run, (x, kernel, bias), lambda: _output_spec(view, x, kernel))
+    return meshes.with_auto_axes(
+        run, (x, kernel, bias, given), lambda: _output_spec(view, x, kernel)
+    )

@@ -98,6 +98,8 @@ def with_aligned_hidden(
     on_kernels = quantizer.recipe.casts and quantizer.backend.name == CUDA
     if not (extra and on_kernels) or operands.group_sizes is not None or spans_devices(operands):
         return None
+    if any(w.cast for ws in operands.weights[s - 1 : s + 1] for w in ws):
+        return None
 
     def padded(x: Array, axis: int = 0) -> Array:
         return jnp.pad(x, [(0, extra * (dim == axis)) for dim in range(x.ndim)])

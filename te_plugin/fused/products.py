@@ -1,8 +1,6 @@
 """The public GEMMs, which also take operands that are quantized already."""
 
-import dataclasses
 import functools
-import math
 from collections.abc import Sequence
 
 import jax
@@ -11,18 +9,17 @@ from jaxtyping import Array, Float
 
 from te_plugin.errors import UsageError
 from te_plugin.fused.dense import dense, gemm_backend
+from te_plugin.fused.quantized import as_matrix, check_one_recipe, contracted_last, scaling_of
 from te_plugin.ops.arguments import check_bias, float_array
 from te_plugin.ops.cast.api import quantize
 from te_plugin.ops.matmul.contraction import Contraction, Dims, Side, checked_contraction
 from te_plugin.ops.matmul.op import MATMULS, scaled_matmul
 from te_plugin.ops.matmul.reference import Problem
-from te_plugin.quant.formats import E5M2, WHOLE, Cast
+from te_plugin.quant.formats import E5M2
 from te_plugin.quant.scaled_tensor import (
     ScaledTensor,
     is_rotated,
-    rotate_axes,
     rule_of,
-    stored_matrix,
 )
 from te_plugin.recipe import Recipe, as_recipe
 from te_plugin.runtime.registry import CUDA, REFERENCE, Call
@@ -38,25 +35,9 @@ def _shape(x: Factor) -> tuple[int, ...]:
     return x.shape if isinstance(x, ScaledTensor) else jnp.shape(x)
 
 
-def _scaling_of(rule: Cast) -> str:
-    """In words. Operands go together if this is the same."""
-    if not rule.blocks or rule.per_token:
-        return "one scale"
-    if rule.blocks.length == WHOLE:
-        return "a scale for each vector"
-    return f"{rule.blocks.scale_dtype} scales for blocks of {rule.blocks.length}"
-
-
-def _check_one_recipe(kinds: Sequence[str]) -> None:
-    if len(distinct := list(dict.fromkeys(kinds))) > 1:
-        raise UsageError(
-            f"The operands are from mixed recipes: {'; '.join(distinct)}. Quantize all with one."
-        )
-
-
 def _check_pair(a: ScaledTensor, b: ScaledTensor) -> None:
     rules = rule_of(a), rule_of(b)
-    _check_one_recipe(list(map(_scaling_of, rules)))
+    check_one_recipe(list(map(scaling_of, rules)))
     if all(rule.dtype == E5M2 for rule in rules):
         raise UsageError("No GEMM takes E5M2 by E5M2. Quantize one operand as an input or kernel.")
     if all(r.blocks and r.blocks.square and not r.blocks.two_level for r in rules):
@@ -66,37 +47,6 @@ def _check_pair(a: ScaledTensor, b: ScaledTensor) -> None:
             "Only one operand has the Hadamard transform, which a column-wise input or grad gets. "
             "Pair it with another such, or quantize it with disable_rht=True."
         )
-
-
-def _as_matrix(x: Array, side: Side) -> Array:
-    x = jnp.transpose(x, side.free + side.contracted)
-    return x.reshape(*side.sizes(side.free), math.prod(side.sizes(side.contracted)))
-
-
-def _contracted_last(tensor: ScaledTensor, side: Side, role: str) -> ScaledTensor:
-    """The same bytes as a row-wise tensor of [free..., K]. XLA drops the moves that cancel."""
-    rule, split = rule_of(tensor), tensor.flatten_axis
-    if not rule.blocks:
-        data = tensor.data
-        data = rotate_axes(data, data.ndim - split) if tensor.columnwise else data
-        return ScaledTensor(_as_matrix(data, side), tensor.scale_inv, tensor.dtype, len(side.free))
-
-    axes = tuple(range(split)), tuple(range(split, len(tensor.shape)))
-    along, across = axes[not tensor.columnwise], axes[tensor.columnwise]
-    data = stored_matrix(tensor).astype(rule.storage)
-    along_depth = -(-data.shape[1] // rule.blocks.length) if rule.blocks.length else 1
-    scales = tensor.scale_inv.reshape(-(-data.shape[0] // rule.blocks.width), along_depth)
-    if side.contracted == across and rule.symmetric:
-        data, scales = data.T, scales.T
-    elif side.contracted != along:
-        raise UsageError(
-            f"The blocks of {role} run along the wrong axis: they follow the axes {along}, and "
-            f"{side.contracted} are contracted. Quantize it with the layout and flatten_axis that "
-            "put the contracted axes last: rowwise for trailing axes, columnwise for leading ones."
-        )
-    return dataclasses.replace(
-        tensor, data=data, scale_inv=scales, flatten_axis=1, columnwise=False, _rows=None
-    )
 
 
 def gemm(
@@ -124,7 +74,7 @@ def gemm(
             raise UsageError(
                 "One operand is quantized and the other is not. Pass recipe= to quantize it."
             )
-        matrix = _as_matrix(float_array(x, name), side)
+        matrix = as_matrix(float_array(x, name), side)
         tensor = quantize(matrix, chosen, operand=role, backend=backend)
         assert isinstance(tensor, ScaledTensor)
         return tensor, Side(matrix.shape, (matrix.ndim - 1,))
@@ -132,8 +82,8 @@ def gemm(
     left = quantized(lhs, view.input, "lhs", "input")
     right = quantized(rhs, view.kernel, "rhs", "kernel")
     _check_pair(left[0], right[0])
-    _check_one_recipe([_scaling_of(rule) for rule in (rule_of(left[0]), *(chosen.casts or ()))])
-    a, b = _contracted_last(*left, "lhs"), _contracted_last(*right, "rhs")
+    check_one_recipe([scaling_of(rule) for rule in (rule_of(left[0]), *(chosen.casts or ()))])
+    a, b = contracted_last(*left, "lhs"), contracted_last(*right, "rhs")
     name = chosen.name if recipe else None
     return scaled_matmul(
         gemm_backend(name, [rule_of(a), rule_of(b)], backend, a.data, b.data),
@@ -166,7 +116,7 @@ def _plain_products(
     backend: Backend, views: Sequence[Contraction], arrays: Sequence[Arrays]
 ) -> list[Array]:
     def operand(x: Array, side: Side) -> ScaledTensor:
-        return ScaledTensor(_as_matrix(x, side), jnp.ones((), jnp.float32), x.dtype, len(side.free))
+        return ScaledTensor(as_matrix(x, side), jnp.ones((), jnp.float32), x.dtype, len(side.free))
 
     problems = []
     for view, (lhs, rhs, bias) in zip(views, arrays, strict=True):
@@ -215,9 +165,9 @@ def grouped_gemm(
         lengths = ", ".join(f"{name} has {len(items)}" for name, items in lists.items())
         raise UsageError(f"The lists differ in length: {lengths}. Give each one entry for a pair.")
     operands = [*lhs_list, *rhs_list]
-    _check_one_recipe(
+    check_one_recipe(
         [
-            _scaling_of(rule_of(x)) if isinstance(x, ScaledTensor) else "not quantized"
+            scaling_of(rule_of(x)) if isinstance(x, ScaledTensor) else "not quantized"
             for x in operands
         ]
     )
@@ -241,7 +191,7 @@ def grouped_gemm(
     for i, (view, (_, _, bias)) in enumerate(zip(views, given, strict=True)):
         pair = tensors[i], tensors[len(views) + i]
         _check_pair(*pair)
-        a, b = map(_contracted_last, pair, (view.input, view.kernel), ("lhs", "rhs"))
+        a, b = map(contracted_last, pair, (view.input, view.kernel), ("lhs", "rhs"))
         problems.append((a, b, _flat(bias, b)))
     rules, data = list(map(rule_of, tensors)), [x.data for x in tensors]
     return _side_by_side(gemm_backend(None, rules, backend, *data), views, problems)

@@ -16,7 +16,7 @@ from te_plugin.fused.pending import PendingProduct, computed
 from te_plugin.fused.quantizer import Quantizer, salt_of
 from te_plugin.fused.scale_marks import LayerRef, WeightPath
 from te_plugin.ops.cast.types import CastRequest
-from te_plugin.quant.scaled_tensor import LazyTranspose, ScaledTensor
+from te_plugin.quant.scaled_tensor import LazyTranspose, Operand, ScaledTensor, rule_of
 from te_plugin.quant.sources import Activated, Source
 
 T = TypeVar("T")
@@ -50,6 +50,9 @@ class Weights(NamedTuple, Generic[T]):
     """A projection's arrays, or a fact about each. `layer` is its index in a scanned stack.
 
     Experts have a table of biases, and `bias_index` picks one for each row.
+
+    `cast` is a kernel that was stored as the forward GEMM takes it, with the projection's factor.
+    Then `kernel` takes the gradient, and is computed only if the backward GEMM needs a new cast.
     """
 
     kernel: T
@@ -58,6 +61,7 @@ class Weights(NamedTuple, Generic[T]):
     layer: T | None = None
     bias_index: T | None = None
     end: EndVectors[T] | None = None
+    cast: Operand | None = None
 
 
 class GradsNeeded(NamedTuple):
@@ -115,6 +119,28 @@ def _annotated(
     return done, by_tokens
 
 
+def _kernel_layouts(
+    gemms: DenseGemms | GroupedGemms,
+    projection: Projection,
+    w: Weights[Array],
+    ref: LayerRef,
+    for_dgrad: bool,
+) -> tuple[Factor, Factor | None]:
+    """The kernel for the forward GEMM, and for the input's gradient."""
+    if w.cast is None or not isinstance(gemms, DenseGemms):
+        kernel, kept = gemms.cast_kernel(w.kernel, ref, projection.transposed, for_dgrad)
+        return _times(kernel, projection.factor), _times(kept, projection.factor)
+    if not for_dgrad:
+        return w.cast, None
+    if isinstance(w.cast, LazyTranspose):
+        return w.cast, w.cast.tensor
+    if rule_of(w.cast).symmetric:
+        return w.cast, LazyTranspose(w.cast)
+    # That GEMM sums over the features, so it cannot apply a scale for each.
+    kept = gemms.cast_kernel(w.kernel, ref, projection.transposed, True)[1]
+    return w.cast, _times(kept, projection.factor)
+
+
 @dataclasses.dataclass(frozen=True)
 class Stage:
     """`dtype` and `width` are those of the input as the stock matmuls saw it.
@@ -163,8 +189,7 @@ class Stage:
             return gemms.saveable(projection.annotate(y))
 
         for i, (projection, w, ref) in enumerate(zip(self.projections, weights, refs, strict=True)):
-            layouts = gemms.cast_kernel(w.kernel, ref, projection.transposed, needs.input)
-            kernel, kept = (_times(layout, projection.factor) for layout in layouts)
+            kernel, kept = _kernel_layouts(gemms, projection, w, ref, needs.input)
             bias: PyTree = grouping.bias_of(i, w.bias) if grouping else w.bias
             dtype, finish = projection.out_dtype, functools.partial(finished, projection)
             residual = None if projection.end else w.residual

@@ -287,6 +287,14 @@ class Graph:
             for value in node.inputs:
                 value.users.append(node)
 
+    def drop_unused(self, nodes: Sequence[Node]) -> None:
+        """As `prune`, for a few nodes in their order that have no effects."""
+        for node in reversed(nodes):
+            if self.holds(node) and not any(value.users for value in node.outputs):
+                self._slots[node.position] = None
+                for value in node.inputs:
+                    value.users.remove(node)
+
     def dependents(self, members: Collection[Node], until: int) -> set[Node]:
         """The members, and the nodes up to the position `until` that must run after one."""
         found, after_effect = set(members), False

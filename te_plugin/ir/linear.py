@@ -6,16 +6,17 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
+import numpy as np
 from jaxtyping import Array
 
 from te_plugin.config import Rule as ConfigRule
 from te_plugin.fused import scale_marks
-from te_plugin.ir import layouts, views
-from te_plugin.ir.graph import Node, Origin, Value
+from te_plugin.ir import computed, layouts, views
+from te_plugin.ir.graph import Graph, Node, Origin, Value
 from te_plugin.ir.layouts import Layout, by_dim, joined
-from te_plugin.ir.matches import Context, Decision, Match, Replacement, type_obstacle
+from te_plugin.ir.matches import Context, Decision, Match, Outcomes, Replacement, type_obstacle
 from te_plugin.ir.views import View
-from te_plugin.ir.weights import Weight, Weights
+from te_plugin.ir.weights import Weight, Weights, holds_codes
 from te_plugin.ops.matmul.contraction import Contraction, Side
 from te_plugin.quant.sources import FLOATS
 from te_plugin.runtime import private
@@ -29,17 +30,19 @@ class StoredKernel(NamedTuple):
     """The kernel is `factor` times what `steps` make of `value`, and that has `layout`.
 
     `value` comes before any cast, so that it is quantized, and gets its gradient, as it is stored.
+    If the matmul itself widens codes, `widened` is the dtype that it computes in.
     """
 
     value: Value
     steps: tuple[Node, ...]
     layout: Layout
     factor: float
+    widened: np.dtype | None = None
 
     def read(self, stored: Array) -> Array:
         for node in self.steps:
             (stored,) = node.run([stored], {})
-        return stored
+        return stored if self.widened is None else stored.astype(self.widened)
 
 
 def _stored(kernel: View) -> StoredKernel:
@@ -103,7 +106,18 @@ class Linear(Match):
 
     @functools.cached_property
     def kernel(self) -> StoredKernel:
-        return _stored(self.kernel_operand)
+        stored = _stored(self.kernel_operand)
+        return stored._replace(widened=self.input.dtype) if self._widens else stored
+
+    @functools.cached_property
+    def codes(self) -> computed.Codes | None:
+        return computed.fp8_codes(self.kernel_operand, self.axis(FEATURES))
+
+    @property
+    def _widens(self) -> bool:
+        """Whether it is as in `x @ codes`."""
+        plain = self.anchor.name == "dot_general" and not self.contraction.batch
+        return plain and holds_codes(self.anchor.inputs[self.kernel_side])
 
     @property
     def kernel_operand(self) -> View:
@@ -134,15 +148,16 @@ class Linear(Match):
 
     def obstacle(self, weights: Weights) -> str | None:
         """Why no config can have it quantized."""
-        values = (*self.anchor.inputs[:2], *self.anchor.outputs)
+        x, kernel = (self.anchor.inputs[side] for side in (1 - self.kernel_side, self.kernel_side))
+        values = x, x if self._widens else kernel, *self.anchor.outputs
         if odd := [value.dtype for value in values if value.dtype not in FLOATS]:
             return f"it computes in {odd[0]}; cast it to bfloat16, float16 or float32"
         if obstacle := type_obstacle([self.anchor]):
             return obstacle
-        if op := self.weight.altered_by:
-            return f"its weight goes through {op} first; pass the result of that as the parameter"
-        x = self.anchor.inputs[1 - self.kernel_side]
-        if (other := weights.get(x)) and not other.altered_by and x.origin != Origin.DATA:
+        if self.weight.altered_by and weights.sources(kernel) is None:
+            return "its weight depends on data; apply that to the matmul's input or result"
+        other = weights.get(x)
+        if x.origin != Origin.DATA and (self.weight.altered_by or (other and not other.altered_by)):
             return "both of its operands are weights; multiply the input by each in turn"
         return None
 
@@ -157,6 +172,10 @@ class Linear(Match):
             return None
         path = self.weight.scale_path(context.settings.name, context.owner)
         return functools.partial(scale_marks.reserved, weight=path, casts=casts)
+
+    def finish(self, graph: Graph, outcomes: Outcomes, context: Context) -> None:
+        if self.weight.altered_by and outcomes[self].decision.backend:
+            computed.rematerialize(graph, self.kernel.value, context.weights)
 
     def replacement(self, decision: Decision, context: Context) -> Replacement | None:
         if not (marked := self.reservation(decision, context)):
@@ -174,8 +193,16 @@ def linear_of(cls: type[L], dot: Node, weights: Weights) -> L | None:
     tagged = [(weight, side) for side in (1, 0) if (weight := weights.get(dot.inputs[side]))]
     if not tagged or not views.contracts(dot):
         return None
-    weight, side = min(tagged, key=lambda pair: bool(pair[0].altered_by))
+    weight, side = min(
+        tagged,
+        key=lambda pair: (bool(pair[0].altered_by), weights.sources(dot.inputs[pair[1]]) is None),
+    )
+    if holds_codes(dot.inputs[side]):
+        weight = dataclasses.replace(weight, optional=True)
     contracted, batch = dot.params["dimension_numbers"]
+    # These are the queries of learned latents, and no experts.
+    if batch[0] and weight.altered_by == "dot_general":
+        return None
     x, kernel = (
         Side(dot.inputs[i].shape, (*contracted[i],), (*batch[i],)) for i in (1 - side, side)
     )

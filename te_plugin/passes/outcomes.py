@@ -42,6 +42,8 @@ def _epilogue_notes(splice: Splice, stage: StagePlan, linear: Linear) -> list[st
     notes = [absorbed and f"{absorbed} in the GEMM", stage.end_notes.get(linear, "")]
     if linear in stage.ends and linear not in splice.ends:
         notes.append(f"the {stage.ends[linear].label} after it is not fused, as {_ENTANGLED}")
+    if linear in splice.codes:
+        notes.append("its FP8 weight is read as it is stored")
     if splice.summands and stage is splice.stages[0]:
         notes.append("its norm adds up the gated residual")
     return notes

@@ -20,7 +20,7 @@ from te_plugin.ir.layouts import Layout, arranged, relaid, size_of
 from te_plugin.ir.linear import DEPTH, FEATURES, Linear
 from te_plugin.ir.matches import Context, Decision, Replacement
 from te_plugin.ir.views import View
-from te_plugin.passes import examples
+from te_plugin.passes import examples, stored_casts
 from te_plugin.passes.branch_ends import BranchEnd, Gate, PostNorm
 from te_plugin.passes.epilogue import Epilogue, Residual
 from te_plugin.passes.fuse import StagePlan
@@ -80,7 +80,8 @@ class Splice:
     """One chain's place in its graph. `residuals` has the projections that absorbed one.
 
     `ends` has those that also absorbed a gate or a norm. `summands` are the addend, the gate and
-    the branch of the chain's input, if its norm's kernel adds those up.
+    the branch of the chain's input, if its norm's kernel adds those up. `codes` has the kernels
+    that are read as they are stored.
     """
 
     def __init__(
@@ -114,6 +115,7 @@ class Splice:
         self.ends = {linear: end for linear, end in ends.items() if linear in self.residuals}
         self._results |= {linear: residual.total for linear, residual in self.residuals.items()}
         self.summands = self._find_summands()
+        self.codes = stored_casts.usable(stages)
         self._values = self._inputs()
 
     def _can_give(self, value: Value) -> bool:
@@ -195,6 +197,7 @@ class Splice:
             *(self._norm.vectors.values() if self._norm else ()),
             *(view for end in self.ends.values() for view in end.vectors),
             *self.summands,
+            *(view for codes in self.codes.values() for view in (codes.data, codes.scale)),
         ]
         values = [view.value for view in read if view] + (self.mlp.inputs if self.mlp else [])
         sizes = self._head.grouped.group_sizes if self._head.grouped else None
@@ -214,12 +217,14 @@ class Splice:
         if linear.kernel.factor != 1 and not _scales_take_a_factor(plan.decision):
             kernel *= linear.kernel.factor
         bias, addend, end = self.epilogues[linear].bias, self._addend(linear), self.ends.get(linear)
+        codes = self.codes.get(linear)
         return Weights(
             kernel,
             _vector(arrays[bias.value], bias.layout, linear.axis(FEATURES)) if bias else None,
             self._as_rows(arrays, addend, linear, FEATURES) if addend else None,
             linear.weight.layer(steps),
             end=end.evaluated([arrays[view.value] for view in end.vectors]) if end else None,
+            cast=stored_casts.operand(linear, codes, arrays) if codes else None,
         )
 
     def _stage(

@@ -87,8 +87,7 @@ with_own_jvp.defjvps(None, lambda t, *_: 3 * t)
 LEFT = {
     "custom_vjp, which keeps its rule": reversed_gradient,
     "custom_jvp, which keeps its rule": with_own_jvp,
-    "goes through mul first": lambda w, x: x @ (w[0] * (x[0, :1] > 0)),
-    "goes through tanh first": lambda w, x: x @ jnp.tanh(w[0]),
+    "its weight depends on data": lambda w, x: x @ (w[0] * (x[0, :1] > 0)),
     "both of its operands are weights": lambda w, x: x + (w[0] @ w[1])[:8],
     "precision=HIGHEST": lambda w, x: jnp.dot(x, w[0], precision="highest"),
     "lookup table": lambda w, x: (x + w[0][jnp.arange(8) % 3]) @ w[0].T,

@@ -143,7 +143,7 @@ LEFT = {
     "it has groups": (conv((1, 1), batch_group_count=2), (1, 1, 4, 6)),
     "is transposed": (lambda w, x: lax.conv_transpose(x, w, (2, 2), "VALID"), (2, 2, 4, 6)),
     "precision=HIGHEST": (conv((2, 2), precision="highest"), (1, 1, 4, 6)),
-    "goes through tanh": (lambda w, x: conv((1, 1))(jnp.tanh(w), x), (1, 1, 4, 6)),
+    "depends on data": (lambda w, x: conv((1, 1))(w * x.mean(), x), (1, 1, 4, 6)),
     "its kernel is no parameter": (lambda w, x: conv((1, 1))(x[:1, :1], w), (1, 3, 3, 8)),
 }
 

@@ -203,23 +203,23 @@ def warned(fn, *args):
 def test_the_warning_names_the_cause_that_costs_most(registries):
     def model(p, x):
         for name in "abc":
-            x = x @ jnp.tanh(p[name])
-        return x @ jnp.sin(p["largest"])
+            x = x @ (p[name] * x.mean())
+        return jnp.dot(x, p["largest"], precision="highest")
 
     params = {"a": W, "b": W, "c": W, "largest": jnp.tile(W, 2)}
     (message,) = warned(swapped(model), params, X)
-    assert "'a': its weight goes through tanh" in message
+    assert "'a': its weight depends on data" in message
 
 
 def test_one_warning_when_most_is_left_alone(registries):
     def model(p, x):
-        return x @ p["taken"] @ jnp.tanh(p["left"]) @ jnp.tanh(p["left"])
+        return x @ p["taken"] @ (p["left"] * x.mean()) @ (p["left"] * x.mean())
 
     params = {"taken": W, "left": W}
     (message,) = warned(swapped(model), params, X)
-    assert "Only 33%" in message and "'left': its weight goes through tanh" in message
+    assert "Only 33%" in message and "'left': its weight depends on data" in message
     assert not warned(swapped(model, "BF16"), params, X)
-    assert not warned(swapped(lambda p, x: x @ p["taken"] @ jnp.tanh(p["left"])), params, X)
+    assert not warned(swapped(lambda p, x: x @ p["taken"] @ (p["left"] * x.mean())), params, X)
     exempt = {"recipe": CURRENT, "rules": [{"match": "left", "recipe": "BF16"}]}
     assert not warned(
         swapped(lambda p, x: x @ p["taken"] @ p["left"] @ p["left"], exempt), params, X

@@ -14,7 +14,7 @@ from te_plugin.ir.matches import Refusal, Rule, module_path, scope_path
 from te_plugin.ir.primitives import refusal
 from te_plugin.ir.weights import Weights
 
-_REPAIR = "is a frozen weight, pass it in floating point among the parameters, under stop_gradient"
+_REPAIR = "is a frozen weight, pass what it is made of among the parameters, under stop_gradient"
 _NO_PARAMETER = f"neither operand is a parameter; if one {_REPAIR}"
 _NO_KERNEL = f"its kernel is no parameter; if it {_REPAIR}"
 _KNOWN = {
