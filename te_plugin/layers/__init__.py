@@ -7,6 +7,7 @@ from te_plugin.layers.activation.match import RULE as ACTIVATION
 from te_plugin.layers.attention.kernels import RULE as ATTENTION_KERNEL
 from te_plugin.layers.attention.match import RULE as ATTENTION
 from te_plugin.layers.attention.softmax import RULE as SOFTMAX
+from te_plugin.layers.conv.match import RULE as CONV
 from te_plugin.layers.embedding.match import RULE as EMBEDDING
 from te_plugin.layers.experts.combine import RULE as COMBINE
 from te_plugin.layers.experts.dispatch import RULE as DISPATCH
@@ -29,6 +30,7 @@ RULES = (
     DISPATCH,
     EXPERTS,
     LINEAR,
+    CONV,
     EMBEDDING,
     OTHERS,
 )

@@ -11,6 +11,7 @@ import lazy_loader
 from te_plugin.ops.activation.api import activation
 from te_plugin.ops.attention.api import attention
 from te_plugin.ops.cast.api import quantize
+from te_plugin.ops.causal_conv.api import causal_conv
 from te_plugin.ops.norm.api import layernorm, rmsnorm
 from te_plugin.ops.softmax.api import SoftmaxType, is_softmax_kernel_available, softmax
 from te_plugin.quant.scaled_tensor import ScaledTensor
@@ -34,6 +35,7 @@ __all__ = [
     "SoftmaxType",
     "activation",
     "attention",
+    "causal_conv",
     "dense",
     "gemm",
     "grouped_dense",

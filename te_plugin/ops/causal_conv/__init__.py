@@ -1,0 +1,1 @@
+"""The short convolution along the tokens, for each channel alone."""

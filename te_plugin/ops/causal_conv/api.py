@@ -1,0 +1,72 @@
+"""`te.ops.causal_conv`, and its gradient."""
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Int
+
+from te_plugin.errors import UsageError, check_choice
+from te_plugin.ops.activation.api import NAMES
+from te_plugin.ops.arguments import check_bias, document_starts, float_array
+from te_plugin.ops.causal_conv import reference
+from te_plugin.ops.causal_conv.reference import Bias, Documents, Operands, Padding, Rows, Taps
+from te_plugin.ops.dispatch import SCOPE
+from te_plugin.ops.gradients import Differentiable
+from te_plugin.sharding import meshes
+
+Saved = tuple[Operands, Documents]
+
+
+def depthwise_conv(
+    operands: Operands,
+    padding: Padding,
+    dtype: DTypeLike,
+    activation: str | None = None,
+    documents: Documents = None,
+) -> Rows:
+    """With any padding. The backward pass saves only the operands."""
+
+    def forward(operands: Operands, documents: Documents, _: object) -> tuple[Rows, Saved]:
+        y = reference.forward(operands, documents, padding, activation)
+        return y.astype(dtype), (operands, documents)
+
+    def backward(saved: Saved, dy: Rows) -> Operands:
+        return reference.backward(*saved, dy, padding, activation)
+
+    with jax.named_scope(SCOPE):
+        return Differentiable(forward, backward)(operands, documents)
+
+
+def causal_conv(
+    x: Rows,
+    taps: Taps,
+    bias: Bias | None = None,
+    *,
+    activation: str | None = None,
+    segment_ids: Int[Array, "batch tokens"] | None = None,
+) -> Rows:
+    """activation(bias + taps[-1] * x[t] + taps[-2] * x[t - 1] + ...), for each channel alone.
+
+    It computes in float32, and rounds once to the dtype of `x`. `activation` is a name that
+    `te.ops.activation` takes. A document starts wherever `segment_ids` changes, and the tokens
+    before its start read as zeros. It runs in plain JAX on every device.
+    """
+    x, taps = float_array(x, "x"), float_array(taps, "taps")
+    if x.ndim != 3 or taps.shape[1:] != x.shape[2:] or not len(taps):
+        raise UsageError(
+            f"x has shape {x.shape}, and taps {taps.shape}. Pass x as [batch, tokens, channels] "
+            "and at least one tap as [width, channels]; for an nn.Conv, that is kernel[:, 0]."
+        )
+    check_bias(bias, x.shape[2:])
+    if activation is not None:
+        check_choice("activation", activation, NAMES)
+
+    def run(operands: Operands, ids: Array | None) -> Rows:
+        documents = None
+        if ids is not None:
+            documents = jnp.cumsum(document_starts(ids, x.shape[:2]), 1, jnp.int32)
+        return depthwise_conv(operands, (len(taps) - 1, 0), x.dtype, activation, documents)
+
+    operands = x, taps, None if bias is None else float_array(bias, "bias")
+    ids = None if segment_ids is None else jnp.asarray(segment_ids)
+    return meshes.with_auto_axes(run, [operands, ids], lambda: jax.typeof(x).sharding.spec)

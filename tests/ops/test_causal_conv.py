@@ -1,0 +1,109 @@
+"""`te.ops.causal_conv` against sums in float64, token by token."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType
+
+import te_plugin as te
+from te_plugin.errors import UsageError
+
+from eight_devices import needs_eight
+from helpers import assert_close, assert_identical, normal, random_like, with_gradients
+
+# Documents shorter than the taps, and an id that comes back.
+IDS = np.int32([[0, 0, 0, 0, 0, 1, 0, 0, 2, 2, 2], [7] * 11])
+ARGS = normal(0, 2, 11, 6), normal(1, 4, 6), normal(2, 6)
+
+
+def by_token(x, taps, bias, dy, ids, silu):
+    x, taps, bias, dy = (np.asarray(a).astype(np.float64) for a in (x, taps, bias, dy))
+    pairs = [
+        (row, t, back)
+        for row, t, back in np.ndindex(*x.shape[:2], len(taps))
+        if back <= t and len(set(ids[row, t - back : t + 1])) == 1
+    ]
+    y, dx, dtaps = np.zeros_like(x) + bias, np.zeros_like(x), np.zeros_like(taps)
+    for row, t, back in pairs:
+        y[row, t] += taps[-1 - back] * x[row, t - back]
+    if silu:
+        gate = 1 / (1 + np.exp(-y))
+        y, dy = y * gate, dy * gate * (1 + y * (1 - gate))
+    for row, t, back in pairs:
+        dx[row, t - back] += taps[-1 - back] * dy[row, t]
+        dtaps[-1 - back] += x[row, t - back] * dy[row, t]
+    return y, (dx, dtaps, dy.sum((0, 1)))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tokens", "packed", "activation"),
+    [
+        (jnp.float32, 11, False, None),
+        (jnp.float32, 11, True, "silu"),
+        (jnp.float32, 2, False, "silu"),
+        (jnp.bfloat16, 11, True, None),
+        (jnp.float16, 11, False, "silu"),
+    ],
+)
+def test_values_and_gradients_are_rounded_once(dtype, tokens, packed, activation):
+    args = ARGS[0][:, :tokens].astype(dtype), *ARGS[1:]
+    op = functools.partial(
+        te.ops.causal_conv, activation=activation, segment_ids=IDS if packed else None
+    )
+    ours = with_gradients(op, *args)
+    exact = by_token(*args, random_like(99, ours[0]), IDS * packed, activation)
+    assert [a.dtype for a in jax.tree.leaves(ours)] == [dtype, dtype, jnp.float32, jnp.float32]
+    assert_close(ours, jax.tree.map(lambda a, b: a.astype(b.dtype), exact, ours), 1e-6)
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_nothing_reaches_another_document_or_an_earlier_token(value):
+    op = functools.partial(te.ops.causal_conv, activation="silu", segment_ids=IDS)
+    clean, (dx, *_) = with_gradients(op, *ARGS)
+    y, (spoiled, *_) = with_gradients(op, ARGS[0].at[0, 7].set(value), *ARGS[1:])
+    assert not np.isfinite(y[0, 7]).any()
+    assert_identical(np.delete(y, 7, 1), np.delete(clean, 7, 1))
+    assert_identical(np.delete(spoiled, [6, 7], 1), np.delete(dx, [6, 7], 1))
+
+
+def test_the_backward_pass_saves_only_the_inputs():
+    _, pull_back = jax.vjp(functools.partial(te.ops.causal_conv, activation="silu"), *ARGS)
+    assert sum(a.nbytes for a in jax.tree.leaves(pull_back)) == sum(a.nbytes for a in ARGS)
+
+
+def test_no_tokens_under_strict_promotion():
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        op = functools.partial(te.ops.causal_conv, activation="silu", segment_ids=IDS[:, :0])
+        y, (_, dtaps, _) = with_gradients(op, jnp.zeros((2, 0, 6), jnp.bfloat16), *ARGS[1:])
+    assert y.shape == (2, 0, 6) and not dtaps.any()
+
+
+@needs_eight
+def test_on_an_explicit_mesh():
+    def loss(*args):
+        y = te.ops.causal_conv(*args, segment_ids=IDS)
+        return jnp.sin(y).sum(), y
+
+    step = jax.jit(jax.grad(loss, (0, 1, 2), has_aux=True))
+    alone = step(*ARGS)
+    with jax.set_mesh(jax.make_mesh((2, 2), ("dp", "tp"), (AxisType.Explicit,) * 2)):
+        args = jax.device_put(ARGS, (jax.P("dp", None, "tp"), jax.P(), jax.P()))
+        assert_close(step(*args), alone, 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"taps": ARGS[1][:, None]}, "kernel"),
+        ({"x": ARGS[0][0]}, "batch, tokens, channels"),
+        ({"bias": ARGS[2][:1]}, "bias has shape"),
+        ({"activation": "swish"}, "silu"),
+        ({"segment_ids": IDS[0]}, "one for each token"),
+    ],
+)
+def test_mistakes_are_named(change, message):
+    with pytest.raises(UsageError, match=message):
+        te.ops.causal_conv(**{"x": ARGS[0], "taps": ARGS[1], **change})
