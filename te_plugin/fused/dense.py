@@ -77,8 +77,10 @@ def dense(
     Under delayed scaling, `name` is the path that this layer's scales are kept under. A kernel
     from `te.ops.quantize` is read as it is, and gets no gradient.
     """
-    given = lax.stop_gradient(kernel) if isinstance(kernel, ScaledTensor) else None
-    kernel = given.dequantize() if given else kernel
+    given: ScaledTensor | None = None
+    if isinstance(kernel, ScaledTensor):
+        given = lax.stop_gradient(kernel)
+        kernel = given.dequantize()
     x, kernel = float_array(x, "x"), float_array(kernel, "kernel")
     view = checked_contraction(x.shape, kernel.shape, contracting_dims)
     check_bias(bias, view.features)

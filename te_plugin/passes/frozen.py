@@ -138,7 +138,7 @@ def frozen_weights(
 
     def parts(kernel: Value) -> set[Value]:
         """Its candidates, unless one of them looks like data."""
-        own, largest = (search.sources(kernel) or set()) & rest.keys(), search.largest(kernel)
+        own, largest = rest.keys() & (search.sources(kernel) or ()), search.largest(kernel)
         home = rest[largest].holder if largest in rest else None
 
         def belongs(value: Value) -> bool:

@@ -5,6 +5,7 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax import P, lax
 
@@ -21,6 +22,7 @@ from helpers import (
     assert_close,
     assert_identical,
     cuda_calls,
+    each_slow,
     error,
     layers_of,
     normal,
@@ -143,6 +145,7 @@ def test_values_and_gradients(name):
     assert_exact(lambda p, x: x + jax.nn.gelu(x) @ weight(p), arrays, ["base"])
 
 
+@pytest.mark.sampled
 @each_spelling
 @pytest.mark.parametrize("mix", [jnp.multiply, jnp.add])
 def test_one_that_depends_on_data_is_not_taken(name, mix):
@@ -165,6 +168,54 @@ def test_learned_queries_are_no_experts():
 
 def test_codes_that_the_matmul_widens():
     assert_exact(lambda p, x: x @ p["base"] * p["step"], INT8, ["base"])
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("name", ["int8", "dora", "widened"])
+def test_a_head_with_its_loss(name):
+    arrays, weight = SPELLINGS.get(name, (INT8, None))
+
+    def model(p, x):
+        logits = x @ weight(p) if weight else (x * p["step"]) @ p["base"]
+        return optax.softmax_cross_entropy_with_integer_labels(logits, np.arange(16).reshape(2, 8))
+
+    with exact_h100():
+        swapped = te.swap_function(model, Identity())
+        assert layers_of(swapped, arrays, X)["base/loss"].backend != "stock"
+        assert_close(results(swapped, arrays), results(model, arrays), 1e-5)
+
+
+EDITS = [
+    lambda w, p: w.T,
+    lambda w, p: -0.5 * w,
+    lambda w, p: w * p["gain"],
+    lambda w, p: w + p["a"] @ p["b"],
+    lambda w, p: w * lax.rsqrt(jnp.square(w).mean(0)),
+    lambda w, p: jnp.concatenate(jnp.split(w, 2)[::-1]),
+    lambda w, p: jnp.split(jnp.tile(w, 2), 2, 1)[1],
+    lambda w, p: w + lax.stop_gradient(jnp.sign(w) - w),
+    lambda w, p: jax.checkpoint(jnp.tanh)(w),
+    lambda w, p: jax.jit(jnp.sin)(w),
+]
+
+
+@pytest.mark.parametrize("seed", [0, 1, *each_slow(*range(2, 24))])
+def test_random_weights_that_share_their_steps(seed):
+    """Each is read by two layers, and is made of the one before."""
+    edits = np.random.default_rng(seed).choice(EDITS, (3, 2))
+
+    def model(p, x):
+        w = p["base"] * p["gain"] + p["a"] @ p["b"]
+        for first, second in edits:
+            w = second(first(w, p), p)
+            x = x + jax.nn.gelu(x @ w / 4) @ w.T / 4
+        return x, w
+
+    arrays = SPELLINGS["dora"][0]
+    with exact_h100():
+        swapped = te.swap_function(model, Identity())
+        assert set(taken(swapped, arrays, X)) == {"base"}
+        assert_close(results(swapped, arrays), results(model, arrays), 1e-4)
 
 
 def scanned(weight):
@@ -357,6 +408,7 @@ def mlp_of(codes, *shape):
     }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("shape", [(), (K,)])
 @pytest.mark.parametrize("codes", [CODES, INT8["base"]], ids=["fp8", "int8"])
 def test_a_gated_mlp(codes, shape, backend):
@@ -420,6 +472,7 @@ def test_on_a_mesh(name, kind):
     assert_close(got, want, 2e-3)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("recipe", [CURRENT, PER_TOKEN, *BLOCKED])
 @pytest.mark.parametrize(("layout", "axis"), [("columnwise", 0), ("rowwise", 1)])
 def test_dense_takes_a_kernel_that_is_cast(recipe, layout, axis, backend):
