@@ -213,3 +213,15 @@ def test_levanters_loss_on_whole_logits_is_fused(environment, python):
     command = *under("DelayedScaling"), HERE / "levanter_traced.py", "logits"
     report = python(*command, interpreter=environment("levanter"), **OFFLINE).stderr
     assert re.search("lm_head/loss +cross_entropy +DelayedScaling +cuda", report)
+
+
+@pytest.mark.parametrize(
+    ("kind", "metric", "first"), [("dpo", "loss", np.log(2)), ("grpo", "kl", 0)]
+)
+def test_tunixs_policy_starts_as_its_reference(kind, metric, first, environment, python):
+    command = *under("Float8CurrentScaling"), "te.Float8CurrentScaling.per_token=true"
+    done = python(*command, HERE / "tunix_rl.py", kind, interpreter=environment("tunix"), **OFFLINE)
+    assert "where no gradient is taken, 100.0%" in done.stderr
+    assert float(re.search(rf"^{metric} (\S+)", done.stdout, re.M)[1]) == pytest.approx(
+        first, abs=1e-4
+    )

@@ -7,6 +7,7 @@ from .flax.context import autocast as autocast
 from .flax.context import fp8_autocast as fp8_autocast
 from .flax.sharding import MeshResource as MeshResource
 from .frontends.launcher.install import install as install
+from .frontends.stock import stock as stock
 from .frontends.swapping import build as build
 from .frontends.swapping import swap as swap
 from .frontends.swapping import swap_function as swap_function

@@ -18,8 +18,8 @@ from te_plugin.errors import UsageError
 from te_plugin.frontends.launcher.install import Installation
 from te_plugin.runtime.preview import gpu_named
 
-_USAGE = "te-plugin run [--config FILE] [--preview GPU] [te.KEY=VALUE ...] (SCRIPT | -m MODULE) [ARGS ...]"  # noqa: E501
-_VALUED = ("--config", "--preview")
+_USAGE = "te-plugin run [--config FILE] [--preview GPU] [--stock REGEX] [te.KEY=VALUE ...] (SCRIPT | -m MODULE) [ARGS ...]"  # noqa: E501
+_VALUED = ("--config", "--preview", "--stock")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -140,6 +140,7 @@ def prepare(arguments: Sequence[str]) -> Callable[[], object]:
     parser = _Parser(usage=_USAGE, allow_abbrev=False)
     parser.add_argument("--config", metavar="FILE", help="a YAML file with the te keys")
     parser.add_argument("--preview", metavar="GPU", help="choose as on that GPU, in plain JAX")
+    parser.add_argument("--stock", metavar="REGEX", help="jitted functions to leave as written")
     parser.add_argument("keys", nargs="*", metavar="te.KEY=VALUE", help="these beat the file's")
     ours, theirs = _split(arguments)
     given = parser.parse_intermixed_args(ours)
@@ -150,7 +151,7 @@ def prepare(arguments: Sequence[str]) -> Callable[[], object]:
     except (OmegaConfBaseException, yaml.YAMLError) as error:
         raise UsageError(f"Cannot read the config: {' '.join(str(error).split())}") from None
     gpu = None if given.preview is None else gpu_named(given.preview)
-    installation = Installation(settings, gpu)
+    installation = Installation(settings, gpu, given.stock)
     try:
         return _program(theirs)
     except UsageError:

@@ -8,13 +8,16 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jaxtyping import Array, PyTree
 
+from te_plugin.frontends.launcher.parameters import Weights
 from te_plugin.ir.graph import Graph, Value
+from te_plugin.ir.weights import OptionalPath
 from te_plugin.layers import RULES
 from te_plugin.ops.dispatch import SCOPE
 from te_plugin.passes import audit, entries
 from te_plugin.passes.driver import Swap, run_pass
 from te_plugin.passes.entries import Entry
-from te_plugin.passes.frozen import Candidate, frozen_weights
+from te_plugin.passes.frozen import frozen_weights
+from te_plugin.passes.pipelines import without_filters
 from te_plugin.runtime import private
 from te_plugin.runtime.contexts import tracing_for
 from te_plugin.runtime.recording import with_real_tables
@@ -44,10 +47,12 @@ def run_swapped(
     swap: Swap,
     model: Hashable,
     rules: audit.RuleAudit | None = None,
+    others: Weights | None = None,
 ) -> PyTree:
     """`fn(*arrays)` under a swap. `paths` has the path of each array that is a parameter.
 
-    `model` tells one caller's warnings from another's.
+    `model` tells one caller's warnings from another's. `others` are the arrays that `fn` closes
+    over, and that may be weights too.
     """
 
     with tracing_for(swap):
@@ -59,6 +64,10 @@ def run_swapped(
         graph = Graph(program)
         pairs = zip(graph.inputs, paths, strict=False)
         weights = {value: path for value, path in pairs if path is not None}
+        if others and (found := _found_among(graph, (), others, weights)):
+            weights |= {value: OptionalPath(path) for value, path in found.items()}
+            if rules:
+                rules.know(found.values())
         return _rewritten(program, graph, weights, swap, model, rules)(*arrays)
 
     return traced.rebuild(run(traced.jaxpr, arrays))
@@ -93,23 +102,42 @@ def _with_tangents(
     return call(*arrays, *program.consts)
 
 
+def ids_in(graph: Graph, arrays: Sequence[object]) -> dict[Value, int]:
+    """Those of the arrays that the graph closes over, and of its first inputs."""
+    read = (value for node in graph.nodes for value in node.inputs)
+    ids = {value: id(value.constant) for value in read if value.constant is not None}
+    return ids | dict(zip(graph.inputs, map(id, arrays), strict=False))
+
+
+def _found_among(
+    graph: Graph, arrays: Sequence[Array], weights: Weights, known: Mapping[Value, str]
+) -> dict[Value, str]:
+    """The weights that the graph reads, beside the `known` ones."""
+    ids = ids_in(graph, arrays).items()
+    found = {value: weights.paths[key] for value, key in ids if key in weights.paths}
+    maybe = {value: weights.candidates[key] for value, key in ids if key in weights.candidates}
+    parameters = {**known, **found}
+    frozen = frozen_weights(graph, parameters, without_filters(graph, parameters, maybe))
+    # A copy of the model has all that the model has, also where an operand could pass for data.
+    own = {(path, value.shape) for value, path in parameters.items()}
+    holders = {maybe[value].holder for value in frozen}
+    for value, (path, holder, *_) in maybe.items():
+        if holder in holders and (path.removeprefix(f"{holder}/"), value.shape) in own:
+            found[value] = path
+    return found | frozen
+
+
 def rewritten_among(
     program: ClosedJaxpr,
     arrays: Sequence[Array],
-    paths: Mapping[int, str],
-    candidates: Mapping[int, Candidate],
+    weights: Weights,
     swap: Swap,
     rules: audit.RuleAudit,
 ) -> Rewritten:
     """For a program of `arrays`, whose weights are known by their ids and may be closed over."""
     graph = Graph(program)
-    read = (value for node in graph.nodes for value in node.inputs)
-    ids = {value: id(value.constant) for value in read if value.constant is not None}
-    ids |= zip(graph.inputs, map(id, arrays), strict=True)
-    known = {value: paths[key] for value, key in ids.items() if key in paths}
-    maybe = {value: candidates[key] for value, key in ids.items() if key in candidates}
-    known |= frozen_weights(graph, known, maybe)
-    rules.know([*paths.values(), *known.values()])
+    known = _found_among(graph, arrays, weights, {})
+    rules.know([*weights.paths.values(), *known.values()])
     return _rewritten(program, graph, known, swap, swap.settings.name, rules)
 
 

@@ -11,6 +11,7 @@ from jaxtyping import PyTree
 import te_plugin
 from te_plugin.errors import UsageError
 from te_plugin.frontends.calls import run_swapped
+from te_plugin.frontends.launcher import parameters
 from te_plugin.frontends.layers import UNTRACEABLE
 from te_plugin.ir.weights import key_names, layer_paths
 from te_plugin.passes.audit import RuleAudit
@@ -46,7 +47,11 @@ class SwappedFunction:
         paths, settings = layer_paths(_parameter_keys(params)), self.request.settings
         if not paths:
             raise UsageError("The first argument holds no arrays. It must be the parameters.")
-        settings.check_rules(paths)
+        # Stand-ins keep an array that is also in another argument from being passed over there.
+        own = rebuild([jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays])
+        others = parameters.weights_of(parameters.arguments(self.fn, (own, *args), kwargs, {0}))
+        maybe = (each.path for each in others.candidates.values())
+        settings.check_rules([*paths, *maybe, *others.paths.values()])
         try:
             return run_swapped(
                 lambda *arrays: self.fn(rebuild(arrays), *args, **kwargs),
@@ -55,6 +60,7 @@ class SwappedFunction:
                 self.request,
                 getattr(self.fn, "__qualname__", None),
                 RuleAudit(settings, paths),
+                others,
             )
         except UNTRACEABLE as error:
             error.add_note(

@@ -319,8 +319,8 @@ def _gains(
     """
     _find_prologue(stage, by_output)
     _check_prologue(stage, context, left)
-    shapes = [linear.contraction for linear in stage.linears]
-    if stage.decision.if_faster and (why := policy.too_small(shapes, bool(stage.prologue), hidden)):
+    fused = bool(stage.prologue)
+    if stage.decision.if_faster and (why := policy.too_small(stage.linears, fused, hidden)):
         left |= dict.fromkeys(stage.linears, _no_gain(why))
         return False
     if stage.prologue:

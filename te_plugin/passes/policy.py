@@ -14,6 +14,7 @@ from te_plugin.ir.linear import Linear
 from te_plugin.ir.matches import Context, Decision, leave
 from te_plugin.ops.matmul.contraction import Contraction
 from te_plugin.ops.matmul.op import MATMUL
+from te_plugin.passes import agreement
 from te_plugin.recipe import Recipe, auto, none
 from te_plugin.runtime import resolver
 from te_plugin.runtime.registry import REFERENCE, Call
@@ -30,6 +31,7 @@ _MIN_COLUMNS = 128
 MIN_FLOPS = 2**35
 _ONE_PASS = re.compile(r"DEFAULT|ANY_F8\w+|(B?F16|TF32)_\1_B?F\d\d")
 
+_BATCHED = "a batched matmul would run one GEMM at a time"
 NAME_A_RECIPE = "a named recipe takes it all the same"
 
 
@@ -56,24 +58,41 @@ def too_thin(product: Contraction) -> str | None:
     return None
 
 
-def too_small(products: Sequence[Contraction], fused: bool, inner: Collection[int]) -> str | None:
+def _too_narrow(k: int, n: int, least: int) -> str | None:
+    width = k * n // max(k + n, 1)
+    return f"too narrow to gain (K*N/(K+N) is {width}, under {least})" if width < least else None
+
+
+def _too_few(m: int, k: int, n: int, least_flops: int) -> str | None:
+    few = m < _MIN_TOKENS or 2 * m * k * n < least_flops
+    return f"{m} tokens are too few to gain at this width" if few else None
+
+
+def too_small(linears: Sequence[Linear], fused: bool, inner: Collection[int]) -> str | None:
     """Why FP8 would not pay for projections of one input: GEMMs save K * N, casts cost K + N.
 
     The `inner` widths are those of tensors that only our kernels see, whose weights are padded.
     """
+    products = [linear.contraction for linear in linears]
     m, k, n = products[0].m, products[0].k, sum(each.n for each in products)
-    width = k * n // max(k + n, 1)
     padded = any(size % 16 and size not in inner for each in products for size in (each.k, each.n))
-    if width < (least := _MIN_PADDED_WIDTH if padded else _MIN_WIDTH[fused]):
-        return f"too narrow to gain (K*N/(K+N) is {width}, under {least})"
-    if m < _MIN_TOKENS or 2 * m * k * n < _MIN_DENSE_FLOPS[fused] * len(products):
-        return f"{m} tokens are too few to gain at this width"
-    return "a batched matmul would run one GEMM at a time" if products[0].batch else None
+    if narrow := _too_narrow(k, n, _MIN_PADDED_WIDTH if padded else _MIN_WIDTH[fused]):
+        return narrow
+    # The first half of an MLP has its gradient's cast fused with the activation.
+    widens = all(each.n in inner and each.n > k for each in products)
+    few = _too_few(m, k, n, _MIN_DENSE_FLOPS[fused or widens] * len(products))
+    agreed = [agreement.has_tokens_enough(linear, not few) for linear in linears]
+    if not any(agreed):
+        return few or "an earlier gradient had too few tokens to gain, and all calls must agree"
+    return _BATCHED if products[0].batch else None
 
 
 def too_small_for_a_head(head: Linear) -> str | None:
     """With a fused loss."""
-    return too_small([head.contraction], False, [head.contraction.n])
+    m, k, n = head.contraction.m, head.contraction.k, head.contraction.n
+    least = _MIN_PADDED_WIDTH if k % 16 and k != n else _MIN_WIDTH[False]
+    why = _too_narrow(k, n, least) or _too_few(m, k, n, _MIN_DENSE_FLOPS[False])
+    return why or (_BATCHED if head.contraction.batch else None)
 
 
 def precision_exemption(node: Node) -> Exemption | None:
@@ -92,7 +111,7 @@ def _exemption(linear: Linear, context: Context) -> Exemption | None:
         return Exemption.TABLE
     if exemption := precision_exemption(linear.anchor):
         return exemption
-    if linear.anchor in context.roles.routers:
+    if linear.anchor in context.roles.routers and not agreement.is_a_head(linear.anchor):
         return Exemption.ROUTER
     return Exemption.ANGLES if linear.anchor in context.roles.angles else None
 

@@ -14,5 +14,7 @@ tracing_for = jax.make_user_context(default_value=None)
 by_layer_for = jax.make_user_context(default_value=None)
 # A function that is given a CastRecord for each cast.
 observer = jax.make_user_context(default_value=None)
+# Whether `te.stock` keeps the function that is running as it was written.
+kept_stock = jax.make_user_context(default_value=False)
 # Whether a gradient is being taken that `te.install` has seen.
 differentiating = jax.make_user_context(default_value=False)

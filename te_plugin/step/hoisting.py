@@ -1,12 +1,14 @@
 """Casts a weight before a loop that does not change it."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 
+import jax
 from jax.core import ShapedArray
 
 from te_plugin.ops.cast.op import CAST, MEASURE
-from te_plugin.runtime import control_flow
+from te_plugin.runtime import control_flow, private, resolver
 from te_plugin.step.loops import (
     BARRIER,
     IDENTITY,
@@ -21,6 +23,8 @@ from te_plugin.step.loops import (
 
 # The casts stay in memory for the whole loop. A loop whose casts need more goes on making them.
 MOST_BYTES = 4 * 2**30
+# A loop with no gradient waits on its weights' bytes, and has room: it may take this share.
+_DECODING_SHARE = 0.25
 
 # What may lie between a weight and its cast, or pick its scale. None of these gathers a weight
 # from other devices or from the host, which would then stay in memory too.
@@ -100,12 +104,31 @@ def _add_layers(move: _Move, scan: Loop, twin: Twin, impure: Search) -> None:
     move.edits += [*inner.edits, lambda: scan.sliced.update(stacked)]
 
 
+def _device_bytes() -> float:
+    """In whole GiB, so that the processes of a job agree."""
+    limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+    return limit // 2**30 * 2**30 if limit else math.inf
+
+
+def _has_room(loop: Loop, size: int) -> bool:
+    if size <= MOST_BYTES:
+        return True
+    if Search(lambda eqn: "transpose" in private.scope_names(eqn))(loop.eqn):
+        return False
+    if not (fits := size <= _DECODING_SHARE * _device_bytes()):
+        resolver.warn_once(
+            f"A loop casts its weights in each step, as the casts take {size / 2**30:.1f} GiB and "
+            "cannot be kept. With few tokens that is slower than stock; te.stock leaves it alone."
+        )
+    return fits
+
+
 def hoist_casts(loop: Loop) -> list[Node]:
     """Takes them out of the body, and returns the nodes that must run before the loop."""
     impure = Search(lambda eqn: eqn.primitive.name not in _PURE and not body_of_call(eqn))
     move = _planned(loop, lambda value: value, {}, impure) if loop.may_repeat else _Move()
     size = sum(value.aval.size * value.aval.dtype.itemsize for value in move.twins)
-    if not move.twins or size > MOST_BYTES:
+    if not move.twins or not _has_room(loop, size):
         return []
     for edit in move.edits:
         edit()

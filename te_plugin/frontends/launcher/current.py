@@ -3,9 +3,14 @@
 from collections.abc import Callable
 from typing import Any, Protocol
 
+NO_GRADIENT = (
+    "the program took no gradient with grad, value_and_grad or vjp. One that it imported or built "
+    "before te.install is not seen, and neither is one in another process"
+)
+
 
 class InForce(Protocol):
-    """`swapper` is None before the first gradient, which makes it by `get_swapper`."""
+    """`swapper` is None until `get_swapper` makes it."""
 
     swapper: Any
 

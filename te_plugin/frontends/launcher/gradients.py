@@ -1,9 +1,10 @@
-"""Swaps the functions that a program differentiates, and tells the user what came of it."""
+"""Swaps the functions that a program differentiates or jits, and tells the user what came of it."""
 
 import contextlib
 import dataclasses
 import functools
 import inspect
+import re
 import sys
 import threading
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
@@ -15,7 +16,8 @@ from jaxtyping import Array, PyTree
 from te_plugin.config import Settings
 from te_plugin.errors import UsageError
 from te_plugin.frontends import calls
-from te_plugin.frontends.launcher import parameters
+from te_plugin.frontends.launcher import forward, parameters
+from te_plugin.frontends.launcher.current import NO_GRADIENT
 from te_plugin.frontends.launcher.higher_order import (
     holds_a_gradient,
     run_quietly,
@@ -23,7 +25,7 @@ from te_plugin.frontends.launcher.higher_order import (
 )
 from te_plugin.frontends.launcher.results import Results
 from te_plugin.frontends.launcher.steps import ScaleKeeper
-from te_plugin.passes import audit
+from te_plugin.passes import agreement, audit
 from te_plugin.passes.driver import Swap
 from te_plugin.passes.entries import STOCK, Entry
 from te_plugin.recipe import none
@@ -32,6 +34,7 @@ from te_plugin.runtime import private, resolver
 from te_plugin.runtime.contexts import tracing_for
 from te_plugin.runtime.nnx_types import is_nnx_object
 from te_plugin.runtime.preview import preview
+from te_plugin.runtime.private_jit import JitCall
 from te_plugin.runtime.recording import Recorder, record, with_outputs
 
 Function = Callable[..., PyTree]
@@ -45,15 +48,22 @@ def _title(fn: Function) -> str:
     return getattr(inspect.unwrap(fn), "__name__", type(fn).__name__)
 
 
+def _raised(error: Exception) -> str:
+    cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+    return f"rewriting it raised {cause.rstrip('.')}"
+
+
 class Swapper:
-    def __init__(self, settings: Settings, gpu: str | None) -> None:
+    def __init__(self, settings: Settings, gpu: str | None, stock: re.Pattern[str] | None) -> None:
+        self._stock = stock
         self._settings, self._gpu, self._rules = settings, gpu, audit.RuleAudit(settings)
         self.keeper = ScaleKeeper(self.fall_back)
         # Each model has a name, which keeps its scales apart, and is reported once.
         self._names: dict[Hashable, str] = {}
         self._reported: set[str | None] = set()
         self._lock = threading.Lock()
-        self._obstacle: str | None = "no function that was differentiated has a layer that it knows"
+        self._obstacle: str | None = NO_GRADIENT
+        self._verdicts = agreement.Verdicts()
 
     def why_nothing_was_swapped(self) -> str | None:
         return self._obstacle
@@ -73,7 +83,9 @@ class Swapper:
 
     def swapped(self, fn: Function, argnums: PyTree, has_aux: bool) -> Function:
         """For a gradient that is about to be taken. The result calls `fn` exactly once."""
-        if isinstance(self._settings.recipe, none) and not self._settings.rules:
+        if self._obstacle == NO_GRADIENT:
+            self._note("no function that was differentiated has a layer that it knows")
+        if self._is_off():
             self._note("the recipe is none")
             return fn
         if private.is_being_differentiated():
@@ -85,10 +97,40 @@ class Swapper:
             given: PyTree = argnums if isinstance(argnums, Iterable) else [argnums]
             # NNX's DiffState holds the number.
             numbers = {int(getattr(each, "argnum", each)) % max(len(args), 1) for each in given}
-            with preview(self._gpu) if self._gpu else contextlib.nullcontext():
+            with self._previewing():
                 return self._run(fn, numbers, has_aux, args, kwargs)
 
         return swapped
+
+    def without_gradient(self, call: JitCall) -> ClosedJaxpr | None:
+        """What runs in place of a jitted call's program, if it has a model outside any gradient."""
+        title, swap = _title(call.fn), Swap(self._settings, is_loss=True)
+        if self._is_off() or (self._stock and self._stock.search(title)):
+            return None
+        try:
+            with self._previewing():
+                done = forward.rewritten(call, swap, self._verdicts)
+        except UsageError:
+            raise
+        except Exception as error:
+            self._cannot_swap(title, _raised(error))
+            return None
+        if done is None:
+            return None
+        rules = self._settings.rules
+        if rules and not any(map(self._settings.rule_for, done.paths)):
+            resolver.warn_once(
+                f"No rule matches a layer of {title}, which has paths such as {done.paths[0]!r}. "
+                "If that is the model that is trained, pass its weights under their names."
+            )
+        self._report(f"{title}, where no gradient is taken", title, done.entries)
+        return done.program
+
+    def _is_off(self) -> bool:
+        return isinstance(self._settings.recipe, none) and not self._settings.rules
+
+    def _previewing(self) -> contextlib.AbstractContextManager[None]:
+        return preview(self._gpu) if self._gpu else contextlib.nullcontext()
 
     def _name(self, model: Hashable) -> str:
         with self._lock:
@@ -152,9 +194,8 @@ class Swapper:
         """The outputs of the rewritten program, unless the stock ones must serve."""
         outputs: Sequence[Array] | None
         try:
-            rewritten = calls.rewritten_among(
-                program, arrays, weights.paths, weights.candidates, swap, self._rules
-            )
+            with agreement.during(agreement.Call(self._verdicts, trains=True)):
+                rewritten = calls.rewritten_among(program, arrays, weights, swap, self._rules)
             if rewritten.graph.changed:
                 tell = functools.partial(self._cannot_swap, title, _AGAIN)
                 outputs = run_with_stock_behind(rewritten, program, arrays, primary, tell)
@@ -163,8 +204,7 @@ class Swapper:
         except UsageError:
             raise
         except Exception as error:
-            cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-            self._cannot_swap(title, f"rewriting it raised {cause.rstrip('.')}")
+            self._cannot_swap(title, _raised(error))
             return None
         self._report(title, swap.settings.name, rewritten.entries)
         return outputs

@@ -2,6 +2,7 @@
 
 import atexit
 import importlib
+import re
 import sys
 import threading
 from collections.abc import Callable
@@ -11,6 +12,8 @@ from typing import TYPE_CHECKING, Self
 import wrapt
 
 from te_plugin.config import Config, Settings, parse
+from te_plugin.errors import UsageError
+from te_plugin.frontends.launcher.current import NO_GRADIENT
 
 if TYPE_CHECKING:
     from te_plugin.frontends.launcher.gradients import Swapper
@@ -21,15 +24,25 @@ _PATCHED = {"jax": (*_GRADIENTS, "jit"), "flax.nnx": _GRADIENTS}
 # The last one is in force.
 _installed: list["Installation"] = []
 _stock: dict[tuple[ModuleType, str], Callable[..., object]] = {}
-_undo_lowerings: list[Callable[[], None]] = []
+_undo: dict[str, Callable[[], None]] = {}
+_JITS, _LOOPS = "jits", "loops"
 
 
 class Installation:
     """What `te.install` returns. `undo()` ends it, and so does leaving it as a context manager."""
 
-    def __init__(self, settings: Settings, preview: str | None = None) -> None:
+    def __init__(
+        self, settings: Settings, preview: str | None = None, stock: str | None = None
+    ) -> None:
         self.settings, self.preview = settings, preview
-        # There is none before the first gradient.
+        try:
+            self._stock = None if stock is None else re.compile(stock)
+        except (re.error, TypeError) as error:
+            raise UsageError(
+                f"stock is {stock!r}, which is no regular expression ({error}). Write the names of "
+                "jitted functions, as in 'eval_step|generate'."
+            ) from None
+        # There is none before the first gradient or jitted matmul.
         self.swapper: Swapper | None = None
         self._lock = threading.Lock()
         _installed.append(self)
@@ -43,9 +56,9 @@ class Installation:
         from te_plugin.frontends.launcher.lowering import rewrite_loops
 
         with self._lock:
-            self.swapper = self.swapper or Swapper(self.settings, self.preview)
-            if not _undo_lowerings and self in _installed:
-                _undo_lowerings.append(rewrite_loops(_fall_back))
+            self.swapper = self.swapper or Swapper(self.settings, self.preview, self._stock)
+            if _LOOPS not in _undo and self in _installed:
+                _undo[_LOOPS] = rewrite_loops(_fall_back)
         return self.swapper
 
     def undo(self) -> None:
@@ -59,19 +72,13 @@ class Installation:
         while _stock and not _installed:
             (module, name), stock = _stock.popitem()
             setattr(module, name, stock)
-        while _undo_lowerings and not _installed:
-            _undo_lowerings.pop()()
+        while _undo and not _installed:
+            _undo.popitem()[1]()
         _forget_traces()
         atexit.unregister(self._conclude)
 
     def _conclude(self) -> None:
-        why: str | None = (
-            "the program took no gradient with grad, value_and_grad or vjp. One that it imported "
-            "or built before te.install is not seen, and neither is one in another process"
-        )
-        if self.swapper:
-            why = self.swapper.why_nothing_was_swapped()
-        if why:
+        if why := self.swapper.why_nothing_was_swapped() if self.swapper else NO_GRADIENT:
             print(f"te_plugin: nothing was swapped: {why}.", file=sys.stderr)
 
     def __enter__(self) -> Self:
@@ -99,10 +106,13 @@ def _patch(module: ModuleType) -> None:
     installation = _current()
     if installation is None:
         return
-    # Flax may be half imported now, so these two need nothing but JAX.
-    transforms, steps = (
-        importlib.import_module(f"{__package__}.{name}") for name in ("transforms", "steps")
+    # Flax may be half imported now, so these need nothing but JAX.
+    transforms, steps, jitted = (
+        importlib.import_module(f"{__package__}.{name}")
+        for name in ("transforms", "steps", "jitted")
     )
+    if _JITS not in _undo:
+        _undo[_JITS] = jitted.swap_jitted_calls(_current)
     for name in _PATCHED[module.__name__]:
         if (module, name) in _stock or (name == "jit" and not installation.settings.stateful):
             continue
@@ -113,9 +123,12 @@ def _patch(module: ModuleType) -> None:
         setattr(module, name, patched)
 
 
-def install(config: Config = "auto") -> Installation:
+def install(config: Config = "auto", *, stock: str | None = None) -> Installation:
     """Swaps every function that is differentiated from now on, by JAX, NNX or Equinox.
+
+    A model in a jitted call with no gradient is swapped too, unless `stock`, a regular expression,
+    is found in the function's name.
 
     The plugin keeps the state of delayed scaling. A later call governs until it is undone.
     """
-    return Installation(parse(config))
+    return Installation(parse(config), stock=stock)

@@ -20,6 +20,11 @@ from te_plugin.runtime.nnx_types import is_nnx, is_nnx_object
 from te_plugin.runtime.tracing import is_array
 
 _WEIGHT_NAMES = (*STANDARD_LEAVES, "bias", "embedding")
+# A weight may be computed from codes and masks.
+_KINDS = jnp.floating, jnp.integer, jnp.bool
+_HOLDER_NAMES = ("params", "parameters", "weights")
+# The keys under which Linen and `nnx.jit` keep a model's tree.
+_ROOTS = ("params", "__state__")
 # How many functions deep the closures are searched.
 _DEPTH = 3
 
@@ -51,14 +56,19 @@ class _Leaf(NamedTuple):
     is_parameter: bool | None
 
 
-def _named(keys: KeyPath) -> tuple[str, ...]:
-    """Without Linen's collection, or a key that leads into a wrapper such as a named array."""
+def _bare(keys: KeyPath) -> tuple[str, ...]:
+    """Without a key that leads into a wrapper, such as a named array."""
     wrapped = keys[-1:] in ((FlattenedIndexKey(0),), (GetAttrKey("array"),))
-    names = key_names(keys[:-1] if wrapped else keys)
+    return key_names(keys[:-1] if wrapped else keys)
+
+
+def _named(keys: KeyPath) -> tuple[str, ...]:
+    """Without Linen's collection too."""
+    names = _bare(keys)
     return names[1:] if names[:1] == ("params",) else names
 
 
-def _leaves(tree: PyTree) -> Iterator[_Leaf]:
+def _leaves(tree: PyTree, named: Callable[[KeyPath], tuple[str, ...]] = _named) -> Iterator[_Leaf]:
     def is_box(leaf: object) -> bool:
         return isinstance(leaf, meta.AxisMetadata) or is_nnx(leaf, "Variable")
 
@@ -69,8 +79,8 @@ def _leaves(tree: PyTree) -> Iterator[_Leaf]:
     for keys, box in jax.tree.leaves_with_path(tree, is_box):
         declared = is_nnx(box, "Param") if is_nnx(box, "Variable") else None
         for array in jax.tree.leaves(box):
-            if is_array(array) and jnp.issubdtype(array.dtype, jnp.floating):
-                yield _Leaf(_named(keys), array, declared)
+            if is_array(array) and any(jnp.issubdtype(array.dtype, kind) for kind in _KINDS):
+                yield _Leaf(named(keys), array, declared)
 
 
 def arguments(
@@ -134,7 +144,8 @@ def _by_variable_path(holder: Holder, owners: Sequence[Holder]) -> Holder:
 
 
 def trained_arrays(holders: Sequence[Holder]) -> list[Array]:
-    return [leaf.array for each in holders if each.differentiated for leaf in _leaves(each.tree)]
+    arrays = (leaf.array for each in holders if each.differentiated for leaf in _leaves(each.tree))
+    return [array for array in arrays if jnp.issubdtype(array.dtype, jnp.floating)]
 
 
 def weights_of(holders: Sequence[Holder]) -> Weights:
@@ -167,3 +178,32 @@ def weights_of(holders: Sequence[Holder]) -> Weights:
                 usual = bool(leaf.keys) and leaf.keys[-1] in _WEIGHT_NAMES
                 candidates[id(leaf.array)] = Candidate(path, holder.name, usual)
     return Weights(parameters, candidates, arrays)
+
+
+def candidates_of(holders: Sequence[Holder]) -> tuple[dict[int, Candidate], set[str]]:
+    """Where nothing is differentiated: all the arrays by their ids, and the likeliest holders.
+
+    Those are named as parameters are, or hold NNX Params. What is under a key `params`, as in a
+    train state, is a holder of its own, and has the paths that it would have in a gradient.
+    """
+    parts, seen = dict[tuple[str, ...], list[_Leaf]](), set[int]()
+    for holder in (_by_variable_path(each, holders) for each in holders):
+        with contextlib.suppress(ValueError, TypeError):
+            for leaf in _leaves(holder.tree, _bare):
+                if leaf.is_parameter is not False and id(leaf.array) not in seen:
+                    seen.add(id(leaf.array))
+                    cut = max((i for i, key in enumerate(leaf.keys, 1) if key in _ROOTS), default=0)
+                    own = parts.setdefault((holder.name, *leaf.keys[:cut]), [])
+                    own.append(leaf._replace(keys=leaf.keys[cut:]))
+    candidates, declared, taken = dict[int, Candidate](), set[str](), set[str]()
+    for place, leaves in parts.items():
+        name, paths = "/".join(place), layer_paths([leaf.keys for leaf in leaves])
+        if "" in paths or not taken.isdisjoint(paths):
+            paths = ["/".join(filter(None, (name, path))) for path in paths]
+        taken.update(paths)
+        if place[-1].endswith(_HOLDER_NAMES) or any(leaf.is_parameter for leaf in leaves):
+            declared.add(name)
+        for leaf, path in zip(leaves, paths, strict=True):
+            usual = bool(leaf.keys) and leaf.keys[-1] in _WEIGHT_NAMES
+            candidates[id(leaf.array)] = Candidate(path, name, usual)
+    return candidates, declared

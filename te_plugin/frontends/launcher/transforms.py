@@ -8,7 +8,7 @@ from collections.abc import Callable
 from jaxtyping import PyTree
 
 from te_plugin.frontends.launcher.current import Current, InForce
-from te_plugin.runtime.contexts import differentiating, tracing_for
+from te_plugin.runtime.contexts import differentiating, kept_stock, tracing_for
 
 Function = Callable[..., PyTree]
 
@@ -26,7 +26,7 @@ def _run(
     go: Callable[[Function], PyTree],
 ) -> PyTree:
     """`go(fn)`, with `fn` swapped. A gradient inside another is part of that one's function."""
-    if installation is None or differentiating.value or tracing_for.value:
+    if installation is None or differentiating.value or tracing_for.value or kept_stock.value:
         return go(fn)
     swapped = installation.get_swapper().swapped(fn, argnums, has_aux)
     with differentiating(True):

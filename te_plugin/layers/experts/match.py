@@ -18,7 +18,7 @@ from te_plugin.layers.experts.mlp import mlp_ending_in
 from te_plugin.layers.experts.norms import review
 from te_plugin.ops.grouped_matmul.op import GROUPED_MATMUL
 from te_plugin.ops.matmul.contraction import Contraction, Side
-from te_plugin.passes import policy
+from te_plugin.passes import agreement, policy
 from te_plugin.recipe import BF16, auto, none
 from te_plugin.runtime import foreign
 from te_plugin.runtime.registry import REFERENCE, Call
@@ -38,9 +38,9 @@ class Experts(Grouped):
         shapes = self.contraction
         narrow = shapes.k * shapes.n < _MIN_WIDTH[in_an_mlp] * (shapes.k + shapes.n)
         idle = layouts.size_of(self.rows) < self.count * _MIN_ROWS_PER_EXPERT
-        return (
-            narrow or idle or self.flops < policy.MIN_FLOPS or bool(shapes.k % 16 or shapes.n % 16)
-        )
+        if narrow or shapes.k % 16 or shapes.n % 16:
+            return True
+        return not agreement.has_tokens_enough(self, not idle and self.flops >= policy.MIN_FLOPS)
 
     def unquantized(self, decision: Decision, in_an_mlp: bool) -> Decision:
         alone = "" if in_an_mlp or self.too_small(True) else " outside a fused MLP"
@@ -120,7 +120,7 @@ class RaggedExperts(Experts):
             )
         if not automatic:
             return Decision(BF16(), choice.backend, "grouped GEMM", as_asked=True)
-        if self.count < 2 or self.count * self.flops < _MIN_STOCK_FLOPS:
+        if self.count < 2 or (self.count * self.flops < _MIN_STOCK_FLOPS and self.too_small(True)):
             return leave(f"auto: too small to gain; {policy.NAME_A_RECIPE}")
         chosen = settings.quantizing_for(recipe)
         return Decision(chosen, choice.backend, "auto: large enough to gain", True)
