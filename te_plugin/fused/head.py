@@ -193,12 +193,12 @@ class Head:
         if cotangents is None or not (rule := self.spec.grad_cast):
             return swept
         if observe := observer.value:
-            gemms = DenseGemms(self.quantizer, self.spec.dtype)
+            gemms, dtype = DenseGemms(self.quantizer, self.spec.dtype), self.spec.product_dtype
             factors: PyTree = x.forward, kernel.forward, arrays.bias
             if self.plain_logits:
                 products = PlainGemms(self.spec).fprop(*factors)
             else:
-                products = gemms.fprop(*factors, None, self.spec.product_dtype)
+                products = gemms.fprop(factors[0], factors[1], arrays.bias, None, dtype)
             labels, flat = jax.tree.map(jnp.ravel, (given.labels, cotangents))
             rows, extras = products.reshape(labels.size, -1), _flattened(arrays, labels.size).extras
             whole = OneChunk(self.spec, labels, jnp.int32(self.spec.words))

@@ -212,7 +212,7 @@ def test_the_statistics_kernel(dtype, squash, columns, words):
 @pytest.mark.parametrize("recipe", ["BF16", CURRENT])
 def test_the_whole_logits_are_never_held(backend, recipe, summed):
     """There are more than 2**31 of them."""
-    tokens, words = 2**16 + 5, 2**15
+    tokens, words = 2**20 + 5, 2**15
 
     def loss(x, kernel, labels):
         weights = jnp.ones(tokens) if summed else None
