@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 from jax import P, lax
 from jax.sharding import AxisType
-from post_training import DISTILLATIONS, LOOK_ALIKES, POLICIES, fixed, kl, mixed
 
 import te_plugin as te
 from te_plugin.ops.cross_entropy import chunks
@@ -29,6 +28,7 @@ from helpers import (
 )
 from losses import FUSED, by_index, by_targets, entropy, mean
 from machines import H100
+from post_training import DISTILLATIONS, LOOK_ALIKES, POLICIES, fixed, kl, mixed
 
 BATCH, TOKENS, WIDTH, WIDER, WORDS = 4, 50, 16, 24, 83
 LOSSES = POLICIES | {name: loss for name, (loss, _) in DISTILLATIONS.items()}
