@@ -111,6 +111,16 @@ def test_only_a_linear_tail_has_its_cotangents_known(name):
     assert_like_stock(stock, *ARGS)
 
 
+def test_losses_that_are_added_up_by_a_parameter():
+    def stock(params, *rest):
+        return jnp.vdot(model(FUSED["each token"][0])(params, *rest), params["weights"])
+
+    args = PARAMS | {"weights": WEIGHTS}, *ARGS[1:]
+    layers = layers_of(swapped := te.swap_function(stock, CURRENT), *args)
+    assert (layers["head"].recipe, layers["weights"].recipe) == (CURRENT, "none")
+    assert_close(*(jax.jit(jax.grad(fn))(*args) for fn in (swapped, stock)), 0.1)
+
+
 @pytest.mark.parametrize("name", LEFT)
 def test_what_cannot_be_proved_is_left_with_its_reason(name):
     loss, reason = LEFT[name]

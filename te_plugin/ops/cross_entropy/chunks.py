@@ -15,18 +15,19 @@ from te_plugin.quant.scaled_tensor import ScaledTensor, free_shape, rule_of, sto
 
 # Every recipe's blocks divide this.
 _TOKEN_MULTIPLE = 128
-# From this many tokens on, an FP8 GEMM hides the reading and writing of the kernel's gradient.
+# An FP8 GEMM needs twice the tokens to hide the kernel's gradient, and these are always enough.
 _LONG = 4096
 # Fewer logits than this are not worth a step of a loop.
 FEW_LOGITS = 2**20
 
 
-def chunk_size(tokens: int, width: int, words: int) -> int:
-    """Each chunk reads and writes the kernel's whole gradient, so chunks are long.
+def chunk_size(tokens: int, width: int, words: int, quantized: bool = False) -> int:
+    """Each chunk reads and writes the kernel's whole gradient, so a wide head gets long chunks.
 
     Unless the logits are few, a chunk has at most a quarter of them.
     """
-    most = max(min(max(3 * width // 2, _LONG), tokens // 4), FEW_LOGITS // words, 1)
+    length = max(3 * width // 2, min(3 * width, _LONG) * quantized)
+    most = max(min(length, tokens // 4), FEW_LOGITS // words, 1)
     return ffi.round_up(-(-tokens // -(-tokens // most)), _TOKEN_MULTIPLE)
 
 
