@@ -34,7 +34,8 @@ def test_each_frozen_base_outside_the_parameters_is_listed_and_counted():
     def model(w, bases, x):
         return x @ w @ bases[0] @ bases[1] + (x[:, :1] @ x[:1, :1])
 
-    report = te.explain(swapped(model), W, [W, W], X)
+    assert share(swapped(model), W, [W, W], X) == 1
+    report = te.explain(swapped(lambda w, x: model(w, [W, W], x)), W, X)
     assert [layer.path for layer in report.layers] == ["", "dense", "dense_2"]
     assert "among the parameters" in report.layers[1].reason
     assert report.quantized_flops_share == pytest.approx(1 / 3)

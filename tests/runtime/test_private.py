@@ -25,7 +25,7 @@ def test_no_other_file_uses_a_private_name():
         ]
         # Hydra's are apart, as a program must be able to start before JAX is imported.
         found = [name for name in found if (path.name, name) != ("hydra_files.py", "hydra._i")]
-        assert path.name == "private.py" or not found, (path, found)
+        assert path.name in ("private.py", "private_jit.py") or not found, (path, found)
 
 
 def test_an_equation_runs_again_under_its_names():
