@@ -55,6 +55,7 @@ def test_the_examples_run(number, registries):
         "loss-moved.md",
         "monitor.md",
         "quickstart.md",
+        "recurrences.md",
         "report.md",
         "run.md",
     ],

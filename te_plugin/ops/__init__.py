@@ -13,6 +13,7 @@ from te_plugin.ops.attention.api import attention
 from te_plugin.ops.cast.api import quantize
 from te_plugin.ops.causal_conv.api import causal_conv
 from te_plugin.ops.norm.api import layernorm, rmsnorm
+from te_plugin.ops.recurrence.api import gated_delta_rule, ssd
 from te_plugin.ops.softmax.api import SoftmaxType, is_softmax_kernel_available, softmax
 from te_plugin.quant.scaled_tensor import ScaledTensor
 from te_plugin.stored.pickles import publish
@@ -37,6 +38,7 @@ __all__ = [
     "attention",
     "causal_conv",
     "dense",
+    "gated_delta_rule",
     "gemm",
     "grouped_dense",
     "grouped_gemm",
@@ -47,6 +49,7 @@ __all__ = [
     "quantize",
     "rmsnorm",
     "softmax",
+    "ssd",
 ]
 
 publish(__name__, *(globals()[name] for name in __all__ if name not in _COMPOSED))

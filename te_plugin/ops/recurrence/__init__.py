@@ -1,0 +1,1 @@
+"""Linear attention and state-space layers: a state that decays, and that each token adds to."""

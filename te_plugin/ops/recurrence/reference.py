@@ -1,0 +1,75 @@
+"""One chunk of each recurrence, as matmuls. They differ only in what a token adds to the state."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Float32
+
+State = Float32[Array, "batch heads key value"]
+Rows = Float32[Array, "batch heads tokens width"]
+Pairs = Float32[Array, "batch heads tokens tokens"]
+# The tokens before which the state is emptied.
+Starts = Bool[Array, "batch 1 tokens 1"]
+
+
+class Tokens(NamedTuple):
+    """`beta` has a width of 1, and so has a decay for each head."""
+
+    q: Float[Array, "..."]
+    k: Float[Array, "..."]
+    v: Float[Array, "..."]
+    log_decay: Float[Array, "..."]
+    beta: Float[Array, "..."] | None = None
+
+
+# From the state before a chunk to the state after it, and the chunk's outputs.
+Step = Callable[[State, Tokens, Starts], tuple[State, Rows]]
+
+
+class _Decays(NamedTuple):
+    """What each token still sees of the incoming state, and of what each other token added."""
+
+    of_state: Rows
+    of_tokens: Float32[Array, "batch heads tokens tokens width"]
+
+    @classmethod
+    def of(cls, log_decay: Rows, starts: Starts) -> "_Decays":
+        # Each span is summed by itself. A difference of running sums would lose a weak decay that
+        # follows a strong one, and could not hold the -inf that ends a document.
+        log_decay, size = jnp.where(starts, -jnp.inf, log_decay), log_decay.shape[2]
+        before, upto = (jnp.tri(size, k=k, dtype=bool)[:, :, None] for k in (-1, 0))
+        spans = jnp.where(before, log_decay[:, :, :, None], 0).cumsum(2)
+        return cls(jnp.exp(log_decay.cumsum(2)), jnp.where(upto, jnp.exp(spans), 0))
+
+    def scores(self, readers: Rows, k: Rows) -> Pairs:
+        if self.of_tokens.shape[-1] == 1:
+            return readers @ k.mT * self.of_tokens[..., 0]
+        return (readers[:, :, :, None] * k[:, :, None] * self.of_tokens).sum(-1)
+
+
+def _advance(state: State, q: Rows, k: Rows, added: Rows, decays: _Decays) -> tuple[State, Rows]:
+    """Each token adds outer(k, added) to the state, and then reads it with q."""
+    outputs = (q * decays.of_state) @ state + decays.scores(q, k) @ added
+    kept = state * decays.of_state[:, :, -1, :, None]
+    return kept + (k * decays.of_tokens[:, :, -1]).mT @ added, outputs
+
+
+def ssd(state: State, tokens: Tokens, starts: Starts) -> tuple[State, Rows]:
+    return _advance(state, tokens.q, tokens.k, tokens.v, _Decays.of(tokens.log_decay, starts))
+
+
+def gated_delta_rule(state: State, tokens: Tokens, starts: Starts) -> tuple[State, Rows]:
+    """A token adds beta * (v - k @ state). That depends on what earlier ones added: a solve."""
+    q, k, v, log_decay, beta = tokens
+    assert beta is not None
+    decays = _Decays.of(log_decay, starts)
+    added = lax.linalg.triangular_solve(
+        jnp.tril(beta * decays.scores(k, k), -1),
+        beta * (v - (k * decays.of_state) @ state),
+        left_side=True,
+        lower=True,
+        unit_diagonal=True,
+    )
+    return _advance(state, q, k, added, decays)
