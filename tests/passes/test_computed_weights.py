@@ -139,6 +139,7 @@ def assert_exact(model, arrays, paths):
         assert_close(results(swapped, arrays), results(model, arrays), 1e-5)
 
 
+@pytest.mark.sampled
 @each_spelling
 def test_values_and_gradients(name):
     arrays, weight = SPELLINGS[name]
@@ -199,7 +200,7 @@ EDITS = [
 ]
 
 
-@pytest.mark.parametrize("seed", [0, 1, *each_slow(*range(2, 24))])
+@pytest.mark.parametrize("seed", [0, *each_slow(*range(1, 24))])
 def test_random_weights_that_share_their_steps(seed):
     """Each is read by two layers, and is made of the one before."""
     edits = np.random.default_rng(seed).choice(EDITS, (3, 2))
@@ -302,7 +303,7 @@ def launched(loss, capsys, *args):
 
 @pytest.mark.sampled
 @each_spelling
-@pytest.mark.parametrize("first", ["x", "tokens"])
+@pytest.mark.parametrize("first", ["x", *each_slow("tokens")])
 def test_frozen_under_the_launcher(name, first, capsys):
     arrays, weight = SPELLINGS[name]
     trained = {"last": BASE, **{k: x for k, x in arrays.items() if k in ADAPTER}}
@@ -359,6 +360,7 @@ AS_STORED = {
 NOTE = "read as it is stored"
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", AS_STORED)
 def test_an_fp8_weight_is_not_rounded_again(name, backend):
     shape, model = AS_STORED[name]
@@ -445,7 +447,7 @@ def test_it_lowers_for_cuda(machine, codes, shape, as_stored, fused):
 
 
 @needs_eight
-@pytest.mark.sampled
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["shard_map", "Auto", "Explicit"])
 @pytest.mark.parametrize("name", ["tensor", "column", "int8"])
 def test_on_a_mesh(name, kind):
