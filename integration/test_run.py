@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from te_plugin.cli import run
+from te_plugin.errors import UsageError
 
 import toy
 
@@ -224,3 +225,8 @@ def test_the_program_may_be_a_hydra_app_with_the_same_file(python, tmp_path):
     )
     done = python(*toy.CLI, "run", "--config", "app.yaml", "app.py", "steps=2")
     assert done.stdout == "BF16 2\n" and "defaults list" not in done.stderr
+
+
+def test_the_names_to_keep_stock_are_checked_before_the_program_starts(script):
+    with pytest.raises(UsageError, match="no regular expression"):
+        run.prepare(["--stock", "(", "a.py"])

@@ -151,7 +151,8 @@ def prepare(arguments: Sequence[str]) -> Callable[[], object]:
     except (OmegaConfBaseException, yaml.YAMLError) as error:
         raise UsageError(f"Cannot read the config: {' '.join(str(error).split())}") from None
     gpu = None if given.preview is None else gpu_named(given.preview)
-    installation = Installation(settings, gpu, given.stock)
+    options = {} if given.stock is None else {"stock": given.stock}
+    installation = Installation(settings, gpu, **options)
     try:
         return _program(theirs)
     except UsageError:
