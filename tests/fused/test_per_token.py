@@ -232,6 +232,7 @@ def test_the_kernels_are_split_over_a_mesh(layout, recipe, tmp_path):
 @pytest.fixture
 def no_limits(monkeypatch):
     monkeypatch.setattr(policy, "too_small", lambda *_: None)
+    monkeypatch.setattr(policy, "too_small_for_a_head", lambda *_: None)
 
 
 def language_loss(p, x, labels):

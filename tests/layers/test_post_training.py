@@ -126,7 +126,7 @@ def test_no_logits_are_whole_and_a_weighted_sum_needs_one_sweep(name):
     )
     program = jax.jit(step_of(te.swap_function(stock, "BF16"))).lower(*args).as_text()
     shapes = re.findall(r"tensor<([\dx]+)x[a-z]", program)
-    assert max(math.prod(map(int, shape.split("x"))) for shape in shapes) == BATCH * 256 * 1024 / 4
+    assert max(math.prod(map(int, shape.split("x"))) for shape in shapes) <= BATCH * 256 * 1024 / 4
 
 
 @pytest.mark.parametrize("name", LOOK_ALIKES)

@@ -364,12 +364,12 @@ def test_the_kernels_do_all_of_a_diffusion_blocks_sums():
 
 def test_auto_counts_a_modulated_norm_as_fused():
     def model(w, x, c):
-        return x + c * (jnp.sin((layernorm(x) * (1 + c)) @ w["qkv"])[..., :1152] @ w["o"])
+        return x + c * (jnp.sin((layernorm(x) * (1 + c)) @ w["qkv"])[..., :640] @ w["o"])
 
     def like(*shape):
         return jax.ShapeDtypeStruct(shape, jnp.bfloat16)
 
-    args = {"qkv": like(1152, 3456), "o": like(1152, 1152)}, like(64, 256, 1152), like(64, 1, 1152)
+    args = {"qkv": like(640, 1920), "o": like(640, 640)}, like(64, 256, 640), like(64, 1, 640)
     with te.preview("h100"):
         layers = layers_of(te.swap_function(model, "auto"), *args)
     assert (layers["qkv"].backend, layers["o"].backend) == ("cuda", "stock")

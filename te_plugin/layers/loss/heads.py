@@ -68,18 +68,20 @@ def other_logits(region: Region) -> list[Value]:
         later = (user.outputs[0] for user in value.users if _passes(user))
         return (each for each in later if not region.depends(each))
 
-    def is_logits(value: Value) -> bool:
-        if value.size != region.root.value.size or value.dtype not in FLOATS:
-            return False
-        if value.producer and (_passes(value.producer) or is_softmax(value.producer)):
-            return False
-        later = reachable([value], ahead, MAX_STEPS)
+    def may_be_logits(value: Value) -> bool:
+        made = value.producer and (_passes(value.producer) or is_softmax(value.producer))
+        return value.size == region.root.value.size and value.dtype in FLOATS and not made
+
+    def reach_a_softmax(*values: Value) -> bool:
+        later = reachable(values, ahead, MAX_STEPS * len(values))
         return any(is_softmax(user) and user.inputs[0] is x for x in later for user in x.users)
 
     meeting = (n for n in (*region.nodes, *region.strangers) if any(map(region.depends, n.inputs)))
     ordered = sorted((node for node in meeting if node.name != SINK), key=lambda n: n.position)
     met = (v for node in ordered for v in _largest_operands(node) if not region.depends(v))
-    return list(filter(is_logits, reachable(met, back, 4 * MAX_STEPS)))
+    found = list(filter(may_be_logits, reachable(met, back, 4 * MAX_STEPS)))
+    # One search for all comes first, or each layer of a residual stream would walk the rest of it.
+    return list(filter(reach_a_softmax, found)) if reach_a_softmax(*found) else []
 
 
 def laid_out(others: Iterable[Value], tokens: Frame, words: Layout) -> list[View]:
