@@ -9,7 +9,17 @@ import jax
 from jaxtyping import PyTree
 
 import te_plugin as te
-from benchmarks import blocks, break_even, compiling, experts, flax_layer, ops, steps, trainers
+from benchmarks import (
+    blocks,
+    break_even,
+    compiling,
+    experts,
+    flax_layer,
+    ops,
+    sampling,
+    steps,
+    trainers,
+)
 from benchmarks.jobs import JOBS
 from benchmarks.timing import BASELINE, CONFIGS
 
@@ -103,6 +113,7 @@ COMMANDS: dict[Callable[[argparse.Namespace], None], list[Options]] = {
         {"--shapes": {"nargs": "+", "type": shape, "help": "tokens x width, such as 16384x1024"}},
     ],
     experts.expert_break_even: [_RECIPE],
+    sampling.sampling: [],
     compiling.tracing: [{"depths": {"nargs": "*", "type": int, "help": "numbers of layers"}}],
     compiling.compile_time: [],
     trainers.training: [],

@@ -4,6 +4,7 @@ import functools
 import operator
 import os
 import pickle
+import re
 import subprocess
 import sys
 
@@ -229,7 +230,9 @@ def test_export_pickle_and_swapping_twice(backend):
         te.swap_function(matmul, "none"), {"recipe": CURRENT, "backend": backend}
     )
     step = jax.jit(pulled_back(swapped))
-    allowed = [jax.export.DisabledSafetyCheck.custom_call(name) for name in ("te_cast", "te_gemm")]
+    calls = set(re.findall(r"custom_call @(te_\w+)", step.lower(W, X).as_text()))
+    assert ("te_gemm" in calls) == (backend == "cuda")
+    allowed = [*map(jax.export.DisabledSafetyCheck.custom_call, calls)]
     exported = jax.export.export(step, disabled_checks=allowed)(W, X)
     assert_identical(exported.call(W, X), step(W, X))
     product = te.swap_function(operator.matmul, CURRENT)
