@@ -1,6 +1,7 @@
 """Measures what FP8 adds to the held-out loss, before LoRA and after it, over paired seeds."""
 
 import argparse
+import functools
 from pathlib import Path
 
 import jax
@@ -11,6 +12,27 @@ import yaml
 from tokenizers import Tokenizer
 
 import te_plugin as te
+
+
+def show_ratios(
+    settings: llama.Tree,
+    config: llama.Tree,
+    params: llama.Tree,
+    rows: np.ndarray,
+    tokens: np.ndarray,
+    rank: int,
+) -> None:
+    """How many tokens leave GRPO's clip after one and the same small update, in each arithmetic."""
+    old = llama.new_adapters(jax.random.key(0), params, rank)
+    stepped = train.lora(config, params, old, rows[None, :2])
+    # A tenth of LoRA's first step is a step at GRPO's learning rate.
+    new = jax.tree.map(lambda a, b: a + (b - a) / 10, old, stepped)
+    for name, arithmetic in {"BF16": "none", "FP8": settings}.items():
+        with te.install(arithmetic):
+            score = jax.jit(functools.partial(train.log_probs, config))
+            ratio = np.exp(score(params, new, tokens) - score(params, old, tokens))
+        outside = (abs(ratio - 1) > train.CLIP).mean()
+        print(f"outside the clip {outside:.1%}: after one update, run in {name}", flush=True)
 
 
 def main() -> None:
@@ -32,6 +54,7 @@ def main() -> None:
     show("pretrained, run in BF16", params, {})
     with te.install(settings):
         show("pretrained, run in FP8", params, {})
+    show_ratios(settings, config, params, rows, held_out[:8], args.rank)
     for seed in range(args.seeds):
         start = llama.new_adapters(jax.random.key(seed), params, args.rank)
         batches = np.random.default_rng(seed).choice(rows, (args.steps, args.batch))
