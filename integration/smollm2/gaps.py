@@ -27,7 +27,7 @@ def show_ratios(
     stepped = train.lora(config, params, old, rows[None, :2])
     # A tenth of LoRA's first step is a step at GRPO's learning rate.
     new = jax.tree.map(lambda a, b: a + (b - a) / 10, old, stepped)
-    for name, arithmetic in {"BF16": "none", "FP8": settings}.items():
+    for name, arithmetic in {"BF16": {"recipe": "none"}, "FP8": settings}.items():
         with te.install(arithmetic):
             score = jax.jit(functools.partial(train.log_probs, config))
             ratio = np.exp(score(params, new, tokens) - score(params, old, tokens))
