@@ -22,6 +22,12 @@ def suggestion(given: object, known: Iterable[str]) -> str:
     return f"Choose from: {', '.join(names[:12])}{', ...' if len(names) > 12 else '.'}"
 
 
+def briefly(error: Exception) -> str:
+    """Its type and its first line, to go inside a sentence."""
+    first = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first}".rstrip(".")
+
+
 def check_choice(what: str, given: object, known: Iterable[str]) -> None:
     known = list(known)
     if given not in known:

@@ -17,6 +17,7 @@ from te_plugin.frontends import linen
 from te_plugin.passes.audit import RuleAudit
 from te_plugin.passes.driver import Swap
 from te_plugin.runtime import private
+from te_plugin.runtime.contexts import holding
 
 T = TypeVar("T")
 
@@ -40,12 +41,12 @@ def autocast(
     if not isinstance(mesh_resource, MeshResource | None):
         raise UsageError(f"mesh_resource is {mesh_resource!r}. Give a te.MeshResource, or None.")
     swap = Swap(parse("DelayedScaling" if recipe is None else recipe))
-    token = audit_in_force.set(rules := RuleAudit(swap.settings))
-    try:
-        with swap_in_force(swap if enabled else None), resource_in_force(mesh_resource):
-            yield
-    finally:
-        audit_in_force.reset(token)
+    with (
+        holding(audit_in_force, rules := RuleAudit(swap.settings)),
+        swap_in_force(swap if enabled else None),
+        resource_in_force(mesh_resource),
+    ):
+        yield
     rules.close()
 
 

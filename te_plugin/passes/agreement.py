@@ -5,13 +5,14 @@ import contextlib
 import contextvars
 import dataclasses
 import threading
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import NamedTuple
 
 import jax
 
 from te_plugin.ir.graph import Node
 from te_plugin.ir.linear import Linear
+from te_plugin.runtime.contexts import holding
 
 
 @dataclasses.dataclass
@@ -65,13 +66,8 @@ class Call(NamedTuple):
 _call = contextvars.ContextVar[Call | None]("call", default=None)
 
 
-@contextlib.contextmanager
-def during(call: Call) -> Iterator[None]:
-    token = _call.set(call)
-    try:
-        yield
-    finally:
-        _call.reset(token)
+def during(call: Call) -> contextlib.AbstractContextManager[None]:
+    return holding(_call, call)
 
 
 def has_tokens_enough(linear: Linear, by_itself: bool) -> bool:

@@ -4,7 +4,14 @@ A context that is made later than a trace would have that trace made again. So t
 together, in a module that can load as soon as JAX has.
 """
 
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import TypeVar
+
 import jax
+
+_T = TypeVar("_T")
 
 # The machine that every choice is made for, in place of this one.
 posed = jax.make_user_context(default_value=None)
@@ -18,3 +25,13 @@ observer = jax.make_user_context(default_value=None)
 kept_stock = jax.make_user_context(default_value=False)
 # Whether a gradient is being taken that `te.install` has seen.
 differentiating = jax.make_user_context(default_value=False)
+
+
+@contextlib.contextmanager
+def holding(variable: ContextVar[_T], value: _T) -> Iterator[None]:
+    """For what is in force without keying JAX's caches."""
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)

@@ -18,6 +18,7 @@ from jaxtyping import Array, PyTree
 from te_plugin.ops.dispatch import SCOPE
 from te_plugin.runtime import control_flow, private
 from te_plugin.runtime.control_flow import Program
+from te_plugin.runtime.interpreter import Bind
 
 LOOPS = ("scan", "while")
 BARRIER, IDENTITY = "optimization_barrier", "identity"
@@ -288,9 +289,6 @@ def _barrier(arrays: Sequence[Array]) -> list[Array]:
         groups[jax.typeof(x).manual_axis_type][i] = x
     held = {i: x for each in groups.values() for i, x in lax.optimization_barrier(each).items()}
     return [held[i] for i in range(len(arrays))]
-
-
-Bind = Callable[[JaxprEqn, Sequence[Array]], Sequence[Array]]
 
 
 class Runner:

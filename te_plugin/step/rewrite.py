@@ -7,8 +7,10 @@ from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, jaxpr_as_fun
 from jaxtyping import Array, PyTree
 
+from te_plugin.errors import briefly
 from te_plugin.runtime import control_flow, private, resolver
 from te_plugin.runtime.control_flow import Program
+from te_plugin.runtime.interpreter import interpret
 from te_plugin.sharding.meshes import manual_axes, partitions
 from te_plugin.step import loops, stacks
 from te_plugin.step.hoisting import hoist_casts
@@ -78,17 +80,7 @@ class Rewriter:
         )[0]
 
     def run(self, program: Program, args: Sequence[Array]) -> list[Array]:
-        jaxpr, consts = control_flow.parts(program)
-        env = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*consts, *args), strict=True))
-
-        def read(atom: PyTree) -> Array:
-            return atom.val if isinstance(atom, Literal) else env[atom]
-
-        for eqn in jaxpr.eqns:
-            with private.context_of(eqn):
-                outputs = self._bind(eqn, list(map(read, eqn.invars)))
-            env.update(zip(eqn.outvars, outputs, strict=True))
-        return list(map(read, jaxpr.outvars))
+        return interpret(program, args, self._bind)
 
 
 def _takes_arrays(eqn: JaxprEqn) -> bool:
@@ -112,8 +104,7 @@ def _has_one_device() -> bool:
 
 def failure(error: Exception) -> tuple[str, str]:
     """The problem to report, and what happens instead."""
-    cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-    return f"Rewriting a loop raised {cause.rstrip('.')}", "it runs as it was traced"
+    return f"Rewriting a loop raised {briefly(error)}", "it runs as it was traced"
 
 
 def with_loops_rewritten(fn: Callable[[], PyTree], like: Program) -> PyTree:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
+from jax.extend.core import JaxprEqn, jaxprs_in_params
 from jaxtyping import Array, PyTree
 
 from te_plugin.errors import UsageError
@@ -17,6 +17,7 @@ from te_plugin.ops.pack.op import PACK
 from te_plugin.quant import scaling
 from te_plugin.runtime import control_flow, private, resolver
 from te_plugin.runtime.control_flow import Program
+from te_plugin.runtime.interpreter import interpret
 from te_plugin.runtime.registry import REFERENCE, Call
 from te_plugin.runtime.resolver import Backend
 from te_plugin.runtime.tracing import PureCall, StructureChangedError, trace, trace_abstractly
@@ -106,18 +107,8 @@ class _Threader:
     def run(
         self, closed: Program, args: Sequence[Array], amaxes: Amaxes
     ) -> tuple[list[Array], Amaxes]:
-        jaxpr, consts = control_flow.parts(closed)
-        env = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*consts, *args), strict=True))
         amaxes = dict(amaxes)
-
-        def read(atom: PyTree) -> PyTree:
-            return atom.val if isinstance(atom, Literal) else env[atom]
-
-        for eqn in jaxpr.eqns:
-            with private.context_of(eqn):
-                outputs = self._equation(eqn, list(map(read, eqn.invars)), amaxes)
-            env.update(zip(eqn.outvars, outputs, strict=True))
-        return list(map(read, jaxpr.outvars)), amaxes
+        return interpret(closed, args, functools.partial(self._equation, amaxes=amaxes)), amaxes
 
     def _equation(self, eqn: JaxprEqn, args: Sequence[Array], amaxes: Amaxes) -> Sequence[Array]:
         sites = self._sites.in_eqn(eqn)

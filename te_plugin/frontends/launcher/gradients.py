@@ -14,7 +14,7 @@ from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jaxtyping import Array, PyTree
 
 from te_plugin.config import Settings
-from te_plugin.errors import UsageError
+from te_plugin.errors import UsageError, briefly
 from te_plugin.frontends import calls
 from te_plugin.frontends.launcher import forward, parameters
 from te_plugin.frontends.launcher.current import NO_GRADIENT
@@ -46,11 +46,6 @@ def _title(fn: Function) -> str:
     while isinstance(fn, functools.partial):
         fn = fn.func
     return getattr(inspect.unwrap(fn), "__name__", type(fn).__name__)
-
-
-def _raised(error: Exception) -> str:
-    cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-    return f"rewriting it raised {cause.rstrip('.')}"
 
 
 class Swapper:
@@ -113,7 +108,7 @@ class Swapper:
         except UsageError:
             raise
         except Exception as error:
-            self._cannot_swap(title, _raised(error))
+            self._cannot_swap(title, f"rewriting it raised {briefly(error)}")
             return None
         if done is None:
             return None
@@ -204,7 +199,7 @@ class Swapper:
         except UsageError:
             raise
         except Exception as error:
-            self._cannot_swap(title, _raised(error))
+            self._cannot_swap(title, f"rewriting it raised {briefly(error)}")
             return None
         self._report(title, swap.settings.name, rewritten.entries)
         return outputs

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 
 import jax
 from jax import lax
-from jax.extend.core import JaxprEqn, Literal, Primitive, jaxprs_in_params
+from jax.extend.core import JaxprEqn, Primitive, jaxprs_in_params
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, PyTree
 
@@ -18,6 +18,7 @@ from te_plugin.errors import UsageError
 from te_plugin.ops.dispatch import SCOPE
 from te_plugin.runtime import control_flow, private
 from te_plugin.runtime.control_flow import Program
+from te_plugin.runtime.interpreter import interpret
 
 Flat = Callable[..., Sequence[Array]]
 
@@ -93,16 +94,7 @@ private.dce_rules[_or_stock_p] = _pruned
 
 def run_quietly(program: Program, *arrays: Array) -> list[Array]:
     """Runs a program a second time, and so without its prints."""
-    jaxpr, consts = control_flow.parts(program)
-    env = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*consts, *arrays), strict=True))
-
-    def read(atom: PyTree) -> Array:
-        return atom.val if isinstance(atom, Literal) else env[atom]
-
-    for eqn in jaxpr.eqns:
-        with private.context_of(eqn):
-            env.update(zip(eqn.outvars, _quietly(eqn, list(map(read, eqn.invars))), strict=True))
-    return list(map(read, jaxpr.outvars))
+    return interpret(program, arrays, _quietly)
 
 
 def _quietly(eqn: JaxprEqn, arrays: Sequence[Array]) -> Sequence[Array]:

@@ -12,7 +12,7 @@ import inspect
 import threading
 import types
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import jax
 import wrapt
@@ -22,7 +22,7 @@ from jaxtyping import PyTree
 from te_plugin.errors import UsageError
 from te_plugin.frontends.launcher.current import Current
 from te_plugin.frontends.launcher.states import KeptState, LacksEntriesError, replicated_beside
-from te_plugin.runtime.contexts import differentiating
+from te_plugin.runtime.contexts import differentiating, holding
 
 Function = Callable[..., PyTree]
 Options = Mapping[str, PyTree]
@@ -167,7 +167,7 @@ class _Jitted(wrapt.ObjectProxy):  # type: ignore[type-arg]
         if not _is_outermost() or jax.config.jax_disable_jit:  # type: ignore[attr-defined]
             return as_it_is()
         if not keeper or fn not in keeper.steps:
-            with _keeping(), contextlib.suppress(_NeedsScalesError):
+            with holding(_can_keep, True), contextlib.suppress(_NeedsScalesError):
                 return as_it_is()
             keeper = self._keeper()
             assert keeper is not None
@@ -275,15 +275,6 @@ def _is_outermost() -> bool:
     here = get_opaque_trace_state()
     with jax.core.eval_context():
         return here == get_opaque_trace_state()
-
-
-@contextlib.contextmanager
-def _keeping() -> Iterator[None]:
-    token = _can_keep.set(True)
-    try:
-        yield
-    finally:
-        _can_keep.reset(token)
 
 
 def patched_jit(stock: Function, current: Current) -> Function:
