@@ -6,7 +6,6 @@ import re
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 import pytest
 from flax import linen as nn
@@ -33,16 +32,12 @@ from helpers import (
 )
 from launched import DELAYED, installed
 from machines import H100
+from small_mlps import DCT, GRADS, MLP, STACKED, X, mlp, routed
 
 pytestmark = pytest.mark.usefixtures("keeps_compiled")
 
-MLP = {"up": normal(0, 16, 32) / 4, "down": normal(1, 32, 16) / 4}
+TOKENS = jnp.arange(8) * 5
 LM = {**MLP, "table": normal(2, 48, 16), "head": normal(3, 16, 48) / 4}
-X, TOKENS = normal(4, 8, 16), jnp.arange(8) * 5
-
-
-def mlp(p, x):
-    return x + jax.nn.gelu(x @ p["up"]) @ p["down"]
 
 
 def logits(p, tokens):
@@ -257,7 +252,6 @@ def test_a_sampler_of_one_token_lowers_for_cuda():
     assert sum("gemm" in name or "matmul" in name for name in calls) == 2
 
 
-GRADS = jax.tree.map(jnp.cos, MLP)
 BASES = {key: {"left": jnp.eye(len(w)), "right": jnp.eye(w.shape[1])} for key, w in MLP.items()}
 
 
@@ -296,7 +290,7 @@ def test_nor_are_they_in_a_step_that_has_a_reference_model(capsys):
     assert [*recipes_in(capsys.readouterr().err)[1]] == ["reference/up", "reference/down"]
 
 
-AUDIO, BANK, DCT = normal(5, 8, 62), jnp.abs(normal(6, 32, 16)), normal(7, 16, 16) / 4
+AUDIO, BANK = normal(5, 8, 62), jnp.abs(normal(6, 32, 16))
 
 
 def log_mel(audio, bank):
@@ -333,13 +327,6 @@ def layered(p, x, _):
     return lax.scan(lambda x, w: (mlp(w, x), None), x, p)[0]
 
 
-def routed(p, x, _):
-    picks = lax.top_k(x @ p["router"], 1)[1]
-    hidden = jax.nn.relu(jnp.einsum("etd,edh->eth", jnp.stack([x, -x]), p["up"]))
-    return x + jnp.where(picks == 0, *jnp.einsum("eth,ehd->etd", hidden, p["down"]))
-
-
-STACKED = jax.tree.map(lambda w: jnp.stack([w, w[::-1]]), MLP)
 MODELS = {
     "a lone frozen matrix": (adapted, MLP, DCT),
     "a merged adapter": (merged, {"up": DCT[:, :4], "down": DCT[:4]}, {"in": DCT, "out": DCT.T}),
@@ -446,32 +433,3 @@ def test_a_function_with_no_matmul_of_its_own_is_not_read(monkeypatch):
     monkeypatch.setattr(gradients.Swapper, "without_gradient", None)
     with installed():
         assert jit(lambda p: jnp.tanh(p["up"]).sum())(MLP) != 0 != (X @ MLP["up"]).sum()
-
-
-@pytest.mark.parametrize("recipe", [CURRENT, DELAYED])
-def test_swap_function_finds_the_weights_in_other_arguments(recipe):
-    def gap(p, x, reference):
-        return jnp.abs(mlp(p, x) - mlp(reference, x)).max()
-
-    swapped = te.swap_function(gap, recipe)
-    assert jax.jit(swapped)(MLP, X, reference=MLP) == 0 == jax.jit(lambda p: swapped(p, X, p))(MLP)
-    paths = [layer.path for layer in te.explain(swapped, MLP, X, GRADS).layers]
-    assert paths == ["up", "down", "reference/up", "reference/down"]
-
-
-def test_a_reference_model_has_its_experts_taken_too():
-    def model(p, x):
-        return routed(p, x + jnp.tanh(x @ p["in"]), None)
-
-    gap = te.swap_function(lambda p, x, old: jnp.abs(model(p, x) - model(old, x)).max(), CURRENT)
-    params = {**STACKED, "router": DCT[:, :2], "in": DCT}
-    assert jax.jit(gap)(params, X, params) == 0
-
-
-def test_a_stored_scale_state_may_lack_those():
-    swapped = te.swap_function(lambda p, x, teacher: (mlp(p, x) * mlp(teacher, x)).sum(), DELAYED)
-    scales = te.init_scales(step := jax.grad(swapped), MLP, X, GRADS)
-    stored = {"default": {path: scales["default"][path] for path in MLP}}
-    with pytest.warns(FallbackWarning, match="no entry for the layer 'teacher/"):
-        grads, _ = jax.jit(te.with_scales(step))(stored, MLP, X, GRADS)
-    assert all(np.isfinite(g).all() for g in grads.values())
