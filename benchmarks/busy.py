@@ -4,6 +4,8 @@ import argparse
 import contextlib
 import ctypes
 import functools
+import math
+import statistics
 import time
 from collections.abc import Callable, Iterator
 
@@ -42,7 +44,9 @@ AGAIN:
 # A block with this much shared memory leaves no room for one of a GEMM.
 _SHARED_BYTES, _MOST_SHARED_BYTES = 200 * 1024, 8
 _BY_TOKEN = Float8CurrentScaling(per_token=True, fp8_format="E4M3", accumulation="fast")
-_HELD, _SECONDS, _CALLS = (2, 16), 0.3, 8
+_HELD, _SECONDS = (2, 16), 0.3
+# The first launch after a pause is late, so a short step is repeated until that is a small part.
+_LEAST_CALLS, _LEAST_MS, _ROUNDS = 8, 20, 3
 
 
 def _call(name: str, *args: object) -> None:
@@ -68,9 +72,9 @@ def holding(multiprocessors: int) -> Iterator[None]:
     """It fails if what runs inside outlasts the hold."""
     (kernel, stream), ns = _spinner(), ctypes.c_uint64(int(_SECONDS * 1e9))
     args = (ctypes.c_void_p * 1)(ctypes.addressof(ns))
-    _call(
-        "cuLaunchKernel", kernel, multiprocessors, 1, 1, 32, 1, 1, _SHARED_BYTES, stream, args, None
-    )
+    if multiprocessors:
+        shape = multiprocessors, 1, 1, 32, 1, 1
+        _call("cuLaunchKernel", kernel, *shape, _SHARED_BYTES, stream, args, None)
     start = time.perf_counter()
     time.sleep(0.01)
     yield
@@ -141,21 +145,30 @@ def _steps(shrunk: bool) -> dict[str, CompiledStep]:
     }
 
 
-def _ms(step: CompiledStep) -> float:
+def _ms(step: CompiledStep, calls: int) -> float:
     start = time.perf_counter()
-    for _ in range(_CALLS):
+    for _ in range(calls):
         result = step()
     jax.block_until_ready(result)
-    return (time.perf_counter() - start) / _CALLS * 1e3
+    return (time.perf_counter() - start) / calls * 1e3
+
+
+def _free_and_held(step: CompiledStep, shrunk: bool) -> list[float]:
+    """The median times with no multiprocessor held, and with each of `_HELD`."""
+    *_, warm = (_ms(step, _LEAST_CALLS) for _ in range(2))
+    calls = max(_LEAST_CALLS, math.ceil(_LEAST_MS / warm))
+
+    def held(count: int) -> float:
+        with contextlib.nullcontext() if shrunk else holding(count):
+            return _ms(step, calls)
+
+    rounds = [[held(count) for count in (0, *_HELD)] for _ in range(_ROUNDS)]
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
 
 def busy(args: argparse.Namespace) -> None:
     """Forward and backward passes while another stream holds some multiprocessors."""
     header("Layer", "ms", *(f"Slowdown with {count} held" for count in _HELD))
     for name, step in _steps(args.shrunk).items():
-        *_, free = (_ms(step) for _ in range(3))
-        slowdowns = []
-        for count in _HELD:
-            with contextlib.nullcontext() if args.shrunk else holding(count):
-                slowdowns.append(f"{_ms(step) / free:.2f}")
-        row(name, f"{free:.2f}", *slowdowns)
+        free, *held = _free_and_held(step, args.shrunk)
+        row(name, f"{free:.2f}", *(f"{ms / free:.2f}" for ms in held))
