@@ -10,6 +10,7 @@ from te_plugin.runtime import resolver
 
 CURRENT = "Float8CurrentScaling"
 BLOCKED = ["Float8RowwiseScaling", "Float8BlockScaling", "MXFP8BlockScaling", "NVFP4BlockScaling"]
+ANY_SCALES = te.recipe.Float8BlockScaling(use_f32_scales=True)
 # The arithmetic of auto, whatever a layer's size.
 PER_TOKEN = te.recipe.Float8CurrentScaling(fp8_format="E4M3", accumulation="fast", per_token=True)
 DTYPES = [jnp.bfloat16, jnp.float16, jnp.float32]

@@ -16,12 +16,14 @@ from te_plugin.runtime.registry import Call
 from te_plugin.runtime.resolver import Backend
 
 from helpers import (
+    ANY_SCALES,
     BLOCKED,
     CURRENT,
     PER_TOKEN,
     assert_close,
     assert_identical,
     cuda_calls,
+    cuda_equations,
     normal,
     pulled_back,
 )
@@ -121,10 +123,12 @@ def mixture(recipe, backend, dtype=BF16, tokens=500, count=7, width=400, hidden=
 @pytest.mark.parametrize(
     ("recipe", "dtype"),
     [
-        *((recipe, BF16) for recipe in ("BF16", CURRENT, PER_TOKEN, *BLOCKED)),
+        *((recipe, BF16) for recipe in ("BF16", CURRENT, PER_TOKEN, *BLOCKED, ANY_SCALES)),
         (CURRENT, jnp.float32),
         (CURRENT, jnp.float16),
+        (PER_TOKEN, jnp.float32),
         ("MXFP8BlockScaling", jnp.float32),
+        ("NVFP4BlockScaling", jnp.float16),
     ],
 )
 def test_a_whole_layer_agrees_with_plain_jax_and_repeats(recipe, dtype):
@@ -153,13 +157,25 @@ def test_each_gpu_gets_its_kernel(machine):
 
 
 @pytest.mark.parametrize(
+    ("recipe", "dtype"), [(CURRENT, jnp.float16), ("MXFP8BlockScaling", jnp.float32)]
+)
+def test_no_kernel_is_asked_to_gather_or_weight_rows_of_another_dtype(recipe, dtype):
+    with posing_as(A100):
+        calls = cuda_equations(*mixture(recipe, "cuda", dtype, tokens=32, width=32, hidden=32))
+    casts = [eqn for eqn in calls if "cast" in eqn.params["target_name"]]
+    assert casts and PORTABLE in {eqn.params["target_name"] for eqn in calls}
+    for eqn in casts:
+        assert not {"factor", "index"} & set(dict(eqn.params["attributes"])["buffers"].split(","))
+
+
+@pytest.mark.parametrize(
     ("machine", "recipe", "dtype", "backend", "reason"),
     [
         (A100, te.recipe.BF16(), BF16, "cuda", None),
         (A100, te.recipe.BF16(), jnp.float32, "reference", "computes in bfloat16"),
         (L40, PER_TOKEN, jnp.float32, "cuda", "needs Hopper"),
         (H100, PER_TOKEN, jnp.float32, "reference", "computes in bfloat16"),
-        (B200, te.recipe.Float8BlockScaling(use_f32_scales=True), BF16, "reference", "of two"),
+        (B200, ANY_SCALES, BF16, "cuda", "rounded to bfloat16"),
     ],
 )
 def test_what_it_takes(machine, recipe, dtype, backend, reason):

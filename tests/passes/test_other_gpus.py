@@ -22,7 +22,7 @@ import losses
 import post_training
 import recurrences
 from flops import chosen, flops_of
-from helpers import BLOCKED, CURRENT, PER_TOKEN, assert_identical, normal
+from helpers import ANY_SCALES, BLOCKED, CURRENT, PER_TOKEN, assert_identical, normal
 
 BF16 = jnp.bfloat16
 JOBS = "llama1b llama8b qwen_packed gemma2 olmoe dit lora speedrun hybrid deepseek video lora_int8"
@@ -79,7 +79,9 @@ def mixture_of(count, tokens=16384, width=2048, hidden=1408, dtype=BF16):
     return {k: like(*s, dtype=dtype) for k, s in shapes.items()}, like(tokens, width, dtype=dtype)
 
 
-@pytest.mark.parametrize("recipe", ["auto", "BF16", CURRENT, PER_TOKEN, "DelayedScaling", *BLOCKED])
+@pytest.mark.parametrize(
+    "recipe", ["auto", "BF16", CURRENT, PER_TOKEN, "DelayedScaling", *BLOCKED, ANY_SCALES]
+)
 @pytest.mark.parametrize(
     "gpu", ["a100", *(pytest.param(gpu, marks=pytest.mark.slow) for gpu in GPUS[1:])]
 )

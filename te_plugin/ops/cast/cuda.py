@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array
 
 from te_plugin.ops import ffi
-from te_plugin.ops.cast import buffers
+from te_plugin.ops.cast import buffers, reference
 from te_plugin.ops.cast.buffers import LAYOUTS
 from te_plugin.ops.cast.types import (
     Amaxes,
@@ -58,10 +58,19 @@ def _sums_by_tile(source: GateGradient) -> bool:
     return alike and math.prod(source.shape[:-1]) % (_TILE * examples.count(source.gate)) == 0
 
 
+def is_computed(source: Source) -> bool:
+    """The kernels gather, clamp and weight rows only in bfloat16. Each dtype is slow to compile."""
+    if isinstance(source, Gathered):
+        return source.source.x.dtype == jnp.bfloat16
+    bare = not isinstance(source, Activated) or (source.factor is None and not source.clamps)
+    return bare or source.x.dtype == jnp.bfloat16
+
+
 class KernelSource:
     """A source as the handlers take it. Its matrices are padded to `cols`."""
 
     def __init__(self, source: Source) -> None:
+        assert is_computed(source)
         self.rows, self.width = math.prod(source.shape[:-1]), source.shape[-1]
         self.cols = ffi.round_up(self.width, _LANES)
         self._attributes: dict[str, ffi.Attribute] = {
@@ -71,10 +80,8 @@ class KernelSource:
         }
         self._tokens, vectors = source.shape[:-1], dict[str, Array | None]()
         self._gated = source if isinstance(source, GateGradient) else None
-        if isinstance(source, Gathered) and source.source.x.dtype == jnp.bfloat16:
+        if isinstance(source, Gathered):
             vectors["index"], source = source.index, source.source
-        elif isinstance(source, Gathered):
-            source = Plain(*source.values())
         matrices: dict[str, Array | None] = {"x": source.x}
         if isinstance(source, Normalized):
             prologue = "norm"
@@ -248,6 +255,8 @@ def _by_blocks(
 
 
 def measure(source: Source, scales: Scales, *, rule: Cast, wanted: Requests) -> tuple[Amaxes, ...]:
+    if not is_computed(source):
+        return reference.measure(source, scales, rule=rule, wanted=wanted)
     if rule.per_token:
         return ((_by_token(source, scales[0], rule, False)["amax"], None),)
     if isinstance(source, Normalized) and source.partial_amax is not None:
@@ -273,6 +282,8 @@ def measure(source: Source, scales: Scales, *, rule: Cast, wanted: Requests) -> 
 def encode(
     source: Source, scales: Scales, *, rule: Cast, wanted: Requests, pool: Pool | None = None
 ) -> Results:
+    if not is_computed(source):
+        return reference.encode(source, scales, rule=rule, wanted=wanted, pool=pool)
     if rule.per_token:
         out = _by_token(source, scales[0], rule, True)
         data = out["data"][:, : source.shape[-1]]

@@ -25,16 +25,15 @@ _ALIGNMENT = 8
 def _declines(call: Call, machine: Capabilities) -> str | None:
     if not HOPPER.unmet(machine):
         return hopper.GROUPED.declines(call, machine)
-    if any(rule.blocks and not rule.fits_bfloat16 for rule in call.casts):
-        return "off Hopper, the grouped GEMM takes blocks' scales only if they are powers of two"
-    # Quantized values fit bfloat16, whatever the model computes in.
+    # Quantized values are decoded to bfloat16, whatever the model computes in.
     return unknown_cast(call, machine) if call.casts else hopper.unfit_dtype(call)
 
 
 def _emulates(call: Call, _: Capabilities) -> str | None:
-    return (
-        "the FP8 grouped GEMM needs Hopper; auto runs experts in bfloat16" if call.casts else None
-    )
+    inexact = any(rule.blocks and not rule.fits_bfloat16 for rule in call.casts)
+    rounding = ", so the scaled values are rounded to bfloat16" if inexact else ""
+    reason = f"the FP8 grouped GEMM needs Hopper{rounding}; auto runs experts in bfloat16"
+    return reason if call.casts else None
 
 
 def _data(operand: Operand, which: Gemm) -> BFloat16[Array, "..."]:
