@@ -194,12 +194,10 @@ def _forward(
                 own = operands.weights[s], facts.needs[s]
                 inputs, rows = joints.forward(inputs, prologue.name, stage, *own)
             inputs = computed(inputs)
-            linear = inputs[1] if len(inputs) > 1 else None
             factor = operands.routing.factor if s == len(chain.stages) - 1 else None
             if factor is not None and (grouping := groupings[s]):
                 factor = jnp.where(grouping.groups.holds(len(factor)), factor, 0)
-            name, clamps = prologue.name, prologue.clamps
-            source = Activated(inputs[0], linear, None, name, stage.dtype, factor, clamps)
+            source = prologue.source(inputs, stage.dtype, factor)
         skip = operands.inputs[0] if passed is None else passed
         weights = [
             w._replace(residual=skip) if (s, p) in chain.skips else w

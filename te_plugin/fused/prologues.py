@@ -1,14 +1,16 @@
 """What a stage computes before it casts its input: a norm, or an activation."""
 
 import dataclasses
+from collections.abc import Sequence
 
+from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from te_plugin.fused.dense_gemms import Rows
 from te_plugin.fused.operands import Operands
 from te_plugin.fused.stage import Stage
 from te_plugin.ops.norm.op import NORM_FORWARD
-from te_plugin.quant.sources import Clamps, Normalized
+from te_plugin.quant.sources import Activated, Clamps, Normalized
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +29,12 @@ class ActivationPrologue:
     name: str
     reads: tuple[int, ...] = ()
     clamps: Clamps | None = None
+
+    def source(
+        self, inputs: Sequence[Rows], dtype: DTypeLike, factor: Array | None = None
+    ) -> Activated:
+        linear = inputs[1] if inputs[1:] else None
+        return Activated(inputs[0], linear, None, self.name, dtype, factor, self.clamps)
 
 
 Prologue = NormPrologue | ActivationPrologue

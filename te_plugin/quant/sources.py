@@ -56,6 +56,11 @@ def bfloat16_terms(x: jax.Array) -> list[jax.Array]:
     return [high, (wide - high).astype(jnp.bfloat16)]
 
 
+def rows_at(table: jax.Array, ids: jax.Array, fill: float = 0) -> jax.Array:
+    """An id outside the table, such as -1, gives `fill`."""
+    return table.at[ids].get(mode="fill", fill_value=fill, wrap_negative_indices=False)
+
+
 class _ShapedAsX:
     x: jax.Array
 
@@ -232,10 +237,7 @@ class Gathered:
         return self.source.dtype
 
     def values(self) -> tuple[jax.Array, ...]:
-        return tuple(
-            x.at[self.index].get(mode="fill", fill_value=0, wrap_negative_indices=False)
-            for x in self.source.values()
-        )
+        return tuple(rows_at(x, self.index) for x in self.source.values())
 
 
 @dataclasses.dataclass(frozen=True)

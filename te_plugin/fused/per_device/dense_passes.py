@@ -26,7 +26,7 @@ from te_plugin.ops.matmul.reference import with_epilogue
 from te_plugin.ops.norm.op import backward_local
 from te_plugin.ops.transpose.cuda import ALIGNMENT
 from te_plugin.quant.scaled_tensor import LazyTranspose, Operand, ScaledTensor, sizes_of
-from te_plugin.quant.sources import Activated, GateGradient, Normalized, Plain
+from te_plugin.quant.sources import GateGradient, Normalized, Plain
 from te_plugin.sharding.shards import max_magnitude
 from te_plugin.sharding.wrapper import DimNames
 
@@ -98,11 +98,6 @@ def _by_token(device: Device, plan: DensePlanner, stage: Stage, x: Input) -> Sca
     return jax.tree.map(lambda part: gathered(device, part, *labels), own.rowwise)
 
 
-def _activated(hidden: Sequence[Rows], joint: ActivationPrologue, stage: Stage) -> Activated:
-    linear = hidden[1] if hidden[1:] else None
-    return Activated(hidden[0], linear, None, joint.name, stage.dtype, None, joint.clamps)
-
-
 def _forward(
     device: Device,
     x: Input,
@@ -126,7 +121,7 @@ def _forward(
             own = stages[1], weights[1], GradsNeeded(False, ())
             products, rows = joints.forward(products, joint.name, *own)
         hidden = tuple(computed(products))
-        source = _activated(hidden, joint, stages[1])
+        source = joint.source(hidden, stages[1].dtype)
     if not (axes := device.axes(at("in", [plan.widths[-1][0]]))):
         return tuple(computed(project(stages[-1], weights[-1], source, rows))), hidden
 
@@ -290,7 +285,7 @@ def _backward(
     )
     saved = [Residuals(_by_tokens(device, plan, first, x), once, (None,) * len(once), None, None)]
     if joint:
-        source = _activated(hidden, joint, stages[1]) if hidden else None
+        source = joint.source(hidden, stages[1].dtype) if hidden else None
         again = source if needs[1].weights[0].kernel else None
         saved.append(Residuals(again, kernels[1], (None,), None, None))
     requests = stages[-1].grad_requests(saved[-1], needs[-1], range(len(cotangents)))

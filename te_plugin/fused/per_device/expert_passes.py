@@ -21,7 +21,6 @@ from te_plugin.fused.per_device.expert_plan import (
     Exchange,
     ExpertPlanner,
     Slots,
-    picked,
     room_for,
     sorted_by,
 )
@@ -35,7 +34,7 @@ from te_plugin.ops.grouped_matmul.op import GROUPED_MATMUL
 from te_plugin.ops.segment_sum.op import SEGMENT_SUM
 from te_plugin.quant import guesses
 from te_plugin.quant.scaled_tensor import ScaledTensor
-from te_plugin.quant.sources import Plain
+from te_plugin.quant.sources import Plain, rows_at
 from te_plugin.sharding.wrapper import DimNames
 
 # The labels whose axes decide what a device saves.
@@ -55,13 +54,13 @@ class _Round:
     def _tokens(self, flags: Array) -> Int32[Array, " places"]:
         assert self.rows is not None
         picks = len(flags) // self.tokens
-        return jnp.where(picked(flags, self.rows, False), self.rows // picks, -1)
+        return jnp.where(rows_at(flags, self.rows, False), self.rows // picks, -1)
 
     def received(self, count: int) -> tuple[Slots, int]:
         """The slots for the `count` experts here, and among how many tokens they are."""
         if not self.exchange or (rows := self.rows) is None:
             return self.slots, self.tokens
-        sent = jax.tree.map(lambda x: picked(x, rows), self.slots[:3])
+        sent = jax.tree.map(lambda x: rows_at(x, rows), self.slots[:3])
         expert = jnp.where(rows < 0, count, sent[0] % count)
         flags = [jnp.ones(len(expert), bool)] * 3
         return Slots(*self.exchange.traded((expert, *sent[1:])), *flags), len(expert)
@@ -71,8 +70,8 @@ class _Round:
         if not self.exchange:
             return x
         index, least = self._tokens(flags), guesses.inverse(guesses.token_scales(jnp.float32(0)))
-        scale_inv = jnp.where(index[:, None] < 0, least, picked(x.scale_inv, index))
-        data, scale_inv = self.exchange.traded((picked(x.data, index), scale_inv))
+        scale_inv = jnp.where(index[:, None] < 0, least, rows_at(x.scale_inv, index))
+        data, scale_inv = self.exchange.traded((rows_at(x.data, index), scale_inv))
         return dataclasses.replace(x, data=data, scale_inv=scale_inv)
 
     def returned(self, y: Rows | None, flags: Array) -> Rows | None:

@@ -14,6 +14,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float32, Int32, PyTree
 
 from te_plugin.ops.grouped_matmul.types import Groups
+from te_plugin.quant.sources import rows_at
 from te_plugin.sharding.meshes import Axes
 from te_plugin.sharding.plans import Offer
 
@@ -88,11 +89,6 @@ def sorted_by(experts: Int32[Array, " rows"], count: int) -> tuple[Int32[Array, 
     return order, Groups(ends[:-1], ends[1:])
 
 
-def picked(x: Array, index: Array, fill: float | None = 0) -> Array:
-    """Those rows. An index of -1 gives `fill`."""
-    return x.at[index].get(mode="fill", fill_value=fill, wrap_negative_indices=False)
-
-
 class Exchange(NamedTuple):
     """A device's rows, in the `order` of the devices along `axes` that hold their experts.
 
@@ -113,7 +109,8 @@ class Exchange(NamedTuple):
         """The row that each place of that round carries, or -1."""
         places = self.to.starts[:, None] + jnp.arange(self.room, dtype=jnp.int32)[None]
         places += number * self.room
-        return picked(self.order, jnp.where(places < self.to.ends[:, None], places, -1).ravel(), -1)
+        places = jnp.where(places < self.to.ends[:, None], places, -1)
+        return rows_at(self.order, places.ravel(), -1)
 
     def traded(self, tree: PyTree[Array]) -> PyTree[Array]:
         """Trading a second time returns each place to the device that it came from."""

@@ -78,9 +78,7 @@ class HeldExperts:
         return GroupedGemms(stage.quantizer, dtype, stage.width, self.groupings[s])
 
     def _source(self, inputs: Sequence[Array]) -> Activated:
-        (x, *linear), name, clamps = inputs, self.joint.name, self.joint.clamps
-        own = linear[0] if linear else None
-        return Activated(x, own, None, name, self.stages[1].dtype, self.factor, clamps)
+        return self.joint.source(inputs, self.stages[1].dtype, self.factor)
 
     def hidden(self, x: ScaledTensor) -> Hidden:
         def product(p: int) -> Rows:

@@ -17,7 +17,7 @@ from te_plugin.ir.views import View
 from te_plugin.layers.experts.routing import experts_near, path_beside
 from te_plugin.layers.experts.rows import ROWS, WIDTH, as_rows
 from te_plugin.ops.segment_sum.lookup import looked_up
-from te_plugin.ops.segment_sum.reference import rows_at
+from te_plugin.quant.sources import rows_at
 from te_plugin.runtime.resolver import Backend
 from te_plugin.symbolic.lookups import Picks, RowGather, row_gather
 

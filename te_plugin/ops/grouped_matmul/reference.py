@@ -10,10 +10,10 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Float32, Int
 
 from te_plugin.ops.grouped_matmul.types import Groups, Operand, RowBias
-from te_plugin.ops.segment_sum.reference import rows_at
 from te_plugin.ops.stand_ins import Blank
 from te_plugin.quant import guesses
 from te_plugin.quant.formats import Gemm
+from te_plugin.quant.sources import rows_at
 from te_plugin.sharding import meshes
 
 _TILE_ROWS = 64

@@ -14,7 +14,8 @@ from jaxtyping import Array, PyTree
 from te_plugin.ops.dispatch import SCOPE
 from te_plugin.ops.gradients import Differentiable
 from te_plugin.ops.segment_sum.op import SEGMENT_SUM
-from te_plugin.ops.segment_sum.reference import Factors, Ids, Rows, Table, rows_at
+from te_plugin.ops.segment_sum.reference import Factors, Ids, Rows, Table
+from te_plugin.quant.sources import rows_at
 from te_plugin.runtime.markers import with_gradient_of
 from te_plugin.runtime.resolver import Backend
 

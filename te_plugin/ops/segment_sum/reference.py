@@ -32,8 +32,3 @@ def segment_sum(
     rows = rows.astype(jnp.float32) * (1.0 if factors is None else factors[..., None])
     total = table.astype(jnp.float32).at[jnp.where(ids < 0, segments, ids)].add(rows, mode="drop")
     return rounded(total, dtype).astype(dtype)
-
-
-def rows_at(table: Table, ids: Ids) -> Rows:
-    """The transpose of a segment sum. An id outside the table gives zeros."""
-    return table.at[ids].get(mode="fill", fill_value=0, wrap_negative_indices=False)

@@ -11,7 +11,8 @@ from jaxtyping import Array
 
 from te_plugin.ops.arguments import as_index
 from te_plugin.ops.dimensions import WIDTH, numbered
-from te_plugin.ops.segment_sum.reference import Ids, Rows, Table, rows_at
+from te_plugin.ops.segment_sum.reference import Ids, Rows, Table
+from te_plugin.quant.sources import rows_at
 from te_plugin.sharding.meshes import mesh_of, partitions
 from te_plugin.sharding.plans import SCATTERS
 from te_plugin.sharding.shards import Shards
