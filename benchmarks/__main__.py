@@ -84,7 +84,7 @@ _TUNIX_ATTENTION = "Tunix's default; or its flash attention, with the mask or wi
 COMMANDS: dict[Callable[[argparse.Namespace], None], list[Options]] = {
     steps.steps: [
         {"jobs": {"nargs": "*", "type": _one_of(JOBS), "help": ", ".join(JOBS)}},
-        _some("--contenders", [BASELINE, *CONFIGS], "flash,ours_auto,ours_auto_head"),
+        _some("--contenders", [BASELINE, *CONFIGS], "flash,ours_auto,ours_head"),
         _number("--batch", "rows in a batch, in place of each job's own"),
         _KERNELS,
     ],

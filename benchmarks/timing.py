@@ -26,7 +26,6 @@ BASELINE = "flash"
 CONFIGS: dict[str, Config] = {
     "ours_bf16": "BF16",
     "ours_auto": "auto",
-    "ours_auto_head": config_of("auto", "head_gradients=true"),
     "ours_current": "Float8CurrentScaling",
     "ours_current_fast": config_of("Float8CurrentScaling", "accumulation=fast"),
     "ours_current_e4m3": config_of("Float8CurrentScaling", "fp8_format=E4M3"),

@@ -46,7 +46,7 @@ def test_it_has_the_published_number_of_parameters():
 def test_the_pass_sees_its_loss_and_its_document_ids(cli):
     report = cli("explain", "model=llama1b", "model.layers=1", "--preview", "h100").out
     assert "flash attention, causal, ids" in report
-    assert re.search(r"cross_entropy +BF16 +cuda", report)
+    assert re.search(r"cross_entropy +Float8CurrentScaling +cuda", report)
 
 
 @pytest.mark.slow

@@ -197,17 +197,10 @@ class auto(_Float8):  # noqa: N801
 
     Args:
         fp8_format: A `Format`, or its name.
-        head_gradients: Whether to quantize the two backward GEMMs of a head whose loss is fused.
-            That is faster, but no long run has yet shown that it keeps the loss.
     """
 
     # E5M2 gradients come out 1.5% smaller in a deep model.
     fp8_format: Format | str = Format.E4M3
-    head_gradients: bool = False
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._require_bool("head_gradients")
 
 
 @register_recipe
@@ -335,7 +328,7 @@ class Float8BlockScaling(_Float8):
     Args:
         fp8_format: A `Format`, or its name.
         use_f32_scales: Does not round scales down to powers of two. Without Hopper's tensor cores
-            it then runs in plain JAX.
+            a dense projection then runs in plain JAX.
         x_block_scaling_dim: For inputs, 1 for blocks or 2 for tiles. At most one of the three is 2.
         w_block_scaling_dim: The same for weights.
         grad_block_scaling_dim: The same for gradients.

@@ -153,9 +153,9 @@ def _quantizing(
 
 
 def for_backward_gemms(head: Linear, settings: Settings) -> Decision | None:
-    """What `auto` gives a head with a fused loss if asked to. It never quantizes the logits."""
+    """What `auto` gives a head with a fused loss, whose logits it never quantizes."""
     recipe = settings.recipe_for(head.path)
-    if not (isinstance(recipe, auto) and recipe.head_gradients) or precision_exemption(head.anchor):
+    if not isinstance(recipe, auto) or precision_exemption(head.anchor):
         return None
     chosen, choice = _quantizing(head, recipe, settings)
     if choice.is_reference or too_small_for_a_head(head):

@@ -248,23 +248,11 @@ def head_arguments(words=2051):
     return params, normal(1, 2, 300, WIDTH, dtype=BF16), labels
 
 
-HEAD_GRADIENTS = {"recipe": "auto", "auto": {"head_gradients": True}}
-
-
-def test_by_default_a_heads_gradients_are_not_quantized(flash, no_limits):
-    """In FP8 they cost a trained model about 1% of its loss."""
-    ours, plain = (
-        jax.jit(jax.grad(te.swap_function(language_loss, config), (0, 1)))(*head_arguments())
-        for config in ("auto", "BF16")
-    )
-    assert_identical(ours, plain)
-
-
-def test_auto_can_quantize_a_heads_gradients_and_not_its_logits(flash, no_limits):
+def test_auto_quantizes_a_heads_gradients_and_not_its_logits(flash, no_limits):
     args = head_arguments()
     (loss, grads), (plain_loss, plain) = (
         jax.jit(jax.value_and_grad(te.swap_function(language_loss, config), (0, 1)))(*args)
-        for config in (HEAD_GRADIENTS, "BF16")
+        for config in ("auto", "BF16")
     )
     assert_identical(loss, plain_loss)
     assert 0.01 < error(grads[1], plain[1]) < 0.05
@@ -274,9 +262,7 @@ def test_auto_can_quantize_a_heads_gradients_and_not_its_logits(flash, no_limits
     assert (np.linalg.norm(ours - theirs, axis=1) < 0.1 * np.linalg.norm(theirs, axis=1)).all()
 
 
-@pytest.mark.parametrize(
-    "config", [HEAD_GRADIENTS, {"rules": [{"match": "table", "recipe": PER_TOKEN}]}]
-)
+@pytest.mark.parametrize("config", ["auto", {"rules": [{"match": "table", "recipe": PER_TOKEN}]}])
 def test_a_heads_backward_sums_are_split_however_short(config, no_limits):
     step = jax.grad(te.swap_function(language_loss, config), (0, 1))
     with posing_as(H100):
@@ -287,7 +273,7 @@ def test_a_heads_backward_sums_are_split_however_short(config, no_limits):
         if call["target_name"] == "te_gemm"
     ]
     # Each sweep has both backward GEMMs, and under the rule a fast one for the logits.
-    assert fast and fast.count(True) == (0 if config is HEAD_GRADIENTS else len(fast) // 3)
+    assert fast and fast.count(True) == (0 if config == "auto" else len(fast) // 3)
 
 
 def test_the_report_says_so_and_a_rule_keeps_a_head_plain(no_limits):
@@ -295,8 +281,8 @@ def test_the_report_says_so_and_a_rule_keeps_a_head_plain(no_limits):
         with te.preview("h100"):
             return layers_of(te.swap_function(language_loss, config), *head_arguments())
 
-    head, loss = (rows(HEAD_GRADIENTS)[path] for path in ("table", "table/loss"))
+    head, loss = (rows("auto")[path] for path in ("table", "table/loss"))
     assert (head.recipe, loss.recipe) == ("none", "Float8CurrentScaling")
     assert "backward GEMMs" in head.reason and "only gradients" in loss.reason
-    kept = rows(HEAD_GRADIENTS | {"rules": [{"match": "table", "recipe": "BF16"}]})
+    kept = rows({"recipe": "auto", "rules": [{"match": "table", "recipe": "BF16"}]})
     assert kept["table/loss"].recipe == "BF16"

@@ -189,11 +189,7 @@ CASES = {
     "adapters": (lambda: dense(PER_TOKEN, plain), IN_A_ROW, {"te_thin_matmuls"}),
     "loss-BF16": (lambda: loss("BF16"), ROUNDED, HEAD),
     "loss-current": (lambda: loss(CURRENT), IN_A_ROW, HEAD | {"te_gemm"}),
-    "loss-auto": (
-        lambda: loss(te.recipe.auto(head_gradients=True)),
-        IN_A_ROW,
-        HEAD | {"te_gemm", "te_cast"},
-    ),
+    "loss-auto": (lambda: loss("auto"), IN_A_ROW, HEAD | {"te_gemm", "te_cast"}),
     "delta-rule": (lambda: recurrence(True), ROUNDED, {"te_causal_conv", "te_recurrence"}),
     "ssd": (lambda: recurrence(False), ROUNDED, {"te_causal_conv", "te_recurrence"}),
     "experts-BF16": (lambda: experts("BF16"), ROUNDED, GROUPED),
