@@ -15,7 +15,7 @@ from jaxtyping import Array, PyTree
 
 import te_plugin as te
 from benchmarks.timing import header, row
-from te_plugin.demo.timing import CompiledStep
+from te_plugin.demo.timing import CompiledStep, sustained_ms
 from te_plugin.ops.fused_matmul.op import SIDE_BY_SIDE
 from te_plugin.ops.thin_matmul.op import THIN_MATMULS
 from te_plugin.ops.thin_matmul.reference import Factors
@@ -45,7 +45,7 @@ AGAIN:
 _SHARED_BYTES, _MOST_SHARED_BYTES = 200 * 1024, 8
 _BY_TOKEN = Float8CurrentScaling(per_token=True, fp8_format="E4M3", accumulation="fast")
 _HELD, _SECONDS = (2, 16), 0.3
-# The first launch after a pause is late, so a short step is repeated until that is a small part.
+# A short step is repeated until the host's delays are a small part of its time.
 _LEAST_CALLS, _LEAST_MS, _ROUNDS = 8, 20, 3
 
 
@@ -145,22 +145,14 @@ def _steps(shrunk: bool) -> dict[str, CompiledStep]:
     }
 
 
-def _ms(step: CompiledStep, calls: int) -> float:
-    start = time.perf_counter()
-    for _ in range(calls):
-        result = step()
-    jax.block_until_ready(result)
-    return (time.perf_counter() - start) / calls * 1e3
-
-
 def _free_and_held(step: CompiledStep, shrunk: bool) -> list[float]:
     """The median times with no multiprocessor held, and with each of `_HELD`."""
-    *_, warm = (_ms(step, _LEAST_CALLS) for _ in range(2))
+    warm = sustained_ms(step, _LEAST_CALLS)
     calls = max(_LEAST_CALLS, math.ceil(_LEAST_MS / warm))
 
     def held(count: int) -> float:
         with contextlib.nullcontext() if shrunk else holding(count):
-            return _ms(step, calls)
+            return sustained_ms(step, calls)
 
     rounds = [[held(count) for count in (0, *_HELD)] for _ in range(_ROUNDS)]
     return [statistics.median(times) for times in zip(*rounds, strict=True)]
