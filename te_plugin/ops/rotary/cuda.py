@@ -15,7 +15,7 @@ from te_plugin.runtime.registry import Call
 _MAX_WIDTH = 256
 # A thread holds this many columns.
 _COLUMNS = 8
-# Room for a row of partial sums from every block that a GPU runs at once.
+# Room for a row of partial sums from each block, of a few waves.
 _PARTIAL_ROWS = 4096
 
 
